@@ -1,0 +1,24 @@
+"""Fast LLM operators written in TileLang, on pluggable backends."""
+
+from tileops import functional, layers, ops
+from tileops._explain import explain
+from tileops_core.disk_cache import cache_info
+from tileops_core.errors import BackendUnavailableError, UnsupportedError
+from tileops_core.registry import list_backends
+from tileops_core.selection import get_backend, set_backend, use_backend
+
+__version__ = "0.1.0+tl"
+
+__all__ = [
+    "BackendUnavailableError",
+    "UnsupportedError",
+    "cache_info",
+    "explain",
+    "functional",
+    "get_backend",
+    "layers",
+    "list_backends",
+    "ops",
+    "set_backend",
+    "use_backend",
+]

@@ -1,0 +1,27 @@
+"""`tileops.explain`."""
+
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+from tileops import functional
+from tileops.ops import _Op
+from tileops_core.dispatch import OPERATORS
+from tileops_core.explain import Explanation, explain_call
+
+
+def explain(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Explanation:
+    """Say which kernel would serve `function(*args, **kwargs)`, and why others would not.
+
+    `function` is one of `tileops.functional`, or an instance from `tileops.ops`. Nothing is
+    compiled or launched.
+    """
+    if isinstance(function, _Op):
+        function, kwargs = function._function, {**function._options, **kwargs}
+    name = getattr(function, "__name__", "")
+    if name not in functional.__all__ or getattr(functional, name) is not function:
+        raise TypeError(
+            f"explain needs a function of tileops.functional ({', '.join(functional.__all__)}) "
+            f"or an instance from tileops.ops, got {function!r}"
+        )
+    return explain_call(OPERATORS[name], inspect.signature(function).bind(*args, **kwargs).arguments)

@@ -1,0 +1,29 @@
+"""All that a backend plugin imports from TileOPs."""
+
+from tileops_core.disk_cache import cache_dir, cached_build
+from tileops_core.errors import BackendUnavailableError, UnsupportedError
+from tileops_core.plugin import (
+    INTERFACE_VERSION,
+    Backend,
+    Call,
+    Config,
+    Kernel,
+    Launcher,
+    TensorMeta,
+    hookimpl,
+)
+
+__all__ = [
+    "INTERFACE_VERSION",
+    "Backend",
+    "BackendUnavailableError",
+    "Call",
+    "Config",
+    "Kernel",
+    "Launcher",
+    "TensorMeta",
+    "UnsupportedError",
+    "cache_dir",
+    "cached_build",
+    "hookimpl",
+]

@@ -1,0 +1,1 @@
+"""The backend-neutral machinery behind `tileops`. Nothing here is public."""

@@ -1,0 +1,48 @@
+"""Argument checks that specs share. Each message says what came and what is needed."""
+
+import math
+from collections.abc import Collection
+from numbers import Real
+
+import torch
+from torch import Tensor
+
+FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+INDICES = (torch.int32, torch.int64)
+
+
+def check_dtype(name: str, tensor: Tensor, allowed: Collection[torch.dtype]) -> None:
+    if tensor.dtype not in allowed:
+        needed = " or ".join(str(dtype) for dtype in dict.fromkeys(allowed))
+        raise TypeError(f"{name} must have dtype {needed}, got {tensor.dtype}")
+
+
+def check_same_dtype(name: str, tensor: Tensor, other_name: str, other: Tensor) -> None:
+    if tensor.dtype != other.dtype:
+        raise TypeError(
+            f"{name} must have {other_name}'s dtype, {other.dtype}, got {tensor.dtype}"
+        )
+
+
+def check_shape(name: str, tensor: Tensor, shape: tuple[int, ...], meaning: str) -> None:
+    if tuple(tensor.shape) != shape:
+        raise ValueError(
+            f"{name} must have shape {list(shape)} ({meaning}), got {list(tensor.shape)}"
+        )
+
+
+def check_flag(name: str, value: object) -> None:
+    if not isinstance(value, int) or value not in (0, 1):
+        raise TypeError(f"{name} must be True or False, got {value!r}")
+
+
+def check_number(name: str, value: object) -> None:
+    if not isinstance(value, Real):
+        raise TypeError(f"{name} must be a Python number, got {type(value).__name__}")
+    if not math.isfinite(value):
+        raise ValueError(f"{name} must be finite, got {value}")
+
+
+def check_choice(name: str, value: object, choices: Collection[str]) -> None:
+    if not isinstance(value, str) or value not in choices:
+        raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, got {value!r}")

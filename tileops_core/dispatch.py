@@ -1,0 +1,124 @@
+"""The Op level: take a call to its kernel, directly or through PyTorch's dispatcher."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._C import (
+    _are_functorch_transforms_active,
+    _get_deterministic_algorithms,
+    _is_any_autocast_enabled,
+    _is_torch_function_mode_enabled,
+    _is_tracing,
+    _len_torch_dispatch_stack,
+)
+from torch.autograd import forward_ad
+from torch.compiler import is_compiling
+
+from tileops_core import autograd, torch_library
+from tileops_core.errors import UnsupportedError
+from tileops_core.plan import Plan
+from tileops_core.routing import describe_call, route
+from tileops_core.selection import Selection, current_selection
+from tileops_core.spec import Options, Spec, Tensors
+from tileops_core.specs import SPECS
+
+# A growing KV cache makes a new plan at every step, so the cache must be bounded.
+MAX_PLANS = 1024
+_PLAIN_TYPES = (Tensor, torch.nn.Parameter)
+_AUTOCAST_DTYPES = (torch.float16, torch.bfloat16, torch.float32)
+
+
+class Operator:
+    """Runs one spec. Plain eager calls skip the dispatcher, which costs more than the launch."""
+
+    def __init__(self, spec: Spec) -> None:
+        self.spec = spec
+        self.plans: dict[tuple[Any, ...], Plan] = {}
+        self._tensor_names = spec.tensor_names
+        self._registered = torch_library.register(spec, self._launch, run_by_name)
+
+    def __call__(self, tensors: Tensors, options: Options) -> tuple[Tensor, ...]:
+        if _is_any_autocast_enabled():
+            tensors = self.autocast(tensors)
+        return self.run(tensors, options, current_selection())
+
+    def autocast(self, tensors: Tensors) -> Tensors:
+        return tuple(
+            t.to(self.dtype_under_autocast(name, t)) if isinstance(t, Tensor) else t
+            for name, t in zip(self._tensor_names, tensors, strict=True)
+        )
+
+    def dtype_under_autocast(self, name: str, tensor: Tensor) -> torch.dtype:
+        """Autocast's rule for PyTorch's own products, which leaves float64 alone."""
+        device_type = tensor.device.type
+        eligible = name in self.spec.autocast and tensor.dtype in _AUTOCAST_DTYPES
+        if eligible and device_type != "meta" and torch.is_autocast_enabled(device_type):
+            return torch.get_autocast_dtype(device_type)
+        return tensor.dtype
+
+    def run(self, tensors: Tensors, options: Options, selection: Selection) -> tuple[Tensor, ...]:
+        if is_compiling():
+            return self._registered(*tensors, *options, *selection)
+        if forward_ad._current_level >= 0:
+            self._refuse_tangents(tensors)
+        intercepted = (
+            _len_torch_dispatch_stack()
+            or _is_torch_function_mode_enabled()
+            or _are_functorch_transforms_active()
+            or _is_tracing()
+        )
+        requires_grad = False
+        for tensor in tensors:
+            if tensor is None:
+                continue
+            if type(tensor) not in _PLAIN_TYPES:
+                intercepted = True
+            elif tensor.requires_grad:
+                requires_grad = True
+        if intercepted:
+            self.spec.validate(tensors, options)
+            return self._registered(*tensors, *options, *selection)
+        plan = self._plan(tensors, options, selection)
+        if requires_grad and torch.is_grad_enabled():
+            context = autograd.Context(self.spec, options, selection, run_by_name)
+            return autograd.record(plan, context, *tensors)
+        return plan(tensors)
+
+    def _launch(self, tensors: Tensors, options: Options, selection: Selection) -> tuple[Tensor, ...]:
+        return self._plan(tensors, options, selection)(tensors)
+
+    def _plan(self, tensors: Tensors, options: Options, selection: Selection) -> Plan:
+        key: tuple[Any, ...] = (selection, options, _get_deterministic_algorithms())
+        try:
+            for t in tensors:
+                if t is None:
+                    key += (None,)
+                else:
+                    key += (t.shape, t.stride(), t.dtype, t.device, t.data_ptr() % 16 == 0)
+            plan = self.plans.get(key)
+        except (TypeError, RuntimeError):
+            self.spec.validate(tensors, options)  # Names the argument that made no key.
+            raise
+        if plan is None:
+            call = describe_call(self.spec, tensors, options)
+            plan = Plan(self.spec, route(self.spec, call, selection))
+            if len(self.plans) >= MAX_PLANS:
+                self.plans.clear()
+            self.plans[key] = plan
+        return plan
+
+    def _refuse_tangents(self, tensors: Tensors) -> None:
+        for tensor in tensors:
+            if isinstance(tensor, Tensor) and forward_ad.unpack_dual(tensor).tangent is not None:
+                raise UnsupportedError(
+                    f"{self.spec.name} has no forward-mode derivative; use reverse mode"
+                )
+
+
+def run_by_name(selection: Selection, op: str, /, **arguments: Any) -> tuple[Tensor, ...]:
+    operator = OPERATORS[op]
+    return operator.run(*operator.spec.split(arguments), selection)
+
+
+OPERATORS: dict[str, Operator] = {name: Operator(spec) for name, spec in SPECS.items()}

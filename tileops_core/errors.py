@@ -1,0 +1,9 @@
+"""The errors that TileOPs adds to Python's own."""
+
+
+class BackendUnavailableError(RuntimeError):
+    """A plugin, a toolchain or a device is missing."""
+
+
+class UnsupportedError(NotImplementedError):
+    """The call is valid, but no kernel of the backend takes it."""

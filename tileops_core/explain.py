@@ -1,0 +1,36 @@
+"""Say which kernel a call would reach, without running it."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from tileops_core.dispatch import Operator
+from tileops_core.routing import describe_call, route
+from tileops_core.selection import current_selection
+
+
+@dataclass(frozen=True)
+class Explanation:
+    """The route of one call. `kernel` is None when every kernel declines."""
+
+    op: str
+    backend: str
+    kernel: str | None
+    declined: Mapping[str, str]
+    """Each passed-over kernel's reason, by kernel name."""
+
+    def __str__(self) -> str:
+        rows = [("op", self.op), ("backend", self.backend), ("kernel", self.kernel or "none")]
+        rows += [("declined", f"{name}: {reason}") for name, reason in self.declined.items()]
+        return "\n".join(f"{label:<9} {text}" for label, text in rows)
+
+    __repr__ = __str__
+
+
+def explain_call(operator: Operator, arguments: Mapping[str, Any]) -> Explanation:
+    spec = operator.spec
+    tensors, options = spec.split(arguments)
+    call = describe_call(spec, operator.autocast(tensors), options)
+    found = route(spec, call, current_selection())
+    kernel = None if found.kernel is None else found.kernel.name
+    return Explanation(spec.name, found.backend, kernel, found.declined)

@@ -1,0 +1,87 @@
+"""A routed call, ready to run on any tensors with the same metadata."""
+
+import os
+import warnings
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from tileops_core.plugin import Config
+from tileops_core.routing import Route
+from tileops_core.spec import Spec, Tensors
+
+
+class Served(NamedTuple):
+    op: str
+    backend: str
+    kernel: str
+
+
+_recorders: list[Counter[Served]] = []
+_warned_fallbacks: set[tuple[str, str]] = set()
+
+
+@contextmanager
+def record_calls() -> Iterator[Counter[Served]]:
+    """Count the calls that each kernel serves inside the block, on every thread."""
+    counts: Counter[Served] = Counter()
+    _recorders.append(counts)
+    try:
+        yield counts
+    finally:
+        _recorders[:] = [other for other in _recorders if other is not counts]
+
+
+class Plan:
+    """Allocates a call's outputs and hands them to its kernel's launcher."""
+
+    def __init__(self, spec: Spec, route: Route, config: Config | None = None) -> None:
+        call, kernel = route.call, route.require_kernel()
+        _warn_of_fallback(route)
+        self._spec = spec
+        self._call = call
+        self._served = Served(spec.name, route.backend, kernel.name)
+        self._launch = kernel.launcher(call, kernel.configs(call)[0] if config is None else config)
+        names = spec.tensor_names
+        taken = [names.index(name) for name in kernel.arguments if name in names]
+        self._taken = None if taken == list(range(len(names))) else taken
+        self._outputs = [(out.shape, out.stride, out.dtype) for out in call.outputs.values()]
+        self._device = call.device
+        self._has_values = any(name in call.tensors for name in spec.checked)
+
+    def __call__(self, tensors: Tensors) -> tuple[Tensor, ...]:
+        if self._has_values and os.environ.get("TILEOPS_CHECK") == "1":
+            self._check_values(tensors)
+        outputs = []
+        for shape, stride, dtype in self._outputs:
+            outputs.append(torch.empty_strided(shape, stride, dtype=dtype, device=self._device))
+        if self._taken is None:
+            self._launch(*tensors, *outputs)
+        else:
+            self._launch(*[tensors[index] for index in self._taken], *outputs)
+        for counts in _recorders:
+            counts[self._served] += 1
+        return tuple(outputs)
+
+    def _check_values(self, tensors: Tensors) -> None:
+        device_type = self._device.type
+        if device_type == "meta" or (
+            device_type == "cuda" and torch.cuda.is_current_stream_capturing()
+        ):
+            return  # There are no values to read yet.
+        self._spec.check_values(**self._spec.named(tensors, tuple(self._call.options.values())))
+
+
+def _warn_of_fallback(route: Route) -> None:
+    if route.fell_back_from is None or (route.fell_back_from, route.call.op) in _warned_fallbacks:
+        return
+    _warned_fallbacks.add((route.fell_back_from, route.call.op))
+    warnings.warn(
+        f"{route.call.op} falls back from {route.fell_back_from!r} to {route.backend!r}:"
+        f"{route.reasons()}",
+        stacklevel=2,
+    )

@@ -1,0 +1,98 @@
+"""What a backend plugin is made of. `tileops.backend` publishes these names."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import pluggy
+import torch
+
+INTERFACE_VERSION = 1
+
+hookspec = pluggy.HookspecMarker("tileops")
+hookimpl = pluggy.HookimplMarker("tileops")
+
+Config = Mapping[str, Any]
+Launcher = Callable[..., object]
+
+
+class TensorMeta(NamedTuple):
+    """All that a kernel may know of a tensor before the launch."""
+
+    shape: tuple[int, ...]
+    stride: tuple[int, ...]
+    dtype: torch.dtype
+    aligned: bool = True
+    """Whether the first element lies on a 16-byte boundary."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Call:
+    """A valid call with no empty tensor. Calls with equal metadata share one launcher."""
+
+    op: str
+    device: torch.device
+    tensors: Mapping[str, TensorMeta]
+    """The inputs that were given; an omitted optional one is absent."""
+    options: Mapping[str, Any]
+    outputs: Mapping[str, TensorMeta]
+    deterministic: bool = False
+
+
+class Kernel(ABC):
+    """One way to compute one op."""
+
+    name: str
+    arguments: tuple[str, ...]
+    """The op's tensors and options that this kernel honours. A call that sets any other is
+    declined for it, so an op can gain an option without making old kernels wrong."""
+    deterministic: bool = False
+    """Whether it gives the same bits on every run when `call.deterministic` is set."""
+
+    def decline(self, call: Call) -> str | None:
+        """Say why this kernel cannot serve the call, or None if it can. Compiles nothing."""
+        return None
+
+    def configs(self, call: Call) -> Sequence[Config]:
+        """List the configurations that are right for the call, the default first."""
+        return ({},)
+
+    @abstractmethod
+    def launcher(self, call: Call, config: Config) -> Launcher:
+        """Return a function that fills the outputs.
+
+        It receives the tensors named in `arguments`, in that order and None where omitted,
+        and then the op's outputs, which are contiguous and uninitialised.
+        """
+
+
+@dataclass(frozen=True, kw_only=True)
+class Backend:
+    """A named set of kernels for one type of device."""
+
+    name: str
+    interface_version: int
+    """The `INTERFACE_VERSION` that the plugin was written for."""
+    device_type: str | None
+    """The `torch.device.type` of its tensors; None takes any."""
+    kernels: Mapping[str, Sequence[Kernel | str]] = field(default_factory=dict)
+    """By op name; the first to accept a call wins. A `"module:object"` string names a kernel
+    that is imported when its op is first called."""
+    aliases: tuple[str, ...] = ()
+    probe: Callable[[], str | None] = lambda: None
+    """Say what is missing and how to get it, or None if the backend can run."""
+    devices: Callable[[], Sequence[str]] = lambda: ()
+    """Describe the devices present. Called only after the probe has passed."""
+    auto: bool = True
+    """Whether `auto` may choose it."""
+    extends: str | None = None
+    """The name of a backend whose kernels these go in front of. `auto` then reaches them
+    through that backend alone."""
+
+
+class Hooks:
+    @hookspec
+    def tileops_backends(self) -> Sequence[Backend]:
+        """Return the plugin's backends. Must be quick, and import no compiler."""
+        raise NotImplementedError

@@ -1,0 +1,119 @@
+"""Choose the kernel for a call. Nothing here compiles or launches."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from tileops_core.errors import BackendUnavailableError, UnsupportedError
+from tileops_core.plugin import Backend, Call, Kernel, TensorMeta
+from tileops_core.reference import ReferenceKernel
+from tileops_core.registry import registry
+from tileops_core.selection import Selection
+from tileops_core.spec import Options, Output, Spec, Tensors
+
+
+@dataclass(frozen=True)
+class Route:
+    """Where a call goes, and who declined it on the way."""
+
+    call: Call
+    backend: str
+    kernel: Kernel | None
+    declined: Mapping[str, str]
+    fell_back_from: str | None = None
+
+    def reasons(self) -> str:
+        return "".join(f"\n  {name}: {reason}" for name, reason in self.declined.items())
+
+    def require_kernel(self) -> Kernel:
+        if self.kernel is None:
+            raise UnsupportedError(
+                f"no kernel of backend {self.backend!r} takes this {self.call.op} call:"
+                f"{self.reasons()}\nTo run such calls in plain PyTorch, call "
+                f'tileops.set_backend("{self.backend}", fallback="reference").'
+            )
+        return self.kernel
+
+
+def describe_call(spec: Spec, tensors: Tensors, options: Options) -> Call:
+    """Validate a call and reduce it to metadata."""
+    outputs = spec.validate(tensors, options)
+    given = {n: t for n, t in zip(spec.tensor_names, tensors, strict=True) if t is not None}
+    named_options = dict(zip(spec.option_names, options, strict=True))
+    return Call(
+        op=spec.name,
+        device=next(iter(given.values())).device,
+        tensors={name: _input_meta(tensor) for name, tensor in given.items()},
+        options=named_options,
+        outputs=dict(zip(spec.outputs, map(_output_meta, outputs), strict=True)),
+        deterministic=bool(
+            torch.are_deterministic_algorithms_enabled() or named_options.get("deterministic")
+        ),
+    )
+
+
+def _input_meta(tensor: Tensor) -> TensorMeta:
+    aligned = tensor.data_ptr() % 16 == 0
+    return TensorMeta(tuple(tensor.shape), tensor.stride(), tensor.dtype, aligned)
+
+
+def _output_meta(output: Output) -> TensorMeta:
+    strides, step = [], 1
+    for size in reversed(output.shape):
+        strides.append(step)
+        step *= max(size, 1)
+    return TensorMeta(tuple(output.shape), tuple(reversed(strides)), output.dtype)
+
+
+def route(spec: Spec, call: Call, selection: Selection) -> Route:
+    name, fallback = selection
+    try:
+        chosen = _route_on(_backend(name, call.device), spec, call)
+    except BackendUnavailableError as error:
+        if fallback is None:
+            raise
+        chosen = Route(call, name, None, {name: str(error)})
+    if chosen.kernel is not None or fallback is None:
+        return chosen
+    second = _route_on(_backend(fallback, call.device), spec, call)
+    declined = {**chosen.declined, **second.declined}
+    return Route(call, second.backend, second.kernel, declined, fell_back_from=chosen.backend)
+
+
+def _backend(name: str, device: torch.device) -> Backend:
+    if name == "auto":
+        return registry().automatic(device.type)
+    backend = registry().require(name)
+    if backend.device_type not in (None, device.type) and device.type != "meta":
+        raise ValueError(
+            f"backend {backend.name!r} needs tensors on a {backend.device_type} device, "
+            f"got tensors on {device}"
+        )
+    return backend
+
+
+def _route_on(backend: Backend, spec: Spec, call: Call) -> Route:
+    if call.device.type == "meta" or any(0 in meta.shape for meta in call.tensors.values()):
+        # There is no data to work on, so no kernel has to handle the case.
+        return Route(call, backend.name, ReferenceKernel(spec, "empty"), {})
+    kernels, declined = registry().kernels(backend, spec.name)
+    if not kernels:
+        declined[backend.name] = f"it has no {spec.name} kernel"
+    for kernel in kernels:
+        reason = decline_reason(kernel, spec, call)
+        if reason is None:
+            return Route(call, backend.name, kernel, declined)
+        declined[kernel.name] = reason
+    return Route(call, backend.name, None, declined)
+
+
+def decline_reason(kernel: Kernel, spec: Spec, call: Call) -> str | None:
+    used = [*call.tensors]
+    used += [name for name, value in call.options.items() if value != spec.parameters[name].default]
+    if ignored := [name for name in used if name not in kernel.arguments]:
+        return f"it does not take {', '.join(ignored)}"
+    if call.deterministic and not kernel.deterministic:
+        return "it does not promise the same bits on every run"
+    return kernel.decline(call)

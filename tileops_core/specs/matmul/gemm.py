@@ -1,0 +1,134 @@
+"""The dense matrix product, with an optional bias and activation."""
+
+import math
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tileops_core.cases import Arguments, Workload
+from tileops_core.checks import (
+    FLOATS,
+    check_choice,
+    check_dtype,
+    check_flag,
+    check_same_dtype,
+    check_shape,
+)
+from tileops_core.spec import Backward, Output, Spec
+from tileops_core.specs.rows.activation_backward import ACTIVATIONS
+
+
+class Gemm(Spec):
+    """`activation(op(a) @ op(b) + bias)`, where `op` transposes if its flag is set.
+
+    `b` is one matrix for all of `a`'s batches, or has the same batch dimensions.
+    """
+
+    name = "gemm"
+    autocast = ("a", "b", "bias")
+
+    def infer(
+        self,
+        a: Tensor,
+        b: Tensor,
+        bias: Tensor | None = None,
+        trans_a: bool = False,
+        trans_b: bool = True,
+        activation: str | None = None,
+        out_dtype: torch.dtype | None = None,
+    ) -> tuple[Output, ...]:
+        check_dtype("a", a, FLOATS)
+        check_same_dtype("b", b, "a", a)
+        check_flag("trans_a", trans_a)
+        check_flag("trans_b", trans_b)
+        for name, matrix in (("a", a), ("b", b)):
+            if matrix.dim() < 2:
+                raise ValueError(
+                    f"{name} must have at least 2 dimensions, got shape {list(matrix.shape)}"
+                )
+        m, k = (a.shape[-1], a.shape[-2]) if trans_a else a.shape[-2:]
+        n, b_k = b.shape[-2:] if trans_b else (b.shape[-1], b.shape[-2])
+        if k != b_k:
+            raise ValueError(
+                f"a and b must agree in K, got a {list(a.shape)} read as "
+                f"{'[K, M]' if trans_a else '[M, K]'} (trans_a={trans_a}) and b {list(b.shape)} "
+                f"read as {'[N, K]' if trans_b else '[K, N]'} (trans_b={trans_b})"
+            )
+        if b.dim() > 2 and b.shape[:-2] != a.shape[:-2]:
+            raise ValueError(
+                f"b must be one matrix or have a's batch dimensions {list(a.shape[:-2])}, "
+                f"got shape {list(b.shape)}"
+            )
+        if bias is not None:
+            check_same_dtype("bias", bias, "a", a)
+            check_shape("bias", bias, (n,), "N")
+        if activation is not None:
+            check_choice("activation", activation, ACTIVATIONS)
+        if out_dtype not in (None, *FLOATS):
+            raise TypeError(f"out_dtype must be None or one of {FLOATS}, got {out_dtype!r}")
+        return (Output((*a.shape[:-2], m, n), out_dtype or a.dtype),)
+
+    def reference(
+        self,
+        a: Tensor,
+        b: Tensor,
+        bias: Tensor | None,
+        trans_a: bool,
+        trans_b: bool,
+        activation: str | None,
+        out_dtype: torch.dtype | None,
+    ) -> tuple[Tensor, ...]:
+        out = (a.mT if trans_a else a) @ (b.mT if trans_b else b)
+        if bias is not None:
+            out = out + bias
+        return (out if activation is None else ACTIVATIONS[activation](out),)
+
+    def flops(self, a: Tensor, b: Tensor, trans_b: bool, **_: Any) -> int:
+        return 2 * a.numel() * b.shape[-2 if trans_b else -1]
+
+    def gradients(self, backward: Backward) -> Mapping[str, Tensor]:
+        arguments = backward.arguments
+        a, b, trans_a, trans_b = (arguments[name] for name in ("a", "b", "trans_a", "trans_b"))
+
+        def product(x: Tensor, y: Tensor, trans_x: bool, trans_y: bool) -> Tensor:
+            return backward.run("gemm", a=x, b=y, trans_a=trans_x, trans_b=trans_y)[0]
+
+        grad = backward.grads[0].to(a.dtype)
+        if arguments["activation"] is not None:
+            # Recomputed, so that the forward pass writes one tensor and not two.
+            (linear,) = backward.run("gemm", **{**arguments, "activation": None, "out_dtype": None})
+            (grad,) = backward.run(
+                "activation_backward", grad=grad, x=linear, kind=arguments["activation"]
+            )
+        found = {}
+        if "a" in backward.needed:
+            da = product(grad, b, False, not trans_b)
+            found["a"] = da.mT if trans_a else da
+        if "b" in backward.needed:
+            rows, grad_rows = a.mT if trans_a else a, grad
+            if b.dim() == 2:  # One b serves every batch, so the batches join the summed dimension.
+                rows, grad_rows = rows.flatten(0, -2), grad.flatten(0, -2)
+            left, right = (grad_rows, rows) if trans_b else (rows, grad_rows)
+            found["b"] = product(left, right, True, False)
+        if "bias" in backward.needed:
+            ones = grad.new_ones(1, math.prod(grad.shape[:-1]))
+            found["bias"] = product(ones, grad.flatten(0, -2), False, False)[0]
+        return found
+
+    def workloads(self) -> Iterable[Workload]:
+        def sizes(m: int, n: int, k: int) -> Arguments:
+            return lambda make: {"a": make.randn(m, k), "b": make.randn(n, k)}
+
+        peers = {"cuBLAS": lambda a, b: a @ b.T}
+        for m, n, k, floor in (
+            (4096, 4096, 4096, 0.95),
+            (8192, 8192, 8192, 0.95),
+            (4096, 28672, 4096, 0.95),
+            (128, 7168, 16384, 0.95),
+            (1, 14336, 4096, 0.97),
+            (16, 14336, 4096, 0.97),
+        ):
+            yield Workload(f"{m}x{n}x{k}", sizes(m, n, k), peers, floor)
+        yield Workload("host", sizes(16, 256, 256), peers, floor=0.9, host=True)

@@ -1,0 +1,126 @@
+"""Root-mean-square normalisation over the last dimension, and its backward."""
+
+from collections.abc import Callable, Iterable, Mapping
+from functools import cache
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from tileops_core.cases import Arguments, Workload
+from tileops_core.checks import (
+    FLOATS,
+    check_dtype,
+    check_number,
+    check_same_dtype,
+    check_shape,
+)
+from tileops_core.spec import Backward, Output, Spec
+
+
+class RMSNorm(Spec):
+    """`x / sqrt(mean(x²) + eps) * (weight + weight_offset)`; with no weight, the last factor is 1."""
+
+    name = "rms_norm"
+
+    def infer(
+        self, x: Tensor, weight: Tensor | None = None, eps: float = 1e-6, weight_offset: float = 0.0
+    ) -> tuple[Output, ...]:
+        _check(x, weight, eps, weight_offset)
+        return (Output(x.shape, x.dtype),)
+
+    def reference(
+        self, x: Tensor, weight: Tensor | None, eps: float, weight_offset: float
+    ) -> tuple[Tensor, ...]:
+        normed = x * _inverse_rms(x, eps)
+        if weight is not None:
+            normed = normed * (weight.to(normed.dtype) + weight_offset)
+        return (normed.to(x.dtype),)
+
+    def flops(self, x: Tensor, **_: Any) -> int:
+        return 4 * x.numel()
+
+    def gradients(self, backward: Backward) -> Mapping[str, Tensor]:
+        dx, dweight = backward.run("rms_norm_backward", grad=backward.grads[0], **backward.arguments)
+        return {"x": dx, "weight": dweight}
+
+    def workloads(self) -> Iterable[Workload]:
+        def rows(count: int, width: int) -> Arguments:
+            return lambda make: {"x": make.randn(count, width), "weight": make.randn(width)}
+
+        peers = {"PyTorch": _torch_rms_norm, "torch.compile": _compiled_rms_norm}
+        yield Workload("16384x7168", rows(16384, 7168), peers, floor=0.97)
+        yield Workload("16384x4096", rows(16384, 4096), peers)
+        yield Workload("262144x128", rows(262144, 128), peers)
+        yield Workload("host", rows(16, 4096), {"PyTorch": _torch_rms_norm}, floor=0.6, host=True)
+
+
+class RMSNormBackward(Spec):
+    """The gradients of `rms_norm`. With no weight, `dweight` is empty."""
+
+    name = "rms_norm_backward"
+    outputs = ("dx", "dweight")
+
+    def infer(
+        self,
+        grad: Tensor,
+        x: Tensor,
+        weight: Tensor | None = None,
+        eps: float = 1e-6,
+        weight_offset: float = 0.0,
+    ) -> tuple[Output, ...]:
+        _check(x, weight, eps, weight_offset)
+        check_same_dtype("grad", grad, "x", x)
+        check_shape("grad", grad, tuple(x.shape), "as x")
+        dweight = Output((0,), x.dtype) if weight is None else Output(weight.shape, weight.dtype)
+        return Output(x.shape, x.dtype), dweight
+
+    def reference(
+        self, grad: Tensor, x: Tensor, weight: Tensor | None, eps: float, weight_offset: float
+    ) -> tuple[Tensor, ...]:
+        inverse_rms = _inverse_rms(x, eps)
+        normed = x * inverse_rms
+        scaled = grad if weight is None else grad * (weight.to(normed.dtype) + weight_offset)
+        dx = (inverse_rms * (scaled - normed * (scaled * normed).mean(-1, keepdim=True))).to(x.dtype)
+        if weight is None:
+            return dx, x.new_empty(0)
+        return dx, (grad * normed).sum_to_size(weight.shape).to(weight.dtype)
+
+    def flops(self, x: Tensor, **_: Any) -> int:
+        return 10 * x.numel()
+
+
+def _check(x: Tensor, weight: Tensor | None, eps: float, weight_offset: float) -> None:
+    check_dtype("x", x, FLOATS)
+    if x.dim() == 0:
+        raise ValueError("x must have at least one dimension, got a scalar")
+    if weight is not None:
+        check_dtype("weight", weight, (x.dtype, torch.float32))
+        check_shape("weight", weight, (x.shape[-1],), "x's last dimension")
+    check_number("eps", eps)
+    check_number("weight_offset", weight_offset)
+    if eps < 0:
+        raise ValueError(f"eps must be at least 0, got {eps}")
+
+
+def _inverse_rms(x: Tensor, eps: float) -> Tensor:
+    # At least float32, as in PyTorch: a float16 square overflows from 256.
+    wide = x.to(torch.promote_types(x.dtype, torch.float32))
+    return torch.rsqrt(wide.square().mean(-1, keepdim=True) + eps)
+
+
+def _torch_rms_norm(x: Tensor, weight: Tensor) -> Tensor:
+    return F.rms_norm(x, weight.shape, weight, 1e-6)
+
+
+@cache
+def _compile_rms_norm() -> Callable[[Tensor, Tensor], Tensor]:
+    def norm(x: Tensor, weight: Tensor) -> Tensor:
+        return (x * _inverse_rms(x, 1e-6) * weight).to(x.dtype)
+
+    return torch.compile(norm, dynamic=False)
+
+
+def _compiled_rms_norm(x: Tensor, weight: Tensor) -> Tensor:
+    return _compile_rms_norm()(x, weight)
