@@ -1,0 +1,24 @@
+"""Fixtures and marks for every test in the checkout."""
+
+import os
+
+import pytest
+import torch
+
+
+@pytest.fixture(scope="session")
+def missing_toolchain():
+    """Call it with what is missing. CI must have every toolchain, while a user gets a skip."""
+
+    def report(reason):
+        if os.environ.get("CI"):
+            pytest.fail(reason, pytrace=False)
+        pytest.skip(reason)
+
+    return report
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+            item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
