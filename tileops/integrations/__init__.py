@@ -1,0 +1,1 @@
+"""TileOPs inside other libraries. Each submodule imports its library; this package none."""
