@@ -1,0 +1,117 @@
+"""The benchmark's selection, checks and arithmetic, on the CPU under a made-up clock."""
+
+import json
+
+import pytest
+import torch
+
+from tileops import functional
+from tileops.cli import _bench, main
+from tileops_core import benchmark, timing
+from tileops_core.cases import Workload
+from tileops_core.specs import SPECS
+
+SECONDS = {"TileOPs": 2e-6, "fast": 1e-6, "slow": 8e-6, "wrong": 1e-9}
+PEAKS = benchmark.Peaks(bytes_per_second=4e9, flops_per_second=1e12)
+
+
+def operands(make):
+    return {"a": make.randn(8, 32), "b": make.randn(16, 32)}
+
+
+def product(a, b):
+    return a @ b.T
+
+
+def broken(a, b):
+    raise RuntimeError("no such library")
+
+
+@pytest.fixture
+def bench(monkeypatch, tmp_path):
+    def clock(contenders, *args, **kwargs):
+        return {name: SECONDS[name] for name in contenders}
+
+    def run(*workloads):
+        monkeypatch.setattr(SPECS["gemm"], "workloads", lambda: workloads)
+        path = tmp_path / "results.json"
+        status = main(["bench", "--backend", "reference", "--op", "gemm", "--json", str(path)])
+        return status, json.loads(path.read_text())
+
+    monkeypatch.setattr(timing, "device_seconds", clock)
+    monkeypatch.setattr(timing, "host_seconds", clock)
+    monkeypatch.setattr(benchmark, "measure_peaks", lambda device: PEAKS)
+    monkeypatch.setattr(_bench, "_gpu_for", lambda backend: torch.device("cpu"))
+    return run
+
+
+def test_ratio_floor_rate_and_roofline(bench, capsys, monkeypatch):
+    monkeypatch.setenv("TILEOPS_COMMIT", "abc123")
+    peers = {"slow": product, "fast": product}
+    status, found = bench(
+        Workload("missed", operands, peers, floor=0.6, backend="reference"),
+        Workload("met", operands, peers, floor=0.5, backend="reference", host=True),
+    )
+    missed, met = found["results"]
+    assert (status, found["format"], found["commit"]) == (0, 1, "abc123")
+    assert found["versions"]["torch"] == torch.__version__
+    assert (missed["best_peer"], missed["ratio"], missed["floor_met"]) == ("fast", 0.5, False)
+    assert (missed["flops"], missed["nbytes"], missed["bound"]) == (8192, 1792, "memory")
+    assert missed["roofline_share"] == pytest.approx(0.224)
+    assert missed["kernels"] == ["reference"]
+    assert (met["floor_met"], met["roofline_share"]) == (True, None)
+    printed = capsys.readouterr().out
+    assert "0.60 MISSED" in printed and "1 of 2 floors met" in printed
+
+
+def test_bad_peers_are_reported_and_not_compared(bench, capsys):
+    peers = {"absent": broken, "wrong": lambda a, b: -product(a, b), "slow": product}
+    status, found = bench(Workload("w", operands, peers, floor=0.9))
+    (result,) = found["results"]
+    assert (status, result["ratio"]) == (0, 4)
+    assert result["floor"] is None  # It was set for another backend.
+    assert "wrong result" in result["peer_failures"]["wrong"]
+    assert "peer absent failed: RuntimeError: no such library" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("value", [0.0, torch.nan])
+def test_a_wrong_result_fails_its_row_alone(bench, monkeypatch, value):
+    def gemm(a, b):
+        out = product(a, b)
+        if len(a) == 8:
+            out[-1, out[-1].argmax()] = value
+        return out
+
+    monkeypatch.setattr(functional, "gemm", gemm)
+    other = Workload("other", lambda make: {"a": make.randn(4, 32), "b": make.randn(16, 32)})
+    status, found = bench(Workload("spoilt", operands), other)
+    assert status == 1
+    assert [result["seconds"] for result in found["results"]] == [None, 2e-6]
+
+
+@pytest.mark.parametrize(
+    ("backend", "expected"),
+    [
+        ("cuda", [("main", "cuda"), ("old", "cuda-sm80")]),
+        ("cuda-sm80", [("old", "cuda-sm80")]),
+        ("hip", [("main", "hip")]),
+    ],
+)
+def test_workloads_run_on_their_own_backend(monkeypatch, backend, expected):
+    workloads = [Workload("main", operands), Workload("old", operands, backend="cuda-sm80")]
+    monkeypatch.setattr(SPECS["gemm"], "workloads", lambda: workloads)
+    jobs = benchmark.select_jobs([SPECS["gemm"]], backend)
+    assert [(job.workload.name, job.backend) for job in jobs] == expected
+
+
+@pytest.mark.parametrize("op", functional.__all__)
+def test_shipped_host_workloads_pass_their_check(monkeypatch, op):
+    monkeypatch.setattr(timing, "host_seconds", lambda runs, device: dict.fromkeys(runs, 1.0))
+    (job,) = [job for job in benchmark.select_jobs([SPECS[op]], "reference") if job.workload.host]
+    result = benchmark.run_job(job, getattr(functional, op), torch.device("cpu"), PEAKS)
+    assert (result.failure, result.peer_failures, result.ratio) == (None, {}, 1.0)
+
+
+def test_a_cpu_backend_is_refused(capsys):
+    assert main(["bench", "--backend", "interpreter"]) == 2
+    assert "'interpreter' runs on cpu" in capsys.readouterr().err

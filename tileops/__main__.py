@@ -1,0 +1,7 @@
+"""`python -m tileops`."""
+
+import sys
+
+from tileops.cli import main
+
+sys.exit(main())

@@ -1,0 +1,37 @@
+"""The `tileops` command."""
+
+import argparse
+import sys
+from collections.abc import Sequence
+
+import torch
+
+from tileops import BackendUnavailableError, UnsupportedError, __version__
+from tileops.cli import _bench, _conformance, _demo, _info
+from tileops.cli._common import CommandError
+
+__all__ = ["main"]
+
+_COMMANDS = {"info": _info, "demo": _demo, "conformance": _conformance, "bench": _bench}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run one command. The status is 0 for success, 1 for a failed check and 2 for a refusal."""
+    parser = argparse.ArgumentParser(prog="tileops", description="LLM operators in TileLang.")
+    parser.add_argument("--version", action="version", version=f"tileops {__version__}")
+    commands = parser.add_subparsers(dest="command", required=True)
+    for name, command in _COMMANDS.items():
+        command.add_arguments(
+            commands.add_parser(name, help=command.__doc__, description=command.__doc__)
+        )
+    arguments = parser.parse_args(argv)
+    try:
+        return _COMMANDS[arguments.command].run(arguments)
+    except (
+        CommandError,
+        BackendUnavailableError,
+        UnsupportedError,
+        torch.OutOfMemoryError,
+    ) as error:
+        print(f"tileops {arguments.command}: {error}", file=sys.stderr)
+        return 2

@@ -1,0 +1,94 @@
+"""Run a language model on TileOPs, and show which kernel served each operator."""
+
+import argparse
+from typing import Any
+
+import torch
+
+from tileops import use_backend
+from tileops.cli._common import (
+    CommandError,
+    add_backend_option,
+    add_json_option,
+    choose_backend,
+    device_for,
+    positive_int,
+    require_extra,
+    write_json,
+)
+from tileops_core.provenance import provenance
+
+FORMAT_VERSION = 1
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+PROMPT = "What is the capital of France?"
+RANDOM_MODELS: dict[str, dict[str, Any]] = {
+    "llama-3-8b": {
+        "hidden_size": 4096,
+        "intermediate_size": 14336,
+        "num_hidden_layers": 32,
+        "num_attention_heads": 32,
+        "num_key_value_heads": 8,
+        "vocab_size": 128256,
+        "max_position_embeddings": 8192,
+        "rms_norm_eps": 1e-5,
+        "rope_parameters": {"rope_type": "default", "rope_theta": 500000.0},
+    }
+}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("prompt", nargs="?", metavar="PROMPT", help=f"default: {PROMPT}")
+    source = parser.add_mutually_exclusive_group()
+    source.add_argument("--model", default=MODEL, help=f"a name or a folder; default: {MODEL}")
+    source.add_argument(
+        "--random", choices=RANDOM_MODELS, help="compare with stock PyTorch on random weights"
+    )
+    for option, meaning in (
+        ("--new-tokens", "how many tokens to generate"),
+        ("--layers", "with --random: the model's depth"),
+        ("--prompt-tokens", "with --random: the prompt's length"),
+    ):
+        parser.add_argument(option, type=positive_int, metavar="N", help=meaning)
+    add_backend_option(parser)
+    add_json_option(parser)
+
+
+def run(arguments: argparse.Namespace) -> int:
+    if arguments.random and arguments.prompt is not None:
+        raise CommandError("--random has no tokenizer, so it takes --prompt-tokens and no PROMPT")
+    if not arguments.random and (arguments.layers or arguments.prompt_tokens):
+        raise CommandError("--layers and --prompt-tokens need --random")
+    require_extra("transformers", "hf")
+    backend = choose_backend(arguments.backend)
+    device = device_for(backend)
+    print(f"backend {backend.name}, on {device.type}", flush=True)
+    if backend.name == "reference":
+        print("It is plain PyTorch. `tileops info` says what the faster backends lack.")
+    with use_backend(backend.name), torch.no_grad():
+        if arguments.random:
+            found = _compare_random(arguments, device)
+        else:
+            from tileops.cli._demo_text import generate
+
+            # The reference computes in float32, and would widen bfloat16 weights at every call.
+            dtype = torch.float32 if backend.name == "reference" else torch.bfloat16
+            prompt = PROMPT if arguments.prompt is None else arguments.prompt
+            found = generate(arguments.model, prompt, arguments.new_tokens or 48, device, dtype)
+    header = {"format": FORMAT_VERSION, **provenance(device), "backend": backend.name}
+    write_json(arguments.json, {**header, "model": arguments.random or arguments.model, **found})
+    return 0 if found.get("agrees", True) else 1
+
+
+def _compare_random(arguments: argparse.Namespace, device: torch.device) -> dict[str, Any]:
+    from tileops.cli._demo_random import compare
+
+    sizes = dict(RANDOM_MODELS[arguments.random])
+    sizes["num_hidden_layers"] = arguments.layers or sizes["num_hidden_layers"]
+    prompt_tokens, new_tokens, repeats = (16, 2, 1) if device.type == "cpu" else (2048, 32, 5)
+    return compare(
+        sizes,
+        arguments.prompt_tokens or prompt_tokens,
+        arguments.new_tokens or new_tokens,
+        repeats,
+        device,
+    )

@@ -1,0 +1,44 @@
+"""Answer a prompt with a trained model."""
+
+from typing import Any
+
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer, TextStreamer
+
+from tileops.cli._common import CommandError, print_served, served_rows
+from tileops.integrations.transformers import patch, report
+from tileops_core.plan import record_calls
+
+
+def generate(
+    name: str, prompt: str, new_tokens: int, device: torch.device, dtype: torch.dtype
+) -> dict[str, Any]:
+    if not prompt:
+        raise CommandError("PROMPT is empty")
+    try:
+        model = AutoModelForCausalLM.from_pretrained(name, dtype=dtype)
+        tokenizer = AutoTokenizer.from_pretrained(name)
+    except (OSError, ValueError) as error:
+        raise CommandError(
+            f"cannot load the model {name!r}: {error}\n"
+            "Give --model a folder, or use --random llama-3-8b, which needs no download."
+        ) from error
+    model = patch(model.to(device))
+    if tokenizer.chat_template:
+        chat = [{"role": "user", "content": prompt}]
+        inputs = tokenizer.apply_chat_template(
+            chat, add_generation_prompt=True, return_dict=True, return_tensors="pt"
+        )
+    else:
+        inputs = tokenizer(prompt, return_tensors="pt", return_token_type_ids=False)
+    print(f"\n> {prompt}", flush=True)
+    streamer = TextStreamer(tokenizer, skip_prompt=True, skip_special_tokens=True)
+    with record_calls() as calls:
+        tokens = model.generate(
+            **inputs.to(device), max_new_tokens=new_tokens, do_sample=False, streamer=streamer
+        )
+    print()
+    print_served(calls)
+    print(f"\n{report(model)}")
+    answer = tokenizer.decode(tokens[0, inputs["input_ids"].shape[1] :], skip_special_tokens=True)
+    return {"prompt": prompt, "answer": answer, "kernels": served_rows(calls)}

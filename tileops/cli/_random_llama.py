@@ -1,0 +1,85 @@
+"""A Llama with random weights, and twins that share them."""
+
+import os
+from collections.abc import Mapping
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from transformers import LlamaConfig, LlamaForCausalLM
+
+from tileops.cli._common import CommandError
+
+# Sharpens attention. Near-uniform weights average to nothing, and would hide a wrong kernel.
+_QUERY_GAIN = 2.0
+
+
+def random_weights(
+    sizes: Mapping[str, Any], tokens: int, device: torch.device
+) -> dict[str, Tensor]:
+    """bfloat16 weights, made on the device, under which every layer's output is of order 1."""
+    skeleton = _skeleton(sizes)
+    _require_memory(skeleton, tokens, device)
+    generator = torch.Generator(device).manual_seed(0)
+    weights = {}
+    for name, meta in skeleton.state_dict().items():
+        if meta.dim() == 1:
+            mean, deviation = 1.0, 0.1
+        elif "embed_tokens" in name:
+            mean, deviation = 0.0, 1.0
+        else:
+            mean, deviation = 0.0, meta.shape[1] ** -0.5 * (_QUERY_GAIN if "q_proj" in name else 1)
+        weight = torch.empty(meta.shape, dtype=torch.bfloat16, device=device)
+        weights[name] = weight.normal_(mean, deviation, generator=generator)
+    return weights
+
+
+def llama(sizes: Mapping[str, Any], weights: Mapping[str, Tensor]) -> Any:
+    """A stock model that uses `weights` in place."""
+    model = _skeleton(sizes)
+    model.load_state_dict(weights, assign=True)
+    rotary = type(model.model.rotary_emb)  # Its buffers are not in the state dict.
+    model.model.rotary_emb = rotary(model.config).to(model.device)
+    return model.eval().requires_grad_(False)
+
+
+def float32_llama(sizes: Mapping[str, Any], weights: Mapping[str, Tensor]) -> Any:
+    """The same model in float32, widening one weight at a time to save memory."""
+    model = llama(sizes, weights)
+    model.model.embed_tokens.register_forward_hook(lambda module, inputs, output: output.float())
+    for module in model.modules():
+        if isinstance(module, nn.Linear):
+            module.forward = partial(_float32_linear, module.weight)  # type: ignore[method-assign]
+    return model
+
+
+def _float32_linear(weight: Tensor, x: Tensor) -> Tensor:
+    return F.linear(x, weight.float())
+
+
+def _skeleton(sizes: Mapping[str, Any]) -> Any:
+    with torch.device("meta"):
+        return LlamaForCausalLM(LlamaConfig(**sizes, attn_implementation="sdpa"))
+
+
+def _require_memory(skeleton: Any, tokens: int, device: torch.device) -> None:
+    config = skeleton.config
+    counts = [weight.numel() for weight in skeleton.parameters()]
+    # The float32 run is the peak: one widened weight, the MLP's activations, and the scores.
+    per_token = 4 * config.intermediate_size + 3 * config.num_attention_heads * tokens
+    needed = 2 * sum(counts) + 4 * (max(counts) + tokens * per_token)
+    free = _free_bytes(device)
+    if needed > free:
+        raise CommandError(
+            f"{config.num_hidden_layers} layers and {tokens} tokens need about "
+            f"{needed / 2**30:.1f} GiB on {device.type}, and it has {free / 2**30:.1f} GiB; "
+            "lower --layers or --prompt-tokens"
+        )
+
+
+def _free_bytes(device: torch.device) -> int:
+    if device.type == "cpu":  # All of it, since the kernel counts its file cache as used.
+        return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    return torch.get_device_module(device).mem_get_info()[0]
