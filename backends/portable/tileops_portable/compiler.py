@@ -1,0 +1,83 @@
+"""The glue to TileLang: compile a tile program, cache it on disk, and load it."""
+
+import hashlib
+import sys
+from abc import abstractmethod
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import tilelang
+import tvm_ffi
+
+from tileops.backend import Launcher, UnsupportedError, cached_build
+from tileops_portable.target import ProgramFactory, Target
+
+
+@dataclass(frozen=True)
+class CompiledTarget(Target):
+    """A GPU. Its subclass names the architecture and the toolchain."""
+
+    @abstractmethod
+    def description(self) -> dict[str, Any]:
+        """TileLang's `target` argument."""
+
+    @abstractmethod
+    def toolchain(self) -> str:
+        """The device compiler's version."""
+
+    def pass_configs(self) -> dict[str, Any]:
+        return {}
+
+    def load(self, factory: ProgramFactory, **static: Any) -> Launcher:
+        return _load(self, factory, tuple(sorted(static.items())))
+
+    def compile(self, program: Any) -> Any:
+        """Lower a traced program into a `tilelang.JITKernel`. Needs no device."""
+        own_configs = dict(program.attrs.get("tilelang_pass_configs", {}))
+        compiled = tilelang.JITKernel(
+            program,
+            target=self.description(),
+            execution_backend="tvm_ffi",
+            pass_configs={**self.pass_configs(), **own_configs},
+        )
+        for function in compiled.artifact.device_mod.functions.values():
+            # TileLang compiles an oversized block without a word, and the launch then fails.
+            needed = int(function.attrs.get("dyn_shared_memory_buf", 0))
+            if needed > self.shared_bytes:
+                raise UnsupportedError(
+                    f"{function.attrs['global_symbol']} needs {needed} bytes of shared memory "
+                    f"in this configuration, and the device has {self.shared_bytes}"
+                )
+        return compiled
+
+
+@cache
+def _load(
+    target: CompiledTarget, factory: ProgramFactory, static: tuple[tuple[str, Any], ...]
+) -> Launcher:
+    packages = sorted({__package__, factory.__module__.partition(".")[0]})
+    key = (
+        (factory.__module__, factory.__name__, static, [*map(_source_digest, packages)]),
+        (target.description(), target.shared_bytes, target.pass_configs(), target.toolchain()),
+        (tilelang.__version__, tvm_ffi.__version__),
+    )
+
+    def build(path: Path) -> None:
+        program = factory(**dict(static)).with_attr("global_symbol", factory.__name__)
+        target.compile(program).artifact.rt_mod.export_library(str(path))
+
+    library = cached_build(repr(key), ".so", build, tvm_ffi.load_module)
+    # The bare function: TileLang's own adapter would add 4 µs to every call.
+    function: Launcher = library[factory.__name__]
+    return function
+
+
+@cache
+def _source_digest(package: str) -> str:
+    """Programs share macros across files, so any edit to the package makes a new key."""
+    digest = hashlib.sha256()
+    for path in sorted(Path(sys.modules[package].__path__[0]).rglob("*.py")):
+        digest.update(path.read_bytes())
+    return digest.hexdigest()

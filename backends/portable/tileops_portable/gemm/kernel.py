@@ -1,0 +1,42 @@
+"""Choose a configuration of the portable GEMM program, and launch it."""
+
+from collections.abc import Sequence
+
+from tileops.backend import Call, Config, Launcher
+from tileops_portable.gemm.problem import GemmProblem
+from tileops_portable.gemm.program import tiled_gemm
+from tileops_portable.target import TileKernel
+
+FEW_ROWS = 16
+
+
+class TiledGemm(TileKernel):
+    name = "tiled_gemm"
+    arguments = ("a", "b", "bias", "trans_a", "trans_b", "activation", "out_dtype")
+
+    def configs(self, call: Call) -> Sequence[Config]:
+        problem, target = GemmProblem(call), self.target_of(call.device)
+        if problem.m <= FEW_ROWS:
+            tiles = [(16, 32, 256, 4, 128), (16, 64, 128, 4, 128)]
+        elif problem.tiles(128, 128) < target.processors:
+            tiles = [(64, 64, 64, 4, 128), (128, 128, 32, 4, 128)]
+        else:
+            tiles = [(128, 128, 32, 4, 128), (128, 256, 32, 4, 256)]
+        return [
+            {
+                "block_m": m,
+                "block_n": n,
+                "block_k": k,
+                "stages": min(stages, target.shared_bytes // (2 * (m + n) * k)),
+                "threads": threads,
+                "slices": problem.slices(m, n, target.processors),
+            }
+            for m, n, k, stages, threads in tiles
+        ]
+
+    def launcher(self, call: Call, config: Config) -> Launcher:
+        problem, static = GemmProblem(call), dict(config)
+        slices = static.pop("slices")
+        target = self.target_of(call.device)
+        program = target.load(tiled_gemm, variant=problem.variant(slices), **static)
+        return problem.launcher(program, slices)

@@ -1,0 +1,129 @@
+"""What every GEMM program shares: its signature, its tile order and its epilogue."""
+
+from typing import NamedTuple
+
+import tilelang.language as T
+
+from tileops_portable.activations import activate
+from tileops_portable.language import Buffer, Expr, assume_aligned, optional, strided, window
+
+
+class GemmVariant(NamedTuple):
+    """What a GEMM program is compiled for. Sizes and strides are not among it."""
+
+    dtype: str
+    out_dtype: str
+    trans_a: bool
+    trans_b: bool
+    batched: bool
+    bias: bool
+    activation: str | None
+    split: bool
+    """Whether K is cut into slices, whose float32 products a second launch adds up."""
+
+    def signature(self) -> tuple[Buffer, ...]:
+        """The types of `a`, `b`, `bias`, `out` and `partials`."""
+        # Each has sizes of its own: a padded operand is wider than its partner is long.
+        shape = (None,) * (3 if self.batched else 2)
+        out = strided("out", shape, self.out_dtype)
+        return (
+            strided("a", shape, self.dtype),
+            strided("b", shape, self.dtype),
+            optional(T.dynamic("bias_size"), self.dtype if self.bias else None),
+            out,
+            strided("partials", (None, *out.shape[-2:]), "float32")
+            if self.split
+            else optional(1, None),
+        )
+
+
+class GemmTiles:
+    """Cuts a product into work items: a tile of the output, in one batch or one slice of K."""
+
+    def __init__(
+        self,
+        variant: GemmVariant,
+        tensors: tuple[Buffer, Buffer, Buffer, Buffer],
+        tile: tuple[int, int, int],
+        band: int = 8,
+    ) -> None:
+        self.variant = variant
+        self.a, self.b, out, partials = tensors
+        self.destination = partials if variant.split else out
+        self.layers = self.destination.shape[0] if variant.split or variant.batched else 1
+        self.rows = T.ceildiv(out.shape[-2], tile[0])
+        self.columns = T.ceildiv(out.shape[-1], tile[1])
+        self.count = self.layers * self.rows * self.columns
+        self._tile = tile
+        self._band = band
+        self._k_blocks = T.ceildiv(self.a.shape[-2 if variant.trans_a else -1], tile[2])
+
+    def a_shape(self, rows: int) -> tuple[int, int]:
+        return (self._tile[2], rows) if self.variant.trans_a else (rows, self._tile[2])
+
+    def b_shape(self, columns: int) -> tuple[int, int]:
+        return (columns, self._tile[2]) if self.variant.trans_b else (self._tile[2], columns)
+
+    def a_tile(self, layer: Expr, row: Expr, k_block: Expr, rows: int) -> Buffer:
+        k = k_block * self._tile[2]
+        corner = (k, row) if self.variant.trans_a else (row, k)
+        return window(self.a, layer, *corner, self.a_shape(rows))
+
+    def b_tile(self, layer: Expr, column: Expr, k_block: Expr, columns: int) -> Buffer:
+        k = k_block * self._tile[2]
+        corner = (column, k) if self.variant.trans_b else (k, column)
+        batch = T.min(layer, self.b.shape[0] - 1)  # One b may serve every batch.
+        return window(self.b, batch, *corner, self.b_shape(columns))
+
+    def locate(self, item: Expr) -> tuple[Expr, Expr, Expr]:
+        """The item's layer, first row and first column."""
+        return _locate(item, self.rows, self.columns, self._band, self._tile)
+
+    def k_range(self, layer: Expr) -> tuple[Expr, Expr]:
+        """The layer's first block of K, and how many it has."""
+        if not self.variant.split:
+            return 0, self._k_blocks
+        share, extra = self._k_blocks // self.layers, self._k_blocks % self.layers
+        return layer * share + T.min(layer, extra), share + T.if_then_else(layer < extra, 1, 0)
+
+
+@T.macro
+def _locate(item: Expr, rows: Expr, columns: Expr, band: int, tile: tuple[int, ...]) -> Expr:
+    # Walk down a band of rows before moving right, so that running blocks share operands in L2.
+    layer = item // (rows * columns)
+    index = item - layer * (rows * columns)
+    top = index // (band * columns) * band
+    height = T.min(band, rows - top)
+    within = index - top * columns
+    column = within // height
+    row = top + within - column * height
+    return layer, row * tile[0], column * tile[1]
+
+
+@T.macro
+def apply_epilogue(variant: GemmVariant, product: Buffer, bias: Buffer, column: Expr) -> None:
+    """Add the bias to a float32 tile and activate it, in place."""
+    if variant.bias:
+        for i, j in T.Parallel(*product.shape):
+            product[i, j] += T.cast(bias[column + j], "float32")
+    if variant.activation is not None:
+        for i, j in T.Parallel(*product.shape):
+            product[i, j] = activate(product[i, j], variant.activation)
+
+
+@T.macro
+def add_up_slices(variant: GemmVariant, partials: Buffer, bias: Buffer, out: Buffer) -> None:
+    """The second launch of a split product. The order is fixed, so the bits repeat."""
+    width = 1024
+    per_row = T.ceildiv(out.shape[1], width)
+    with T.Kernel(out.shape[0] * per_row, threads=256) as block:
+        assume_aligned(partials, out)
+        row = block // per_row
+        column = block % per_row * width
+        total = T.alloc_fragment((1, width), "float32")
+        T.clear(total)
+        for layer in T.serial(partials.shape[0]):
+            for i, j in T.Parallel(1, width):
+                total[i, j] += partials[layer, row + i, column + j]
+        apply_epilogue(variant, total, bias, column)
+        T.copy(total, out[row : row + 1, column : column + width])

@@ -1,0 +1,109 @@
+"""Reduce a `gemm` call to the two or three dimensions that a GEMM program sees."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from tileops.backend import Call, Launcher, TensorMeta
+from tileops_portable.gemm.parts import GemmVariant
+from tileops_portable.operands import Adapter, adapted, reader, scratch, with_scratch
+from tileops_portable.target import ceil_div, dtype_name, round_up
+
+_ALIGN = 8
+# A slice of K shorter than this costs more to add up than it saves.
+_MIN_SLICE = 1024
+
+
+class GemmProblem:
+    def __init__(self, call: Call) -> None:
+        self._call = call
+        self._a, self.trans_a = _Matrix.of(call.tensors["a"], call.options["trans_a"])
+        self._b, self.trans_b = _Matrix.of(call.tensors["b"], call.options["trans_b"])
+        *batches, self.m, self.n = call.outputs["out"].shape
+        self.k = self._a.meta.shape[-2 if self.trans_a else -1]
+        self.batches = math.prod(batches)
+        shared_b = len(self._b.meta.shape) == 2
+        self.batched = not shared_b or (self.trans_a and self.batches > 1)
+        if not self.batched:  # With one b, the batches of a are just more rows.
+            self.m, self.batches = self.m * self.batches, 1
+
+    def tiles(self, block_m: int, block_n: int) -> int:
+        return self.batches * ceil_div(self.m, block_m) * ceil_div(self.n, block_n)
+
+    def slices(self, block_m: int, block_n: int, blocks: int) -> int:
+        """Into how many slices to cut K, so that there is work for up to that many blocks."""
+        if self.batched:
+            return 1
+        return max(1, min(blocks // self.tiles(block_m, block_n), self.k // _MIN_SLICE))
+
+    def variant(self, slices: int) -> GemmVariant:
+        return GemmVariant(
+            dtype=dtype_name(self._a.meta.dtype),
+            out_dtype=dtype_name(self._stored_dtype()),
+            trans_a=self.trans_a,
+            trans_b=self.trans_b,
+            batched=self.batched,
+            bias="bias" in self._call.tensors,
+            activation=self._call.options["activation"],
+            split=slices > 1,
+        )
+
+    def _stored_dtype(self) -> torch.dtype:
+        dtype = self._call.outputs["out"].dtype
+        return torch.float32 if dtype == torch.float64 else dtype
+
+    def launcher(self, program: Launcher, slices: int, *constants: int) -> Launcher:
+        """Wrap `program(a, b, bias, out, partials, *constants)` to take the call's tensors."""
+        batch = (self.batches,) if self.batched else ()
+        b_batch = (math.prod(self._b.meta.shape[:-2]),) if self.batched else ()
+        a_shape = (self.k, self.m) if self.trans_a else (self.m, self.k)
+        out_shape = (*batch, self.m, self.n)
+        padded_out = (*batch, self.m, round_up(self.n, _ALIGN))
+        out, stored_dtype = self._call.outputs["out"], self._stored_dtype()
+        direct = padded_out == out_shape and stored_dtype == out.dtype
+
+        adapters = (
+            self._a.reader((*batch, *a_shape)),
+            self._b.reader((*b_batch, *self._b.meta.shape[-2:])),
+            reader(self._call.tensors.get("bias")),
+            reader(out, out_shape, _ALIGN) if direct else None,
+        )
+        if slices > 1:
+            program = with_scratch(program, 4, (slices, *padded_out), self._call.device)
+            launch = adapted(program, adapters, *constants)
+        else:
+            launch = adapted(program, adapters, None, *constants)
+        if direct:
+            return launch
+
+        def launch_padded(a: Tensor, b: Tensor, bias: Tensor | None, out: Tensor) -> None:
+            padded = scratch(padded_out, stored_dtype, out.device)
+            launch(a, b, bias, padded)
+            out.view(out_shape).copy_(padded[..., : self.n])
+
+        return launch_padded
+
+
+class _Matrix:
+    """An operand. A transposed view is read as its base, with the opposite flag."""
+
+    def __init__(self, meta: TensorMeta, flipped: bool) -> None:
+        self.meta = meta
+        self._flipped = flipped
+
+    @classmethod
+    def of(cls, meta: TensorMeta, transposed: bool) -> tuple["_Matrix", bool]:
+        shape, stride = meta.shape, meta.stride
+        if stride[-2] != 1 or stride[-1] == 1 or 1 in shape[-2:]:
+            return cls(meta, False), bool(transposed)
+        base = meta._replace(
+            shape=(*shape[:-2], shape[-1], shape[-2]), stride=(*stride[:-2], stride[-1], stride[-2])
+        )
+        return cls(base, True), not transposed
+
+    def reader(self, shape: tuple[int, ...]) -> Adapter:
+        read = reader(self.meta, shape, _ALIGN)
+        if not self._flipped:
+            return read
+        return (lambda tensor: read(tensor.mT)) if read else lambda tensor: tensor.mT

@@ -1,0 +1,69 @@
+"""Call a traced program on CPU tensors, as strictly as a compiled one would be called."""
+
+from typing import Any
+
+import numpy as np
+import torch
+
+from tileops_portable.interpreter.expressions import Expressions, Node, Scope
+from tileops_portable.interpreter.memory import numpy_dtype, share_with_numpy
+from tileops_portable.interpreter.statements import Statements
+
+
+class InterpretedProgram:
+    def __init__(self, program: Node) -> None:
+        self._expressions = Expressions()
+        self._body = Statements(self._expressions).compile(program.body)
+        self._parameters = [
+            _TensorParameter(program.buffer_map[parameter], self._expressions)
+            if parameter in program.buffer_map
+            else _ScalarParameter(parameter, self._expressions)
+            for parameter in program.params
+        ]
+
+    def __call__(self, *arguments: Any) -> None:
+        scope: Scope = {}
+        for parameter, argument in zip(self._parameters, arguments, strict=True):
+            parameter.bind(scope, argument)
+        # Both sides of a select are computed, and the unused one may well be inf or NaN.
+        with np.errstate(all="ignore"):
+            self._body(scope)
+
+
+class _ScalarParameter:
+    def __init__(self, variable: Node, expressions: Expressions) -> None:
+        self._slot = expressions.slot(variable)
+        self._type = numpy_dtype(variable.dtype).type
+
+    def bind(self, scope: Scope, value: float) -> None:
+        scope[self._slot] = self._type(value)
+
+
+class _TensorParameter:
+    def __init__(self, buffer: Node, expressions: Expressions) -> None:
+        self._name = buffer.name
+        self._slot = expressions.slot(buffer.data)
+        self._dtype = numpy_dtype(buffer.dtype)
+        # A variable takes its value from the first tensor that has it.
+        self._layout = [
+            (
+                expressions.slot(size) if type(size).__name__ == "Var" else None,
+                expressions.compile(size),
+            )
+            for size in (*buffer.shape, *buffer.strides)
+        ]
+
+    def bind(self, scope: Scope, tensor: torch.Tensor | None) -> None:
+        if tensor is None:
+            return
+        scope[self._slot] = array = share_with_numpy(tensor)
+        given = [*tensor.shape, *tensor.stride()]
+        for (slot, _), size in zip(self._layout, given, strict=True):
+            if slot is not None:
+                scope.setdefault(slot, size)
+        declared = [size(scope) for _, size in self._layout]
+        if given != declared or array.dtype != self._dtype:
+            raise TypeError(
+                f"{self._name} is declared {self._dtype} with sizes and strides {declared}, "
+                f"got {array.dtype} with {given}"
+            )

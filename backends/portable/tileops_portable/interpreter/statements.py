@@ -1,0 +1,157 @@
+"""Turn TileLang's statements and tile operators into Python closures."""
+
+from collections.abc import Callable
+
+import numpy as np
+from tilelang import tvm
+
+from tileops_portable.interpreter.expressions import Expressions, Node, Scope, unsupported
+from tileops_portable.interpreter.memory import Array, numpy_dtype, scatter, uninitialised
+
+Runner = Callable[[Scope], object]
+
+_REDUCTIONS: dict[str, np.ufunc] = {"sum": np.add, "max": np.fmax, "min": np.fmin}
+
+
+class Statements:
+    """A `T.Parallel` loop runs at once, with an array for its index; other loops run in order."""
+
+    def __init__(self, expressions: Expressions) -> None:
+        self._expressions = expressions
+        self._value = expressions.compile
+        self._parallel_depth = 0
+
+    def compile(self, node: Node) -> Runner:
+        handlers: dict[str, Callable[[Node], Runner]] = {
+            "AttrStmt": self._attribute,
+            "Bind": self._bind,
+            "BufferStore": self._store,
+            "Evaluate": self._evaluate,
+            "For": self._loop,
+            "IfThenElse": self._branch,
+            "SBlockRealize": self._block,
+            "SeqStmt": self._sequence,
+        }
+        kind = type(node).__name__
+        if kind not in handlers:
+            raise unsupported(f"{kind} statements")
+        return handlers[kind](node)
+
+    def _attribute(self, node: Node) -> Runner:
+        return self.compile(node.body)
+
+    def _sequence(self, node: Node) -> Runner:
+        steps = [self.compile(step) for step in node.seq]
+        return lambda scope: [step(scope) for step in steps]
+
+    def _bind(self, node: Node) -> Runner:
+        slot, value = self._expressions.slot(node.var), self._value(node.value)
+        return lambda scope: scope.update({slot: value(scope)})
+
+    def _block(self, node: Node) -> Runner:
+        buffers = {
+            self._expressions.slot(buffer.data): (
+                [*map(int, buffer.shape)],
+                numpy_dtype(buffer.dtype),
+            )
+            for buffer in node.block.alloc_buffers
+        }
+        body = self.compile(node.block.body)
+
+        def run(scope: Scope) -> None:
+            scope.update({slot: uninitialised(*form) for slot, form in buffers.items()})
+            body(scope)
+
+        return run
+
+    def _branch(self, node: Node) -> Runner:
+        condition, taken = self._value(node.condition), self.compile(node.then_case)
+        other = (lambda scope: None) if node.else_case is None else self.compile(node.else_case)
+        return lambda scope: (taken if condition(scope) else other)(scope)
+
+    def _loop(self, node: Node) -> Runner:
+        if node.step is not None:
+            raise unsupported("loops with a step")
+        slot = self._expressions.slot(node.loop_var)
+        start, extent = self._value(node.min), self._value(node.extent)
+        parallel = node.kind == tvm.tirx.ForKind.PARALLEL
+        # Each nested index gets an axis of its own, so that indices broadcast to the whole nest.
+        axis = (-1,) + (1,) * self._parallel_depth
+        self._parallel_depth += parallel
+        body = self.compile(node.body)
+        self._parallel_depth -= parallel
+
+        def run(scope: Scope) -> None:
+            indices = range(start(scope), start(scope) + extent(scope))
+            for index in [np.array(indices).reshape(axis)] if parallel else indices:
+                scope[slot] = index
+                body(scope)
+
+        return run
+
+    def _store(self, node: Node) -> Runner:
+        slot, indices = self._expressions.slot(node.buffer.data), self._expressions.indices(node)
+        value = self._value(node.value)
+        store = scatter if node.buffer.scope() == "global" else np.ndarray.__setitem__
+        return lambda scope: store(scope[slot], indices(scope), value(scope))
+
+    def _evaluate(self, node: Node) -> Runner:
+        handlers: dict[str, Callable[..., Runner]] = {
+            "tirx.assume": self._assume,
+            "tl.tileop.copy": self._copy,
+            "tl.tileop.fill": self._fill,
+            "tl.tileop.gemm": self._gemm,
+            "tl.tileop.reduce": self._reduce,
+        }
+        name = node.value.op.name
+        if name not in handlers:
+            raise unsupported(name)
+        return handlers[name](*node.value.args)
+
+    def _assume(self, condition: Node) -> Runner:
+        holds = self._value(condition)
+
+        def run(scope: Scope) -> None:
+            if not np.all(holds(scope)):
+                raise AssertionError(f"the program assumes {condition}, which is false")
+
+        return run
+
+    def _copy(self, source: Node, destination: Node) -> Runner:
+        read, write = map(self._expressions.region, (source, destination))
+        return lambda scope: write(scope).write(read(scope).read())
+
+    def _fill(self, destination: Node, value: Node) -> Runner:
+        region, filler = self._expressions.region(destination), self._value(value)
+        return lambda scope: region(scope).write(filler(scope))
+
+    def _gemm(self, a: Node, b: Node, c: Node, trans_a: Node, trans_b: Node, *rest: Node) -> Runner:
+        left, right, accumulator = map(self._expressions.region, (a, b, c))
+        flips = bool(trans_a.value), bool(trans_b.value)
+        clear = self._value(rest[4])  # After M, N, K and the warp policy.
+
+        def run(scope: Scope) -> None:
+            x, y = map(_matrix, (left(scope).read(), right(scope).read()), flips)
+            region = accumulator(scope)
+            product = x @ y
+            region.write(product if clear(scope) else product + region.read())
+
+        return run
+
+    def _reduce(
+        self, source: Node, destination: Node, kind: Node, dim: Node, clear: Node
+    ) -> Runner:
+        read, write = map(self._expressions.region, (source, destination))
+        combine, axis, keep = _REDUCTIONS[kind.value], dim.value, not clear.value
+
+        def run(scope: Scope) -> None:
+            region = write(scope)
+            result = combine.reduce(read(scope).read(), axis=axis).reshape(region.shape)
+            region.write(combine(result, region.read()) if keep else result)
+
+        return run
+
+
+def _matrix(tile: Array, transposed: bool) -> Array:
+    matrix = tile.astype(np.float32).reshape(tile.shape[-2:])
+    return matrix.T if transposed else matrix
