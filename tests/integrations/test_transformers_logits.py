@@ -1,0 +1,160 @@
+"""Patched models give the logits of transformers' eager attention."""
+
+from collections import Counter
+
+import pytest
+import torch
+from transformers import DynamicCache, StaticCache
+
+import tileops
+from tileops.integrations.transformers import patch
+from tileops_core.plan import record_calls
+
+FAMILIES = ["llama", "mistral", "qwen3", "gemma2", "gemma3_text", "gpt_oss", "qwen2_moe"]
+KERNEL_BACKENDS = [
+    ("interpreter", "cpu"),
+    pytest.param("cuda", "cuda", marks=pytest.mark.gpu),
+    pytest.param("cuda-sm80", "cuda", marks=pytest.mark.gpu),
+]
+# Two prefills and two decode steps. Only the first stays within the window.
+CHUNKS = (4, 8, 1, 1)
+
+
+def padding_mask(padding):
+    spans = {
+        "none": [(0, 14)] * 3,
+        "left": [(0, 14), (3, 14), (9, 14)],
+        "right": [(0, 14), (0, 13), (0, 2)],
+        "both": [(2, 11), (0, 0), (13, 14)],
+    }[padding]
+    return torch.tensor([[int(start <= i < stop) for i in range(14)] for start, stop in spans])
+
+
+@torch.no_grad()
+def token_logits(model, tokens, mask, cache):
+    """The logits at every position that is not padding, fed in chunks if there is a cache."""
+    tokens, mask = tokens.to(model.device), mask.to(model.device)
+    if cache is None:
+        return model(tokens, attention_mask=mask, use_cache=False).logits[mask.bool()].cpu()
+    past = {
+        "dynamic": lambda: DynamicCache(config=model.config),
+        "unbounded": DynamicCache,  # It keeps the keys that have left the window.
+        "static": lambda: StaticCache(config=model.config, max_cache_len=20),
+    }[cache]()
+    logits, seen = [], 0
+    for chunk in tokens.split(CHUNKS, dim=1):
+        seen += chunk.shape[1]
+        logits.append(model(chunk, attention_mask=mask[:, :seen], past_key_values=past).logits)
+    return torch.cat(logits, 1)[mask.bool()].cpu()
+
+
+def count_module_calls(model):
+    """Counts, by hooks on the stock modules, the calls that each op must serve."""
+    counts = Counter()
+    ops = {"Attention": "attention", "Linear": "gemm", "RMSNorm": "rms_norm"}
+    for module in model.modules():
+        for suffix, op in ops.items():
+            if type(module).__name__.endswith(suffix):
+                module.register_forward_hook(lambda *_, op=op: counts.update([op]))
+    return counts
+
+
+@pytest.mark.parametrize("cache", [None, "dynamic", "unbounded", "static"])
+@pytest.mark.parametrize("padding", ["none", "left", "right", "both"])
+@pytest.mark.parametrize("family", FAMILIES)
+def test_float32_on_the_reference(tiny_model, tokens, family, padding, cache):
+    mask = padding_mask(padding)
+    expected = token_logits(tiny_model(family), tokens, mask, None)
+    with tileops.use_backend("reference"):
+        actual = token_logits(patch(tiny_model(family)), tokens, mask, cache)
+    torch.testing.assert_close(actual, expected, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("family", "dtype", "padding", "cache"),
+    [
+        ("llama", torch.bfloat16, "none", "dynamic"),
+        ("llama", torch.float16, "right", None),
+        ("mistral", torch.bfloat16, "left", "static"),
+        ("qwen3", torch.bfloat16, "right", None),
+        ("gemma2", torch.bfloat16, "left", "dynamic"),
+        ("gemma3_text", torch.bfloat16, "none", "static"),
+        ("gpt_oss", torch.bfloat16, "left", "dynamic"),
+    ],
+    ids=str,
+)
+@pytest.mark.parametrize(("backend", "device"), KERNEL_BACKENDS)
+def test_every_call_reaches_a_kernel(
+    tiny_model, tokens, backend, device, family, dtype, padding, cache
+):
+    mask = padding_mask(padding)
+    expected = token_logits(tiny_model(family), tokens, mask, None)
+    model = tiny_model(family, dtype, device)
+    module_calls = count_module_calls(model)
+    eager = token_logits(model, tokens, mask, cache)
+    module_calls.clear()
+    with tileops.use_backend(backend), record_calls() as calls:
+        actual = token_logits(patch(model), tokens, mask, cache)
+
+    assert (actual - expected).norm() <= 2 * (eager - expected).norm()
+    assert (actual - expected).abs().max() <= 3 * (eager - expected).abs().max()
+    kernel_calls = Counter()
+    for served, count in calls.items():
+        assert served.backend == backend and served.kernel not in ("reference", "empty")
+        kernel_calls[served.op] += count
+    assert kernel_calls == module_calls and len(kernel_calls) == 3
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"cache_implementation": "static"}, {"num_beams": 2}], ids=str
+)
+@pytest.mark.parametrize("family", ["llama", "mistral", "gemma2", "gpt_oss"])
+def test_generate(tiny_model, tokens, family, options):
+    def logits(model):
+        found = model.generate(
+            tokens,
+            attention_mask=padding_mask("left"),
+            max_new_tokens=4,
+            do_sample=False,
+            output_logits=True,
+            return_dict_in_generate=True,
+            **options,
+        )
+        return torch.stack(found.logits)
+
+    expected = logits(tiny_model(family))
+    torch.testing.assert_close(logits(patch(tiny_model(family))), expected, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("family", "padding", "cache"),
+    [("llama", "none", "dynamic"), ("gemma2", "left", "static"), ("mistral", "right", None)],
+)
+def test_compiles_as_one_graph(tiny_model, tokens, family, padding, cache):
+    torch.compiler.reset()
+    mask = padding_mask(padding)
+    expected = token_logits(tiny_model(family), tokens, mask, None)
+    model = patch(tiny_model(family))
+    model.forward = torch.compile(model.forward, fullgraph=True, backend="aot_eager")
+    actual = token_logits(model, tokens, mask, cache)
+    torch.testing.assert_close(actual, expected, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("padding", ["none", "left", "right"])
+@pytest.mark.parametrize("family", ["llama", "mistral"])
+def test_bidirectional_models(tiny_model, tokens, family, padding):
+    mask = padding_mask(padding)
+    expected = token_logits(tiny_model(family, is_causal=False), tokens, mask, None)
+    actual = token_logits(patch(tiny_model(family, is_causal=False)), tokens, mask, None)
+    torch.testing.assert_close(actual, expected, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("family", ["llama", "gemma2"])
+def test_autocast(tiny_model, tokens, family):
+    mask = padding_mask("left")
+    expected = token_logits(tiny_model(family), tokens, mask, None)
+    with torch.autocast("cpu", torch.bfloat16):
+        eager = token_logits(tiny_model(family), tokens, mask, "dynamic")
+        actual = token_logits(patch(tiny_model(family)), tokens, mask, "dynamic")
+    assert actual.dtype == eager.dtype
+    assert (actual - expected).norm() <= 2 * (eager - expected).norm()
