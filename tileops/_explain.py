@@ -24,4 +24,6 @@ def explain(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Expla
             f"explain needs a function of tileops.functional ({', '.join(functional.__all__)}) "
             f"or an instance from tileops.ops, got {function!r}"
         )
-    return explain_call(OPERATORS[name], inspect.signature(function).bind(*args, **kwargs).arguments)
+    return explain_call(
+        OPERATORS[name], inspect.signature(function).bind(*args, **kwargs).arguments
+    )

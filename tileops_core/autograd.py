@@ -35,7 +35,9 @@ def backward(ctx: Any, grads: tuple[Tensor, ...], needs_grad: tuple[bool, ...]) 
     arguments = spec.named(ctx.saved_tensors, options)
     needed = frozenset(n for n, needs in zip(spec.tensor_names, needs_grad, strict=False) if needs)
     if spec.gradients is None:
-        found = {name: _missing_gradient(list(grads), arguments[name], spec.name) for name in needed}
+        found = {
+            name: _missing_gradient(list(grads), arguments[name], spec.name) for name in needed
+        }
     else:
         found = spec.gradients(Backward(arguments, grads, needed, partial(run, selection)))
     return tuple(found[name] if name in needed else None for name in spec.tensor_names)

@@ -19,9 +19,7 @@ def check_dtype(name: str, tensor: Tensor, allowed: Collection[torch.dtype]) -> 
 
 def check_same_dtype(name: str, tensor: Tensor, other_name: str, other: Tensor) -> None:
     if tensor.dtype != other.dtype:
-        raise TypeError(
-            f"{name} must have {other_name}'s dtype, {other.dtype}, got {tensor.dtype}"
-        )
+        raise TypeError(f"{name} must have {other_name}'s dtype, {other.dtype}, got {tensor.dtype}")
 
 
 def check_shape(name: str, tensor: Tensor, shape: tuple[int, ...], meaning: str) -> None:

@@ -63,7 +63,9 @@ def _digest(content: bytes) -> str:
 def _find_intact(entry: Path, suffix: str) -> Path | None:
     # A file is named for its content: loading a truncated library would crash the process.
     try:
-        return next((p for p in entry.iterdir() if p.name == _digest(p.read_bytes()) + suffix), None)
+        return next(
+            (p for p in entry.iterdir() if p.name == _digest(p.read_bytes()) + suffix), None
+        )
     except OSError:
         return None
 

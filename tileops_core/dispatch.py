@@ -85,7 +85,9 @@ class Operator:
             return autograd.record(plan, context, *tensors)
         return plan(tensors)
 
-    def _launch(self, tensors: Tensors, options: Options, selection: Selection) -> tuple[Tensor, ...]:
+    def _launch(
+        self, tensors: Tensors, options: Options, selection: Selection
+    ) -> tuple[Tensor, ...]:
         return self._plan(tensors, options, selection)(tensors)
 
     def _plan(self, tensors: Tensors, options: Options, selection: Selection) -> Plan:

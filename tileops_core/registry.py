@@ -120,7 +120,9 @@ class Registry:
         known = {"auto", *self._canonical}
         for absent in self._absent.values():
             if wanted in (absent.name, *absent.aliases):
-                raise BackendUnavailableError(f"backend {absent.name!r} cannot run: {absent.reason}")
+                raise BackendUnavailableError(
+                    f"backend {absent.name!r} cannot run: {absent.reason}"
+                )
             known.update((absent.name, *absent.aliases))
         raise ValueError(f"unknown backend {name!r}; the names are {', '.join(sorted(known))}")
 

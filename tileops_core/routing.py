@@ -13,6 +13,9 @@ from tileops_core.registry import registry
 from tileops_core.selection import Selection
 from tileops_core.spec import Options, Output, Spec, Tensors
 
+EMPTY_KERNEL = "empty"
+"""The name under which the core itself serves calls with no data."""
+
 
 @dataclass(frozen=True)
 class Route:
@@ -97,7 +100,7 @@ def _backend(name: str, device: torch.device) -> Backend:
 def _route_on(backend: Backend, spec: Spec, call: Call) -> Route:
     if call.device.type == "meta" or any(0 in meta.shape for meta in call.tensors.values()):
         # There is no data to work on, so no kernel has to handle the case.
-        return Route(call, backend.name, ReferenceKernel(spec, "empty"), {})
+        return Route(call, backend.name, ReferenceKernel(spec, EMPTY_KERNEL), {})
     kernels, declined = registry().kernels(backend, spec.name)
     if not kernels:
         declined[backend.name] = f"it has no {spec.name} kernel"

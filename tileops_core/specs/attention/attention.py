@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from tileops_core.cases import Arguments, Workload
+from tileops_core.cases import Arguments, Case, Workload
 from tileops_core.checks import (
     FLOATS,
     INDICES,
@@ -19,6 +19,7 @@ from tileops_core.checks import (
     check_shape,
 )
 from tileops_core.spec import Output, Spec
+from tileops_core.specs.attention.attention_cases import attention_cases
 
 MAX_HEAD_DIM = 256
 # The reference scores this many pairs at a time, so its memory is linear in the length.
@@ -69,7 +70,11 @@ class Attention(Spec):
         return out, Output((batch, heads, queries), torch.float32)
 
     def check_values(self, q: Tensor, k: Tensor, **arguments: Any) -> None:
-        for name, limit in (("q_len", q.shape[1]), ("kv_start", k.shape[1]), ("kv_len", k.shape[1])):
+        for name, limit in (
+            ("q_len", q.shape[1]),
+            ("kv_start", k.shape[1]),
+            ("kv_len", k.shape[1]),
+        ):
             lengths = arguments[name]
             for sequence, value in enumerate([] if lengths is None else lengths.tolist()):
                 if not 0 <= value <= limit:
@@ -92,6 +97,15 @@ class Attention(Spec):
     ) -> tuple[Tensor, ...]:
         batch, queries, heads, dim = q.shape
         keys, kv_heads = k.shape[1:3]
+        if deterministic and batch > 1:
+            # PyTorch's order of summation depends on the batch size.
+            def alone(b: int) -> tuple[Tensor, ...]:
+                qkv = (t[b : b + 1] for t in (q, k, v))
+                lengths = (t if t is None else t[b : b + 1] for t in (q_len, kv_start, kv_len))
+                given = (*qkv, sinks, *lengths, causal, scale, window, softcap, deterministic)
+                return self.reference(*given)  # type: ignore[arg-type]
+
+            return tuple(map(torch.cat, zip(*map(alone, range(batch)), strict=True)))
 
         def bounds(lengths: Tensor | None, default: int, limit: int) -> Tensor:
             given = torch.full((batch,), default, device=q.device) if lengths is None else lengths
@@ -140,8 +154,13 @@ class Attention(Spec):
         twice_area = twice_area_up_to(right) - twice_area_up_to(-left - 1)
         return batch * heads * twice_area * (dim + v.shape[3])
 
+    def cases(self) -> Iterable[Case]:
+        return attention_cases()
+
     def workloads(self) -> Iterable[Workload]:
-        def sizes(batch: int, length: int, heads: tuple[int, int], dim: int, causal: bool) -> Arguments:
+        def sizes(
+            batch: int, length: int, heads: tuple[int, int], dim: int, causal: bool
+        ) -> Arguments:
             return lambda make: {
                 "q": make.randn(batch, length, heads[0], dim),
                 "k": make.randn(batch, length, heads[1], dim),
@@ -190,10 +209,10 @@ def _check_score_options(scale: float | None, window: object, softcap: float | N
         if softcap <= 0:
             raise ValueError(f"softcap must be above 0, or None for no cap, got {softcap}")
     if window is not None:
-        is_pair = isinstance(window, tuple | list) and len(window) == 2
-        if not is_pair or not all(isinstance(side, int) for side in window):  # type: ignore[attr-defined]
+        sides = window if isinstance(window, tuple | list) else ()
+        if len(sides) != 2 or not all(isinstance(side, int) for side in sides):
             raise TypeError(f"window must be a pair of ints (left, right), got {window!r}")
-        if min(window) < -1:  # type: ignore[call-overload]
+        if min(sides) < -1:
             raise ValueError(f"window's sides must be at least 0, or -1 for no limit, got {window}")
 
 

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tileops_core.cases import Arguments, Workload
+from tileops_core.cases import Arguments, Case, Workload
 from tileops_core.checks import (
     FLOATS,
     check_choice,
@@ -17,6 +17,7 @@ from tileops_core.checks import (
     check_shape,
 )
 from tileops_core.spec import Backward, Output, Spec
+from tileops_core.specs.matmul.gemm_cases import gemm_cases
 from tileops_core.specs.rows.activation_backward import ACTIVATIONS
 
 
@@ -116,6 +117,9 @@ class Gemm(Spec):
             ones = grad.new_ones(1, math.prod(grad.shape[:-1]))
             found["bias"] = product(ones, grad.flatten(0, -2), False, False)[0]
         return found
+
+    def cases(self) -> Iterable[Case]:
+        return gemm_cases()
 
     def workloads(self) -> Iterable[Workload]:
         def sizes(m: int, n: int, k: int) -> Arguments:

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from tileops_core.cases import Arguments, Workload
+from tileops_core.cases import Arguments, Case, Workload
 from tileops_core.checks import (
     FLOATS,
     check_dtype,
@@ -17,10 +17,11 @@ from tileops_core.checks import (
     check_shape,
 )
 from tileops_core.spec import Backward, Output, Spec
+from tileops_core.specs.rows.rms_norm_cases import rms_norm_backward_cases, rms_norm_cases
 
 
 class RMSNorm(Spec):
-    """`x / sqrt(mean(x²) + eps) * (weight + weight_offset)`; with no weight, the last factor is 1."""
+    """`x / sqrt(mean(x²) + eps) * (weight + weight_offset)`; the last factor needs a weight."""
 
     name = "rms_norm"
 
@@ -42,8 +43,13 @@ class RMSNorm(Spec):
         return 4 * x.numel()
 
     def gradients(self, backward: Backward) -> Mapping[str, Tensor]:
-        dx, dweight = backward.run("rms_norm_backward", grad=backward.grads[0], **backward.arguments)
+        dx, dweight = backward.run(
+            "rms_norm_backward", grad=backward.grads[0], **backward.arguments
+        )
         return {"x": dx, "weight": dweight}
+
+    def cases(self) -> Iterable[Case]:
+        return rms_norm_cases()
 
     def workloads(self) -> Iterable[Workload]:
         def rows(count: int, width: int) -> Arguments:
@@ -82,13 +88,18 @@ class RMSNormBackward(Spec):
         inverse_rms = _inverse_rms(x, eps)
         normed = x * inverse_rms
         scaled = grad if weight is None else grad * (weight.to(normed.dtype) + weight_offset)
-        dx = (inverse_rms * (scaled - normed * (scaled * normed).mean(-1, keepdim=True))).to(x.dtype)
+        dx = (inverse_rms * (scaled - normed * (scaled * normed).mean(-1, keepdim=True))).to(
+            x.dtype
+        )
         if weight is None:
             return dx, x.new_empty(0)
         return dx, (grad * normed).sum_to_size(weight.shape).to(weight.dtype)
 
     def flops(self, x: Tensor, **_: Any) -> int:
         return 10 * x.numel()
+
+    def cases(self) -> Iterable[Case]:
+        return rms_norm_backward_cases()
 
 
 def _check(x: Tensor, weight: Tensor | None, eps: float, weight_offset: float) -> None:

@@ -1,0 +1,68 @@
+"""Turn the specs' cases into tests, and declines into outcomes."""
+
+import os
+from collections.abc import Generator, Iterator
+from unittest import mock
+
+import pytest
+import torch
+
+import tileops
+from tileops_conformance.report import DECLINED
+from tileops_conformance.target import TARGET, Target
+from tileops_conformance.trial import Trial
+from tileops_core.cases import Check
+from tileops_core.plan import record_calls
+from tileops_core.routing import EMPTY_KERNEL
+from tileops_core.specs import SPECS
+
+
+def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
+    target = metafunc.config.stash.get(TARGET, None)
+    if target is None:
+        pytest.fail("name a backend: pytest --pyargs tileops_conformance --backend NAME", False)
+    (marker,) = metafunc.definition.iter_markers("tileops_check")
+    metafunc.parametrize("trial", list(_trials(target, *marker.args)))
+
+
+def _trials(target: Target, check: Check) -> Iterator[object]:
+    for op in target.ops:
+        for case in SPECS[op].cases():
+            if check not in case.checks:
+                continue
+            marks = [getattr(pytest.mark, case.kind)]
+            if case.hardware or case.kind == "huge" or check is Check.STREAMS:
+                marks.append(pytest.mark.hardware)
+            for dtype in target.dtypes(case):
+                trial = Trial(SPECS[op], case, dtype, target.device)
+                yield pytest.param(trial, id=trial.id, marks=marks)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_pyfunc_call(pyfuncitem: pytest.Function) -> Generator[None, object, object]:
+    target, trial = pyfuncitem.config.stash[TARGET], pyfuncitem.funcargs["trial"]
+    assert isinstance(trial, Trial)
+    pyfuncitem.user_properties.append(("tileops_op", trial.spec.name))
+    on_hardware_only = pyfuncitem.get_closest_marker("hardware") is not None
+    if on_hardware_only and target.device.type == "cpu":
+        pytest.skip("needs an accelerator")
+    with (
+        tileops.use_backend(target.backend.name),
+        mock.patch.dict(os.environ, TILEOPS_CHECK="0"),
+        record_calls() as served,
+    ):
+        try:
+            return (yield)
+        except tileops.UnsupportedError as error:
+            if not target.may_decline(trial.id):
+                raise AssertionError(
+                    f"declined, and not in allowed_declines.toml: {error}"
+                ) from None
+            # The message's other lines are its preamble and its advice.
+            reasons = [line.strip() for line in str(error).splitlines() if line.startswith(" ")]
+            pytest.skip(DECLINED + ("; ".join(reasons) or str(error)))
+        finally:
+            kernels = sorted(f"{s.op}: {s.kernel}" for s in served if s.kernel != EMPTY_KERNEL)
+            pyfuncitem.user_properties.append(("tileops_kernels", kernels))
+            if on_hardware_only:  # Other workers share the device's memory.
+                torch.get_device_module(target.device).empty_cache()

@@ -1,0 +1,92 @@
+"""Sizes are run-time values, both to the backend's compiler and to PyTorch's."""
+
+from typing import Any
+
+import pytest
+import torch
+from torch import Tensor
+
+import tileops
+from tileops_conformance.trial import Named, Outputs, Trial, gradients, with_leaves
+from tileops_core.cases import Check
+from tileops_core.dispatch import OPERATORS
+from tileops_core.selection import current_selection
+
+MAX_LATER_KERNELS = 3
+
+
+def _kernels_loaded() -> int:
+    info = tileops.cache_info()
+    return info.compiles + info.disk_hits
+
+
+@pytest.mark.tileops_check(Check.COMPILE_STORM)
+def test_compile_storm(trial: Trial) -> None:
+    limit = None
+    for index, arguments in enumerate(trial.calls()):
+        trial.assert_outputs(arguments, trial.run(arguments), f"in call {index}, ")
+        if limit is None:
+            limit = _kernels_loaded() + MAX_LATER_KERNELS
+        assert _kernels_loaded() <= limit, f"over {MAX_LATER_KERNELS} more kernels by call {index}"
+
+
+class _Model(torch.nn.Module):
+    """The trial's op, with the options of its first call."""
+
+    def __init__(self, trial: Trial) -> None:
+        super().__init__()
+        self._operator = OPERATORS[trial.spec.name]
+        self._options = trial.spec.split(trial.arguments())[1]
+
+    def forward(self, *tensors: Tensor | None) -> Outputs:
+        return self._operator(tensors, self._options)
+
+
+def _run_eagerly(trial: Trial) -> None:
+    """Let a decline show as itself, before a tracer can wrap it in an error of its own."""
+    for arguments in trial.calls():
+        trial.run(arguments)
+        if trial.spec.gradients is not None:
+            gradients(trial.run, arguments, trial.upstream(arguments))
+
+
+@pytest.mark.tileops_check(Check.TRACING)
+def test_opcheck(trial: Trial) -> None:
+    _run_eagerly(trial)
+    arguments = trial.arguments()
+    if trial.spec.gradients is not None:
+        arguments = with_leaves(arguments)
+    tensors, options = trial.spec.split(arguments)
+    op = getattr(torch.ops.tileops, trial.spec.name).default
+    torch.library.opcheck(op, (*tensors, *options, *current_selection()))
+
+
+@pytest.mark.tileops_check(Check.TRACING)
+def test_torch_compile(trial: Trial) -> None:
+    _run_eagerly(trial)
+    torch.compiler.reset()
+    # Inductor would only call the op, and needs a C++ compiler or Triton to do so.
+    compiled = torch.compile(_Model(trial), backend="aot_eager", fullgraph=True, dynamic=True)
+
+    def run(arguments: Named) -> Any:
+        outputs = compiled(*trial.spec.split(arguments)[0])
+        with torch.no_grad():
+            trial.assert_outputs(arguments, outputs)
+        return outputs
+
+    for arguments in trial.calls():
+        if trial.spec.gradients is None:
+            run(arguments)
+        else:
+            upstream = trial.upstream(arguments)
+            trial.assert_gradients(arguments, upstream, gradients(run, arguments, upstream))
+
+
+@pytest.mark.tileops_check(Check.TRACING)
+def test_export(trial: Trial) -> None:
+    _run_eagerly(trial)
+    tensors = trial.spec.split(trial.arguments())[0]
+    sizes = tuple(None if t is None else [torch.export.Dim.AUTO] * t.dim() for t in tensors)
+    exported = torch.export.export(_Model(trial), tensors, dynamic_shapes=(sizes,)).module()
+    for arguments in trial.calls():
+        trial.assert_outputs(arguments, exported(*trial.spec.split(arguments)[0]))
