@@ -1,8 +1,9 @@
 """Reverse-mode gradients from a spec, for eager calls and registered ops alike."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -15,8 +16,9 @@ from tileops_core.spec import Backward, Options, Spec, Tensors
 RunByName = Callable[..., tuple[Tensor, ...]]
 
 
-class Context(NamedTuple):
-    """The forward call, less its tensors."""
+@dataclass(slots=True)
+class Context:
+    """The forward call, less its tensors. Not a tuple, which `torch.func` would take apart."""
 
     spec: Spec
     options: Options
@@ -31,15 +33,16 @@ def save(ctx: Any, context: Context, tensors: Tensors) -> None:
 
 def backward(ctx: Any, grads: tuple[Tensor, ...], needs_grad: tuple[bool, ...]) -> Tensors:
     """One gradient, or None, for each tensor of the forward call."""
-    spec, options, selection, run = ctx.forward_call
-    arguments = spec.named(ctx.saved_tensors, options)
+    call: Context = ctx.forward_call
+    spec = call.spec
+    arguments = spec.named(ctx.saved_tensors, call.options)
     needed = frozenset(n for n, needs in zip(spec.tensor_names, needs_grad, strict=False) if needs)
     if spec.gradients is None:
-        found = {
-            name: _missing_gradient(list(grads), arguments[name], spec.name) for name in needed
-        }
+        with torch.no_grad():  # Or `torch.func` would fail first, with an error of its own.
+            found = {n: _missing_gradient(list(grads), arguments[n], spec.name) for n in needed}
     else:
-        found = spec.gradients(Backward(arguments, grads, needed, partial(run, selection)))
+        run = partial(call.run, call.selection)
+        found = dict(spec.gradients(Backward(arguments, grads, needed, run)))
     return tuple(found[name] if name in needed else None for name in spec.tensor_names)
 
 
@@ -67,6 +70,22 @@ class TileOpsFunction(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> Tensors:
         return None, None, *backward(ctx, grads, ctx.needs_input_grad[2:])
+
+
+class TransformableFunction(torch.autograd.Function):
+    """The slower form that `torch.func` requires, and that a registered op's autograd lacks."""
+
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(op: Callable[..., Tensors], context: Context, *tensors: Tensor | None) -> Tensors:
+        return op(*tensors, *context.options, *context.selection)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
+        save(ctx, inputs[1], inputs[2:])
+
+    backward = staticmethod(TileOpsFunction.backward)
 
 
 record: Callable[..., tuple[Tensor, ...]] = TileOpsFunction.apply

@@ -78,12 +78,20 @@ class Operator:
                 requires_grad = True
         if intercepted:
             self.spec.validate(tensors, options)
+            if _are_functorch_transforms_active():
+                return self.run_transformable(tensors, options, selection)
             return self._registered(*tensors, *options, *selection)
         plan = self._plan(tensors, options, selection)
         if requires_grad and torch.is_grad_enabled():
             context = autograd.Context(self.spec, options, selection, run_by_name)
             return autograd.record(plan, context, *tensors)
         return plan(tensors)
+
+    def run_transformable(
+        self, tensors: Tensors, options: Options, selection: Selection
+    ) -> tuple[Tensor, ...]:
+        context = autograd.Context(self.spec, options, selection, _run_transformable_by_name)
+        return autograd.TransformableFunction.apply(self._registered, context, *tensors)
 
     def _launch(
         self, tensors: Tensors, options: Options, selection: Selection
@@ -121,6 +129,14 @@ class Operator:
 def run_by_name(selection: Selection, op: str, /, **arguments: Any) -> tuple[Tensor, ...]:
     operator = OPERATORS[op]
     return operator.run(*operator.spec.split(arguments), selection)
+
+
+def _run_transformable_by_name(
+    selection: Selection, op: str, /, **arguments: Any
+) -> tuple[Tensor, ...]:
+    # `torch.func.vjp` runs its backward after the transform has ended, on tensors still wrapped.
+    operator = OPERATORS[op]
+    return operator.run_transformable(*operator.spec.split(arguments), selection)
 
 
 OPERATORS: dict[str, Operator] = {name: Operator(spec) for name, spec in SPECS.items()}

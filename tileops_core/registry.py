@@ -1,7 +1,7 @@
 """Find the installed backends, and resolve names and devices to them."""
 
 import pkgutil
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cache
 from importlib import metadata
@@ -48,7 +48,7 @@ class Registry:
         for entry in sorted(entry_points, key=lambda e: (not _is_own(e), e.name)):
             try:
                 self._load(entry)
-            except Exception as error:
+            except (Exception, SystemExit) as error:
                 name = entry.name.lower()
                 name = entry.value if name in self._canonical else name
                 reason = f"the plugin {entry.value} failed to load: {error!r}"
@@ -71,7 +71,10 @@ class Registry:
         answers = self._plugins.subset_hook_caller("tileops_backends", earlier)()
         if not answers:
             raise TypeError("it has no @hookimpl tileops_backends() that returns backends")
-        for backend in answers[0]:
+        backends = answers[0]
+        if not isinstance(backends, Sequence) or not all(isinstance(b, Backend) for b in backends):
+            raise TypeError(f"tileops_backends() must return a list of Backend, got {backends!r}")
+        for backend in backends:
             self.add(backend)
 
     def add(self, backend: Backend) -> None:
