@@ -33,7 +33,8 @@ class Inputs:
 
 def misaligned(tensor: Tensor) -> Tensor:
     """A contiguous copy that starts one element past a 16-byte boundary."""
-    return tensor.new_zeros(tensor.numel() + 1)[1:].view(tensor.shape).copy_(tensor)
+    buffer = tensor.new_full([tensor.numel() + 1], torch.nan if tensor.is_floating_point() else -1)
+    return buffer[1:].view(tensor.shape).copy_(tensor)
 
 
 def amid_poison(tensor: Tensor, margin: int = 8) -> Tensor:

@@ -66,3 +66,13 @@ def pytest_pyfunc_call(pyfuncitem: pytest.Function) -> Generator[None, object, o
             pyfuncitem.user_properties.append(("tileops_kernels", kernels))
             if on_hardware_only:  # Other workers share the device's memory.
                 torch.get_device_module(target.device).empty_cache()
+
+
+def pytest_runtest_teardown(item: pytest.Item) -> None:
+    """After a fault such as an illegal address, a process's every later test would fail too."""
+    try:
+        torch.get_device_module(item.config.stash[TARGET].device).synchronize()
+    except RuntimeError:
+        if hasattr(item.config, "workerinput"):
+            os._exit(1)  # pytest-xdist starts another worker.
+        item.session.shouldfail = "the device is unusable after this test; with -n the run goes on"

@@ -1,17 +1,15 @@
 """Count the outcomes, show them, and write them as JSON."""
 
 import json
-import platform
 from collections import Counter
 from importlib import metadata
 from pathlib import Path
 from typing import Any
 
 import pytest
-import torch
 
-import tileops
 from tileops_conformance.target import Target
+from tileops_core.provenance import commit, versions
 
 FORMAT_VERSION = 1
 OUTCOMES = ("passed", "failed", "declined", "not_run")
@@ -38,6 +36,8 @@ class Report:
         if report.passed and report.when != "call":
             return
         name = report.nodeid.rpartition("::")[2]
+        if self._results.get(name, {}).get("outcome") == "failed":
+            return  # The first failure is the cause of any other.
         outcome, reason = _outcome(report)
         self._results[name] = {
             "test": name,
@@ -96,7 +96,8 @@ class Report:
             "format_version": FORMAT_VERSION,
             "backend": self._target.backend.name,
             "device": self._device(),
-            "versions": _versions(),
+            "versions": versions() | _plugin_versions(),
+            "commit": commit(),
             "conforms": conforms,
             "counts": self._counts(),
             "ops": {op: self._counts(op) for op in self._target.ops},
@@ -116,11 +117,6 @@ def _outcome(report: pytest.TestReport) -> tuple[str, str | None]:
     return "declined" if reason.startswith(DECLINED) else "not_run", reason.removeprefix(DECLINED)
 
 
-def _versions() -> dict[str, str]:
-    plugins = [entry.dist for entry in metadata.entry_points(group="tileops") if entry.dist]
-    return {
-        "python": platform.python_version(),
-        "torch": str(torch.__version__),
-        "tileops": tileops.__version__,
-        **{d.name: d.version for d in (*plugins, *metadata.distributions(name="tilelang"))},
-    }
+def _plugin_versions() -> dict[str, str]:
+    entries = metadata.entry_points(group="tileops")
+    return dict(sorted((entry.dist.name, entry.dist.version) for entry in entries if entry.dist))
