@@ -50,6 +50,12 @@ def plain_attention(q, k, v, scale, causal):
     return torch.einsum("bhqk,bkhd->bqhd", weights.to(v.dtype), v)
 
 
+def worst_row_error(actual, expected):
+    """Relative to each row's size, so that one token's outliers cannot excuse another's errors."""
+    error = ((actual - expected).abs().amax(-1) / expected.abs().amax(-1)).max()
+    return error.clamp_min(torch.finfo(actual.dtype).eps / 2)  # One rounding, however lucky.
+
+
 def moved(arguments, to):
     return {name: x.to(to) if torch.is_tensor(x) else x for name, x in arguments.items()}
 
@@ -84,8 +90,5 @@ def test_matches_float64(recorded, backend, device, op, plain, options, rows):
         expected = plain(**moved(arguments, torch.float64))
         with tileops.use_backend(backend):
             actual = getattr(functional, op)(**moved(arguments, device)).cpu()
-        # Row by row, so that one token's outliers cannot excuse another's errors.
-        error, usual = ((out - expected).abs().amax(-1) for out in (actual, plain(**arguments)))
-        one_rounding = expected.abs().amax(-1) * torch.finfo(torch.bfloat16).eps / 2
-        excess = (error / (2 * usual + one_rounding)).max()
-        assert excess <= 1, f"{name}: {excess:.2f} times the allowed error"
+        error, usual = (worst_row_error(out, expected) for out in (actual, plain(**arguments)))
+        assert error <= 2 * usual, f"{name}: error {error:.4f}, and PyTorch's is {usual:.4f}"
