@@ -6,6 +6,9 @@ from tileops.backend import Backend, hookimpl
 
 __version__ = "0.1.0+tl"
 
+OPS = ("gemm", "activation_backward", "attention", "rms_norm", "rms_norm_backward")
+"""The ops that have a portable kernel, named here so that listing them imports no TileLang."""
+
 
 def missing_tilelang() -> str | None:
     """Why TileLang cannot be imported, found without importing it."""
@@ -16,13 +19,12 @@ def missing_tilelang() -> str | None:
 
 @hookimpl
 def tileops_backends() -> list[Backend]:
-    ops = ("gemm", "activation_backward", "attention", "rms_norm", "rms_norm_backward")
     return [
         Backend(
             name="interpreter",
             interface_version=1,
             device_type="cpu",
-            kernels={op: [f"tileops_portable.interpreter.kernels:{op}"] for op in ops},
+            kernels={op: [f"tileops_portable.interpreter.kernels:{op}"] for op in OPS},
             probe=missing_tilelang,
             devices=lambda: ["the CPU, through NumPy"],
             auto=False,

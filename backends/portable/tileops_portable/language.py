@@ -22,19 +22,40 @@ def strided(name: str, shape: Sequence[Expr], dtype: str) -> Buffer:
     return T.StridedTensor(sizes, (*strides, 1), dtype)
 
 
+def in_vectors(name: str, vector: int, dtype: str = "int32") -> Expr:
+    """A run-time size that is a multiple of `vector`, so that a bounds check on it holds for a
+    whole vector at once."""
+    return T.dynamic(name, dtype) * vector
+
+
 def optional(size: Expr, dtype: str | None) -> Buffer:
     """A vector, or with no dtype, a placeholder for which the launcher passes None."""
     return T.Tensor((1,), "int32") if dtype is None else T.Tensor((size,), dtype)
 
 
 def assume_aligned(*tensors: Buffer) -> None:
-    """Promise that rows start and end on 16 bytes, which lets copies use the widest loads."""
+    """Promise that rows start on 16 bytes, which lets copies use the widest loads."""
     for tensor in tensors:
-        for size in (*tensor.strides[:-1], tensor.shape[-1]):
-            T.evaluate(T.assume(size % (VECTOR_BYTES // tensor.dtype.bytes) == 0))
+        for stride in tensor.strides[:-1]:
+            T.evaluate(T.assume(stride % (VECTOR_BYTES // tensor.dtype.bytes) == 0))
 
 
 def window(tensor: Buffer, batch: Expr, row: Expr, column: Expr, shape: Sequence[int]) -> Buffer:
     """The tile at `(row, column)` of a matrix, or of one matrix in a batch of them."""
     region = (slice(row, row + shape[0]), slice(column, column + shape[1]))
     return tensor[region] if len(tensor.shape) == 2 else tensor[(batch, *region)]
+
+
+@T.macro
+def opaque(value: Expr) -> Expr:
+    """An int32 whose formula the compiler's prover cannot see. It spends minutes on chains of
+    run-time divisions and clamps; the register costs nothing."""
+    cell = T.alloc_local((1,), "int32")
+    cell[0] = value
+    hidden = cell[0]
+    return hidden
+
+
+def divide(dividend: Expr, divisor: Expr) -> Expr:
+    """For values that are not negative. Signed floor division costs several times as much."""
+    return opaque(T.cast(T.cast(dividend, "uint32") // T.cast(divisor, "uint32"), "int32"))

@@ -21,6 +21,10 @@ class Target(ABC):
     shared_bytes: int
     """The most shared memory that one block may use."""
 
+    def refusal(self) -> str | None:
+        """Why no tile program can run on this device."""
+        return None
+
     @abstractmethod
     def load(self, factory: ProgramFactory, **static: Any) -> Launcher:
         """Make `factory(**static)` callable on torch tensors, building it at most once."""
@@ -42,7 +46,7 @@ class TileKernel(Kernel):
         for name, meta in call.tensors.items():
             if max(meta.shape, default=0) > MAX_EXTENT:
                 return f"it takes dimensions up to {MAX_EXTENT}, and {name} is {list(meta.shape)}"
-        return None
+        return self.target_of(call.device).refusal()
 
 
 # Indices along one dimension are int32, with room to round up to a tile; offsets are int64.

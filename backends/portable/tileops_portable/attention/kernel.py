@@ -72,13 +72,13 @@ class FlashAttention(AttentionKernel):
     def configs(self, call: Call) -> Sequence[Config]:
         width, v_width = (tile_width(call.tensors[name].shape[3]) for name in "qv")
         if v_width <= 128:
-            tiles = [(128, 64, 2, 128), (64, 64, 2, 128), (64, 32, 1, 128)]
+            tiles = [(128, 64, 128), (64, 64, 128)]
         else:
-            tiles = [(128, 64, 2, 256), (64, 32, 2, 128), (64, 32, 1, 128)]
+            tiles = [(128, 64, 256), (64, 64, 128), (64, 32, 128)]
         fitting = [
-            {"block_m": m, "block_n": n, "stages": stages, "threads": threads}
-            for m, n, stages, threads in tiles
-            if 2 * (m * width + stages * n * (width + v_width))
+            {"block_m": m, "block_n": n, "threads": threads}
+            for m, n, threads in tiles
+            if 2 * (m * max(width, v_width) + n * (width + v_width))
             <= self.target_of(call.device).shared_bytes
         ]
         return fitting[:1] if call.deterministic else fitting[:2]

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import tilelang.language as T
 
-from tileops_portable.language import LOG2_E, Buffer, Expr, optional, strided
+from tileops_portable.language import LOG2_E, Buffer, Expr, opaque, optional, strided
 
 
 class AttentionVariant(NamedTuple):
@@ -57,7 +57,7 @@ class TileMask:
 def _length(lengths: Buffer, dtype: str | None, batch: Expr, default: Expr, limit: Expr) -> Expr:
     if dtype is None:
         return default
-    return T.cast(T.max(T.min(lengths[batch], T.cast(limit, dtype)), 0), "int32")
+    return opaque(T.cast(T.max(T.min(lengths[batch], T.cast(limit, dtype)), 0), "int32"))
 
 
 @T.macro
@@ -74,12 +74,12 @@ def mask_tile(
     query_end = _length(lengths[0], variant.q_len, batch, sizes[0], sizes[0])
     key_start = _length(lengths[1], variant.kv_start, batch, 0, sizes[1])
     key_end = _length(lengths[2], variant.kv_len, batch, sizes[1], sizes[1])
-    live_rows = T.min(query_end - first_row, tile[0])
-    low = key_end - query_end + first_row - reach[0]
-    high = key_end - query_end + first_row + reach[1] + 1
-    first_key = T.max(key_start, low)
+    live_rows = opaque(T.min(query_end - first_row, tile[0]))
+    low = opaque(key_end - query_end + first_row - reach[0])
+    high = opaque(key_end - query_end + first_row + reach[1] + 1)
+    first_key = opaque(T.max(key_start, low))
     seen = T.if_then_else(live_rows > 0, T.min(key_end, high + live_rows - 1) - first_key, 0)
-    blocks = T.ceildiv(T.max(seen, 1), tile[1])
+    blocks = opaque(T.ceildiv(T.max(seen, 1), tile[1]))
     return TileMask(live_rows, first_key, key_end, blocks, low, high)
 
 
@@ -132,6 +132,7 @@ def alloc_softmax(rows: int) -> Softmax:
 @T.macro
 def reset_softmax(softmax: Softmax) -> None:
     T.fill(softmax.peak, -T.infinity("float32"))
+    T.clear(softmax.shift)
     T.clear(softmax.total)
 
 

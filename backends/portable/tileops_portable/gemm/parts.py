@@ -5,7 +5,20 @@ from typing import NamedTuple
 import tilelang.language as T
 
 from tileops_portable.activations import activate
-from tileops_portable.language import Buffer, Expr, assume_aligned, optional, strided, window
+from tileops_portable.language import (
+    Buffer,
+    Expr,
+    assume_aligned,
+    divide,
+    in_vectors,
+    opaque,
+    optional,
+    strided,
+    window,
+)
+
+ALIGN = 8
+"""The rows of every matrix start and end on a multiple of this many elements."""
 
 
 class GemmVariant(NamedTuple):
@@ -24,11 +37,11 @@ class GemmVariant(NamedTuple):
     def signature(self) -> tuple[Buffer, ...]:
         """The types of `a`, `b`, `bias`, `out` and `partials`."""
         # Each has sizes of its own: a padded operand is wider than its partner is long.
-        shape = (None,) * (3 if self.batched else 2)
-        out = strided("out", shape, self.out_dtype)
+        outer = (None,) * (2 if self.batched else 1)
+        out = strided("out", (*outer, in_vectors("out_width", ALIGN)), self.out_dtype)
         return (
-            strided("a", shape, self.dtype),
-            strided("b", shape, self.dtype),
+            strided("a", (*outer, in_vectors("a_width", ALIGN)), self.dtype),
+            strided("b", (*outer, in_vectors("b_width", ALIGN)), self.dtype),
             optional(T.dynamic("bias_size"), self.dtype if self.bias else None),
             out,
             strided("partials", (None, *out.shape[-2:]), "float32")
@@ -83,20 +96,23 @@ class GemmTiles:
         """The layer's first block of K, and how many it has."""
         if not self.variant.split:
             return 0, self._k_blocks
-        share, extra = self._k_blocks // self.layers, self._k_blocks % self.layers
-        return layer * share + T.min(layer, extra), share + T.if_then_else(layer < extra, 1, 0)
+        share = divide(self._k_blocks, self.layers)
+        extra = opaque(self._k_blocks - share * self.layers)
+        first = opaque(layer * share + T.min(layer, extra))
+        return first, opaque(share + T.if_then_else(layer < extra, 1, 0))
 
 
 @T.macro
 def _locate(item: Expr, rows: Expr, columns: Expr, band: int, tile: tuple[int, ...]) -> Expr:
     # Walk down a band of rows before moving right, so that running blocks share operands in L2.
-    layer = item // (rows * columns)
-    index = item - layer * (rows * columns)
-    top = index // (band * columns) * band
-    height = T.min(band, rows - top)
-    within = index - top * columns
-    column = within // height
-    row = top + within - column * height
+    rows, columns = opaque(rows), opaque(columns)
+    layer = divide(item, rows * columns)
+    index = opaque(item - layer * (rows * columns))
+    top = divide(index, band * columns) * band
+    height = opaque(T.min(band, rows - top))
+    within = opaque(index - top * columns)
+    column = divide(within, height)
+    row = opaque(top + within - column * height)
     return layer, row * tile[0], column * tile[1]
 
 
@@ -116,10 +132,10 @@ def add_up_slices(variant: GemmVariant, partials: Buffer, bias: Buffer, out: Buf
     """The second launch of a split product. The order is fixed, so the bits repeat."""
     width = 1024
     per_row = T.ceildiv(out.shape[1], width)
-    with T.Kernel(out.shape[0] * per_row, threads=256) as block:
+    with T.Kernel(T.ceildiv(out.shape[0] * per_row, 2) * 2, threads=256) as block:
         assume_aligned(partials, out)
-        row = block // per_row
-        column = block % per_row * width
+        row = divide(block, per_row)
+        column = opaque(block - row * per_row) * width
         total = T.alloc_fragment((1, width), "float32")
         T.clear(total)
         for layer in T.serial(partials.shape[0]):

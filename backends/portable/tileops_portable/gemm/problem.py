@@ -6,11 +6,10 @@ import torch
 from torch import Tensor
 
 from tileops.backend import Call, Launcher, TensorMeta
-from tileops_portable.gemm.parts import GemmVariant
+from tileops_portable.gemm.parts import ALIGN, GemmVariant
 from tileops_portable.operands import Adapter, adapted, reader, scratch, with_scratch
 from tileops_portable.target import ceil_div, dtype_name, round_up
 
-_ALIGN = 8
 # A slice of K shorter than this costs more to add up than it saves.
 _MIN_SLICE = 1024
 
@@ -59,7 +58,7 @@ class GemmProblem:
         b_batch = (math.prod(self._b.meta.shape[:-2]),) if self.batched else ()
         a_shape = (self.k, self.m) if self.trans_a else (self.m, self.k)
         out_shape = (*batch, self.m, self.n)
-        padded_out = (*batch, self.m, round_up(self.n, _ALIGN))
+        padded_out = (*batch, self.m, round_up(self.n, ALIGN))
         out, stored_dtype = self._call.outputs["out"], self._stored_dtype()
         direct = padded_out == out_shape and stored_dtype == out.dtype
 
@@ -67,7 +66,7 @@ class GemmProblem:
             self._a.reader((*batch, *a_shape)),
             self._b.reader((*b_batch, *self._b.meta.shape[-2:])),
             reader(self._call.tensors.get("bias")),
-            reader(out, out_shape, _ALIGN) if direct else None,
+            reader(out, out_shape, ALIGN) if direct else None,
         )
         if slices > 1:
             program = with_scratch(program, 4, (slices, *padded_out), self._call.device)
@@ -103,7 +102,7 @@ class _Matrix:
         return cls(base, True), not transposed
 
     def reader(self, shape: tuple[int, ...]) -> Adapter:
-        read = reader(self.meta, shape, _ALIGN)
+        read = reader(self.meta, shape, ALIGN)
         if not self._flipped:
             return read
         return (lambda tensor: read(tensor.mT)) if read else lambda tensor: tensor.mT

@@ -44,24 +44,23 @@ class _TensorParameter:
         self._name = buffer.name
         self._slot = expressions.slot(buffer.data)
         self._dtype = numpy_dtype(buffer.dtype)
-        # A variable takes its value from the first tensor that has it.
-        self._layout = [
-            (
-                expressions.slot(size) if type(size).__name__ == "Var" else None,
-                expressions.compile(size),
-            )
-            for size in (*buffer.shape, *buffer.strides)
-        ]
+        layout = (*buffer.shape, *buffer.strides)
+        self._layout = [expressions.compile(size) for size in layout]
+        # A variable, alone or times a constant, takes its value from the first tensor that has it.
+        self._unknowns = []
+        for position, size in enumerate(layout):
+            variable, factor = (size.a, size.b.value) if type(size).__name__ == "Mul" else (size, 1)
+            if type(variable).__name__ == "Var":
+                self._unknowns.append((position, expressions.slot(variable), factor))
 
     def bind(self, scope: Scope, tensor: torch.Tensor | None) -> None:
         if tensor is None:
             return
         scope[self._slot] = array = share_with_numpy(tensor)
         given = [*tensor.shape, *tensor.stride()]
-        for (slot, _), size in zip(self._layout, given, strict=True):
-            if slot is not None:
-                scope.setdefault(slot, size)
-        declared = [size(scope) for _, size in self._layout]
+        for position, slot, factor in self._unknowns:
+            scope.setdefault(slot, given[position] // factor)
+        declared = [size(scope) for size in self._layout]
         if given != declared or array.dtype != self._dtype:
             raise TypeError(
                 f"{self._name} is declared {self._dtype} with sizes and strides {declared}, "

@@ -98,6 +98,9 @@ class Statements:
     def _evaluate(self, node: Node) -> Runner:
         handlers: dict[str, Callable[..., Runner]] = {
             "tirx.assume": self._assume,
+            "tirx.ptx_wait_group": _already_done,
+            "tirx.tvm_storage_sync": _already_done,
+            "tl.tileop.async_copy": self._copy,
             "tl.tileop.copy": self._copy,
             "tl.tileop.fill": self._fill,
             "tl.tileop.gemm": self._gemm,
@@ -150,6 +153,11 @@ class Statements:
             region.write(combine(result, region.read()) if keep else result)
 
         return run
+
+
+def _already_done(*arguments: Node) -> Runner:
+    """Copies land at once here, and a block has one thread."""
+    return lambda scope: None
 
 
 def _matrix(tile: Array, transposed: bool) -> Array:

@@ -7,34 +7,31 @@ import tilelang.language as T
 
 from tileops.backend import Call, Config, Launcher
 from tileops_portable.activations import slope
-from tileops_portable.language import Buffer, Expr
+from tileops_portable.language import in_vectors
 from tileops_portable.operands import adapted, reader
 from tileops_portable.rows.tiling import RowKernel
 from tileops_portable.target import dtype_name
 
 _THREADS = 256
-_BLOCK = 8 * _THREADS
+_VECTOR = 8
+_BLOCK = _VECTOR * _THREADS
 
 
-def activation_backward(dtype: str, x_dtype: str, kind: str) -> Any:
-    size = T.dynamic("size", "int64")
+def activation_backward(dtype: str, x_dtype: str, kind: str, vector: int) -> Any:
+    size = in_vectors("size", vector, "int64")
     Grad, X, Out = T.Tensor((size,), dtype), T.Tensor((size,), x_dtype), T.Tensor((size,), dtype)
-
-    @T.macro
-    def run(grad: Buffer, x: Buffer, out: Buffer, first: Expr) -> None:
-        for i in T.Parallel(_BLOCK):
-            steepness = slope(T.cast(x[first + i], "float32"), kind)
-            out[first + i] = T.cast(grad[first + i], "float32") * steepness
 
     @T.prim_func
     def program(grad: Grad, x: X, out: Out) -> None:
         with T.Kernel(T.cast(T.ceildiv(size, _BLOCK), "int32"), threads=_THREADS) as block:
+            grads = T.alloc_fragment((_BLOCK,), dtype)
+            values = T.alloc_fragment((_BLOCK,), x_dtype)
             first = T.cast(block, "int64") * _BLOCK
-            # The same work twice: where the block is known to be whole, it needs no bounds checks.
-            if first + _BLOCK <= size:
-                run(grad, x, out, first)
-            else:
-                run(grad, x, out, first)
+            T.copy(grad[first], grads)
+            T.copy(x[first], values)
+            for i in T.Parallel(_BLOCK):
+                grads[i] = T.cast(grads[i], "float32") * slope(T.cast(values[i], "float32"), kind)
+            T.copy(grads, out[first])
 
     return program
 
@@ -45,11 +42,12 @@ class ActivationBackward(RowKernel):
 
     def launcher(self, call: Call, config: Config) -> Launcher:
         grad, x = call.tensors["grad"], call.tensors["x"]
+        size = math.prod(x.shape)
         program = self.target_of(call.device).load(
             activation_backward,
             dtype=dtype_name(grad.dtype),
             x_dtype=dtype_name(x.dtype),
             kind=call.options["kind"],
+            vector=1 if size % _VECTOR else _VECTOR,
         )
-        flat = (math.prod(x.shape),)
-        return adapted(program, [reader(meta, flat) for meta in (grad, x, call.outputs["out"])])
+        return adapted(program, [reader(meta, (size,)) for meta in (grad, x, call.outputs["out"])])

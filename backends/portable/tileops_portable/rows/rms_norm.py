@@ -12,7 +12,9 @@ from tileops_portable.rows.tiling import RowKernel, RowTile, alloc_rows, as_rows
 from tileops_portable.target import ceil_div, dtype_name, optional_dtype
 
 
-def rms_norm(dtype: str, weight_dtype: str | None, width: int, tile: RowTile) -> Any:
+def rms_norm(
+    dtype: str, weight_dtype: str | None, width: int, tile: RowTile, resident: int = 0
+) -> Any:
     count = T.dynamic("count")
     X, Out = strided("x", (count, width), dtype), strided("out", (count, width), dtype)
     Weight = optional(width, weight_dtype)
@@ -23,6 +25,8 @@ def rms_norm(dtype: str, weight_dtype: str | None, width: int, tile: RowTile) ->
     @T.prim_func
     def program(x: X, weight: Weight, out: Out, eps: T.float32, offset: T.float32) -> None:
         with T.Kernel(T.ceildiv(count, rows), threads=tile.threads) as block:
+            if resident:
+                T.annotate_min_blocks_per_sm(resident)
             if is_aligned(width, dtype):
                 assume_aligned(x, out)
             values = alloc_rows(tile, dtype)
@@ -69,7 +73,8 @@ class RMSNorm(RowKernel):
             dtype=dtype_name(x.dtype),
             weight_dtype=optional_dtype(call, "weight"),
             width=x.shape[-1],
-            tile=RowTile(**config),
+            tile=RowTile(config["lanes"], config["loads"], config["vector"]),
+            resident=config.get("resident", 0),
         )
         adapters = (as_rows(x), reader(call.tensors.get("weight")), as_rows(call.outputs["out"]))
         eps, offset = call.options["eps"], call.options["weight_offset"]

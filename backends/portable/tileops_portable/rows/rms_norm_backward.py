@@ -12,7 +12,16 @@ import tilelang.language as T
 from torch import Tensor
 
 from tileops.backend import Call, Config, Launcher
-from tileops_portable.language import Buffer, Expr, assume_aligned, optional, strided, window
+from tileops_portable.language import (
+    Buffer,
+    Expr,
+    assume_aligned,
+    divide,
+    opaque,
+    optional,
+    strided,
+    window,
+)
 from tileops_portable.operands import adapted, reader, with_scratch
 from tileops_portable.rows.tiling import (
     RowKernel,
@@ -86,8 +95,8 @@ def rms_norm_backward(dtype: str, weight_dtype: str | None, width: int, tile: Ro
             sources, tiles = (x, grad, weight), (values, grads, factors)
 
             T.clear(share)
-            for step in T.serial(T.ceildiv(T.ceildiv(count, rows) - block, blocks)):
-                row = (step * blocks + block) * rows
+            for step in T.serial(divide(T.ceildiv(count, rows) - block + blocks - 1, blocks)):
+                row = opaque(step * blocks + block) * rows
                 T.clear(squares)
                 T.clear(dots)
                 for c in T.serial(chunks):

@@ -1,0 +1,164 @@
+"""How a Hopper block's producer warp and its consumer warpgroups hand tiles to each other.
+
+Thread 0..127 is the producer's warpgroup, of which one warp works. The consumers follow it.
+"""
+
+from dataclasses import dataclass
+
+import tilelang.language as T
+
+from tileops_cuda.target import HOPPER, CudaTarget
+from tileops_portable.language import Buffer, Expr
+from tileops_portable.target import Target
+
+WARP = 32
+WARPGROUP = 128
+# A swizzled tile is stored as panels of this many bytes of each row.
+SWIZZLE_BYTES = 128
+# These programs place every barrier themselves.
+PASS_CONFIGS = {
+    "tl.disable_wgmma": False,
+    "tl.disable_tma_lower": False,
+    "tl.disable_thread_storage_sync": True,
+    "tl.disable_shared_memory_reuse": True,
+}
+
+# TileLang's own named barriers take only constant ids.
+PRELUDE = """
+__device__ __forceinline__ void named_sync(int id, int threads) {
+  asm volatile("bar.sync %0, %1;" ::"r"(id), "r"(threads) : "memory");
+}
+__device__ __forceinline__ void named_arrive(int id, int threads) {
+  asm volatile("bar.arrive %0, %1;" ::"r"(id), "r"(threads) : "memory");
+}
+"""
+
+
+def needs_hopper(target: Target) -> str | None:
+    assert isinstance(target, CudaTarget)
+    if target.capability != HOPPER:
+        return f"it needs sm_90, and the device is {target.description()['arch']}"
+    return None
+
+
+def named_sync(barrier: Expr, threads: int) -> Expr:
+    return T.call_extern("handle", "named_sync", barrier, threads)
+
+
+def named_arrive(barrier: Expr, threads: int) -> Expr:
+    return T.call_extern("handle", "named_arrive", barrier, threads)
+
+
+def consumer_index() -> Expr:
+    # Through a shuffle, so that the compiler knows that it is the same across the warp.
+    return T.shfl_sync(T.get_thread_binding() // WARPGROUP - 1, 0)
+
+
+def sync_consumer(consumer: Expr) -> Expr:
+    """Wait for the threads of this warpgroup alone. Barriers 1 to 3 are taken for this."""
+    return named_sync(1 + consumer, WARPGROUP)
+
+
+@dataclass(frozen=True)
+class Ring:
+    """Barriers for a ring of shared-memory slots. Both sides count the tiles that have passed:
+    tile number `step` lives in slot `step % slots`."""
+
+    full: Buffer
+    empty: Buffer
+    slots: int
+    cluster: int
+
+    def slot(self, step: Expr) -> Expr:
+        return T.cast(T.cast(step, "uint32") % self.slots, "int32")
+
+    def _lap(self, step: Expr) -> Expr:
+        return T.cast(T.cast(step, "uint32") // self.slots % 2, "int32")
+
+    def wait_empty(self, step: Expr) -> Expr:
+        # A new barrier counts as having finished lap 1, so the first lap does not wait.
+        return T.barrier_wait(self.empty[self.slot(step)], self._lap(step) ^ 1)
+
+    def barrier(self, step: Expr) -> Expr:
+        """What the loads of this step report to."""
+        return self.full[self.slot(step)]
+
+    def commit(self, step: Expr) -> Expr:
+        """Every load of this step has been issued."""
+        return T.barrier_arrive(self.barrier(step))
+
+    def wait_full(self, step: Expr) -> Expr:
+        return T.barrier_wait(self.barrier(step), self._lap(step))
+
+    def release(self, step: Expr) -> None:
+        """This warp has finished with the slot. Each block of a cluster must hear of it."""
+        _release(self, self.slot(step))
+
+
+@T.macro
+def _release(ring: Ring, slot: Expr) -> None:
+    lane = T.get_thread_binding() % WARP
+    if lane < ring.cluster:
+        if ring.cluster == 1:
+            T.mbarrier_arrive(ring.empty[slot])
+        else:
+            T.mbarrier_arrive(ring.empty[slot], lane)
+
+
+@T.macro
+def alloc_ring(slots: int, consumers: int, cluster: int = 1) -> Ring:
+    releases = [consumers * WARPGROUP // WARP * cluster] * slots
+    full = T.alloc_barrier([WARP] * slots)
+    empty = T.alloc_barrier(releases) if cluster == 1 else T.alloc_cluster_barrier(releases)
+    return Ring(full, empty, slots, cluster)
+
+
+def split_registers(consumers: int) -> tuple[int, int]:
+    """Registers per thread for the producer and the consumers, of the 512 per lane of an SM."""
+    return {1: (56, 248), 2: (24, 240), 3: (32, 160)}[consumers]
+
+
+@T.macro
+def finish_wgmma(in_flight: int, result: Buffer, columns: int) -> None:
+    """Wait until only that many WGMMAs are running, and keep reads of `result` after the wait."""
+    T.wait_wgmma(in_flight)
+    T.warpgroup_fence_operand(result, num_regs=columns // 2)
+
+
+@T.macro
+def store_rows(
+    values: Buffer,
+    shared: Buffer,
+    columns: int,
+    consumer: Expr,
+    destination: Buffer,
+    corner: tuple[Expr, ...],
+) -> None:
+    """Send this consumer's 64 rows of a fragment to the tile at `corner`, through shared
+    memory that `wait_for_store` has freed. Nothing waits for them to arrive."""
+    T.copy(values, shared[:, 0:columns])
+    T.fence_proxy_async()
+    sync_consumer(consumer)
+    row, panel = consumer * 64, SWIZZLE_BYTES // shared.dtype.bytes
+    for column in tuple(range(0, columns, panel)):
+        T.tma_copy(
+            shared[row : row + 64, column : column + panel],
+            _panel(destination, corner, row, column, panel),
+            leader_scope_threads=WARPGROUP,
+        )
+
+
+@T.macro
+def wait_for_store(consumer: Expr) -> None:
+    """Until TMA has read all that this consumer gave it."""
+    T.tma_store_wait(0)
+    sync_consumer(consumer)
+
+
+def _panel(tensor: Buffer, corner: tuple[Expr, ...], row: Expr, column: int, width: int) -> Buffer:
+    """64 rows of a matrix, a batch of matrices, or a `[batch, row, head, column]` tensor."""
+    index = list(corner[-len(tensor.shape) :])
+    row_axis = min(1, len(index) - 2)
+    index[row_axis] = slice(index[row_axis] + row, index[row_axis] + row + 64)
+    index[-1] = slice(index[-1] + column, index[-1] + column + width)
+    return tensor[tuple(index)]

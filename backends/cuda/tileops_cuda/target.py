@@ -1,0 +1,66 @@
+"""NVIDIA GPUs as targets of tile programs."""
+
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+import torch
+from tilelang.contrib import nvcc
+
+from tileops.backend import Launcher
+from tileops_cuda.probe import OLDEST_CAPABILITY
+from tileops_portable.compiler import CompiledTarget
+from tileops_portable.target import ProgramFactory
+
+HOPPER = (9, 0)
+
+
+@dataclass(frozen=True)
+class CudaTarget(CompiledTarget):
+    capability: tuple[int, int]
+    device_index: int | None = None
+    """The device to make current for each launch; None on a machine that has only one."""
+
+    def description(self) -> dict[str, Any]:
+        major, minor = self.capability
+        return {"kind": "cuda", "arch": f"sm_{major}{minor}{'a' * (self.capability == HOPPER)}"}
+
+    def toolchain(self) -> str:
+        return str(nvcc.toolchain_stamp())
+
+    def pass_configs(self) -> dict[str, Any]:
+        # Portable programs keep to Ampere's instructions on every card. Hopper's programs name
+        # theirs and their warps' roles outright, so nothing is left for the compiler to choose.
+        return {
+            "tl.disable_wgmma": True,
+            "tl.disable_tma_lower": True,
+            "tl.disable_warp_specialized": True,
+        }
+
+    def refusal(self) -> str | None:
+        if self.capability < OLDEST_CAPABILITY:
+            return f"it needs sm_80 or later, and the device is {self.description()['arch']}"
+        return None
+
+    def load(self, factory: ProgramFactory, **static: Any) -> Launcher:
+        program = super().load(factory, **static)
+        if self.device_index is None:
+            return program
+
+        def launch(*arguments: Any) -> None:
+            # A TileLang launch makes its tensors' device current, and does not switch back.
+            with torch.cuda.device(self.device_index):
+                program(*arguments)
+
+        return launch
+
+
+@cache
+def target_of(device: torch.device) -> CudaTarget:
+    card = torch.cuda.get_device_properties(device)
+    return CudaTarget(
+        processors=card.multi_processor_count,
+        shared_bytes=card.shared_memory_per_block_optin,
+        capability=(card.major, card.minor),
+        device_index=device.index if torch.cuda.device_count() > 1 else None,
+    )
