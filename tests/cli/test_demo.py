@@ -21,7 +21,8 @@ NARROW = {
 def random_demo(monkeypatch, tmp_path):
     def run(*options):
         path = tmp_path / "demo.json"
-        status = main(["demo", "--random", "llama-3-8b", "--json", str(path), *options])
+        sizes = ["--prompt-tokens", "16", "--new-tokens", "4"]
+        status = main(["demo", "--random", "llama-3-8b", "--json", str(path), *sizes, *options])
         return status, json.loads(path.read_text())
 
     narrow = _demo.RANDOM_MODELS["llama-3-8b"] | NARROW
@@ -53,7 +54,7 @@ def test_slightly_wrong_attention_disagrees(random_demo, monkeypatch, phase, fau
     monkeypatch.setattr(
         _attention, "attention", lambda q, k, v, **o: attention(q, k, v, **o | fault(q, k))
     )
-    status, found = random_demo("--backend", "reference", "--new-tokens", "4")
+    status, found = random_demo("--backend", "reference")
     assert (status, found[phase]["agrees"]) == (1, False)
 
 
