@@ -65,8 +65,6 @@ def hopper_attention(
     block_n: int,
     stages: int,
     out_in_q: bool,
-    early_rescale: bool = False,
-    pingpong: bool = True,
     pin: bool = True,
     q_regs: bool = False,
 ) -> Any:
@@ -74,20 +72,15 @@ def hopper_attention(
     `out_in_q` the output leaves through `q`'s shared memory, which delays the next `q`."""
     Q, K, V, Sinks, QLen, KVStart, KVLen, Out, Lse = variant.signature(None, None)
     consumers, tile = block_m // 64, (block_m, block_n)
-    producer_registers, consumer_registers = pipeline.split_registers(consumers)
     q_width = max(width, v_width) if out_in_q else width
     by_rows = T.GemmWarpPolicy.FullRow
 
-    @T.macro
-    def take_turn(consumer: Expr) -> None:
-        if pingpong:
-            pipeline.named_sync(_TURN + consumer, 2 * WARPGROUP)
+    def take_turn(consumer: Expr) -> Expr:
+        return pipeline.named_sync(_TURN + consumer, 2 * WARPGROUP)
 
-    @T.macro
-    def pass_turn(consumer: Expr) -> None:
-        if pingpong:
-            following = T.if_then_else(consumer == consumers - 1, 0, consumer + 1)
-            pipeline.named_arrive(_TURN + following, 2 * WARPGROUP)
+    def pass_turn(consumer: Expr) -> Expr:
+        following = T.if_then_else(consumer == consumers - 1, 0, consumer + 1)
+        return pipeline.named_arrive(_TURN + following, 2 * WARPGROUP)
 
     @T.prim_func
     def program(
@@ -129,7 +122,7 @@ def hopper_attention(
             thread = T.get_thread_binding()
 
             if thread < WARPGROUP:
-                T.dec_max_nreg(producer_registers)
+                pipeline.give_up_registers(consumers)
                 if thread < WARP:
                     for turn in T.serial(tiles.turns(block)):
                         batch, head, kv_head, row = tiles.locate(block, turn)
@@ -153,7 +146,7 @@ def hopper_attention(
                             load_tile(v_ring, step, v, v_shared, (batch, key, kv_head))
                             step += 1
             else:
-                T.inc_max_nreg(consumer_registers)
+                pipeline.take_registers(consumers)
                 consumer = pipeline.consumer_index()
                 if consumer == consumers - 1:
                     pass_turn(consumer)
@@ -179,7 +172,7 @@ def hopper_attention(
                     pass_turn(consumer)
                     parts.reset_softmax(softmax)
                     T.clear(output)
-                    pipeline.finish_wgmma(0, scores, block_n)
+                    pipeline.finish_wgmma(0, scores)
                     k_ring.release(step)
                     if q_regs and not out_in_q:
                         q_ring.release(turn)
@@ -202,44 +195,39 @@ def hopper_attention(
                             by_rows,
                             True,
                         )
-                        if early_rescale:
-                            parts.rescale_output(softmax, output)
+                        parts.rescale_output(softmax, output)
                         v_ring.wait_full(step)
                         T.wgmma_gemm(
                             weights, v_shared[v_ring.slot(step), :, :], output, policy=by_rows
                         )
                         pass_turn(consumer)
-                        pipeline.finish_wgmma(1, scores, block_n)
+                        pipeline.finish_wgmma(1, scores)
                         k_ring.release(step + 1)
                         parts.apply_softcap(variant, scores, cap_scale)
                         parts.apply_mask(mask, scores, last - done * block_n)
                         parts.softmax_step(softmax, scores, scale_log2)
                         if pin:
-                            T.warpgroup_fence_operand(scores, num_regs=block_n // 2)
+                            pipeline.pin(scores)
                             v_ring.wait_full(step)
-                        pipeline.finish_wgmma(0, output, v_width)
+                        pipeline.finish_wgmma(0, output)
                         v_ring.release(step)
                         T.copy(scores, weights)
-                        if not early_rescale:
-                            parts.rescale_output(softmax, output)
                         step += 1
 
                     if not out_in_q and not q_regs:
                         q_ring.release(turn)
-                    if early_rescale:
-                        parts.rescale_output(softmax, output)
+                    parts.rescale_output(softmax, output)
                     v_ring.wait_full(step)
                     T.wgmma_gemm(weights, v_shared[v_ring.slot(step), :, :], output, policy=by_rows)
                     parts.finish_softmax(variant, softmax, mask, sinks, lse, (batch, head, row))
                     pipeline.wait_for_store(consumer)
-                    pipeline.finish_wgmma(0, output, v_width)
+                    pipeline.finish_wgmma(0, output)
                     v_ring.release(step)
                     step += 1
 
                     parts.normalise_output(variant, softmax, mask, output)
-                    pipeline.store_rows(
-                        output, out_shared, v_width, consumer, out, (batch, row, head, 0)
-                    )
+                    T.copy(output, out_shared[:, 0:v_width])
+                    pipeline.store_rows(out_shared, v_width, consumer, out, (batch, row, head, 0))
                     if out_in_q:
                         T.tma_store_wait(0)
                         T.sync_warp()

@@ -25,7 +25,7 @@ class HopperAttention(AttentionKernel):
     def configs(self, call: Call) -> Sequence[Config]:
         width, v_width = _widths(call)
         if max(width, v_width) <= 128:
-            return [dict(block_m=128, block_n=128, stages=2, out_in_q=False)]
+            return [dict(block_m=128, block_n=128, stages=2, out_in_q=False, q_regs=True)]
         block_n = (
             128 if width <= 192 and v_width <= 128 else 80 if max(width, v_width) == 256 else 96
         )

@@ -13,6 +13,10 @@ from tileops_portable.target import Target
 
 WARP = 32
 WARPGROUP = 128
+# The barriers' shared memory, padded to the tiles' alignment.
+BARRIER_BYTES = 1024
+# Per thread of the producer and of each consumer, by the number of consumers; 512 in all.
+_REGISTERS = {2: (24, 240), 3: (32, 160)}
 # A swizzled tile is stored as panels of this many bytes of each row.
 SWIZZLE_BYTES = 128
 # These programs place every barrier themselves.
@@ -67,7 +71,6 @@ class Ring:
     full: Buffer
     empty: Buffer
     slots: int
-    cluster: int
 
     def slot(self, step: Expr) -> Expr:
         return T.cast(T.cast(step, "uint32") % self.slots, "int32")
@@ -91,52 +94,49 @@ class Ring:
         return T.barrier_wait(self.barrier(step), self._lap(step))
 
     def release(self, step: Expr) -> None:
-        """This warp has finished with the slot. Each block of a cluster must hear of it."""
-        _release(self, self.slot(step))
+        """This warp has finished with the slot."""
+        _arrive_once_per_warp(self.empty, self.slot(step))
 
 
 @T.macro
-def _release(ring: Ring, slot: Expr) -> None:
-    lane = T.get_thread_binding() % WARP
-    if lane < ring.cluster:
-        if ring.cluster == 1:
-            T.mbarrier_arrive(ring.empty[slot])
-        else:
-            T.mbarrier_arrive(ring.empty[slot], lane)
+def _arrive_once_per_warp(barriers: Buffer, slot: Expr) -> None:
+    if T.get_thread_binding() % WARP == 0:
+        T.barrier_arrive(barriers[slot])
 
 
 @T.macro
-def alloc_ring(slots: int, consumers: int, cluster: int = 1) -> Ring:
-    releases = [consumers * WARPGROUP // WARP * cluster] * slots
+def alloc_ring(slots: int, consumers: int) -> Ring:
     full = T.alloc_barrier([WARP] * slots)
-    empty = T.alloc_barrier(releases) if cluster == 1 else T.alloc_cluster_barrier(releases)
-    return Ring(full, empty, slots, cluster)
+    empty = T.alloc_barrier([consumers * WARPGROUP // WARP] * slots)
+    return Ring(full, empty, slots)
 
 
-def split_registers(consumers: int) -> tuple[int, int]:
-    """Registers per thread for the producer and the consumers, of the 512 per lane of an SM."""
-    return {1: (56, 248), 2: (24, 240), 3: (32, 160)}[consumers]
+def give_up_registers(consumers: int) -> Expr:
+    return T.dec_max_nreg(_REGISTERS[consumers][0])
+
+
+def take_registers(consumers: int) -> Expr:
+    return T.inc_max_nreg(_REGISTERS[consumers][1])
 
 
 @T.macro
-def finish_wgmma(in_flight: int, result: Buffer, columns: int) -> None:
+def finish_wgmma(in_flight: int, result: Buffer) -> None:
     """Wait until only that many WGMMAs are running, and keep reads of `result` after the wait."""
     T.wait_wgmma(in_flight)
-    T.warpgroup_fence_operand(result, num_regs=columns // 2)
+    pin(result)
+
+
+def pin(accumulator: Buffer) -> None:
+    """Keep the compiler from moving work on the accumulator across this point."""
+    T.warpgroup_fence_operand(accumulator, num_regs=accumulator.shape[1] // 2)
 
 
 @T.macro
 def store_rows(
-    values: Buffer,
-    shared: Buffer,
-    columns: int,
-    consumer: Expr,
-    destination: Buffer,
-    corner: tuple[Expr, ...],
+    shared: Buffer, columns: int, consumer: Expr, destination: Buffer, corner: tuple[Expr, ...]
 ) -> None:
-    """Send this consumer's 64 rows of a fragment to the tile at `corner`, through shared
-    memory that `wait_for_store` has freed. Nothing waits for them to arrive."""
-    T.copy(values, shared[:, 0:columns])
+    """Send the 64 rows that this consumer has just written to `shared` to the tile at `corner`.
+    Nothing waits for them to arrive; `wait_for_store` frees `shared` for the next."""
     T.fence_proxy_async()
     sync_consumer(consumer)
     row, panel = consumer * 64, SWIZZLE_BYTES // shared.dtype.bytes

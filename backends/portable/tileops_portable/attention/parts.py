@@ -107,43 +107,52 @@ def apply_softcap(variant: AttentionVariant, scores: Buffer, cap_scale: Expr) ->
 
 @dataclass(frozen=True)
 class Softmax:
-    """A softmax taken one block of keys at a time, in base 2. Each field has a value per row."""
+    """A softmax taken one block of keys at a time, in base 2."""
 
     peak: Buffer
     """The largest score so far, unscaled."""
     shift: Buffer
     """The scaled peak that the weights so far are relative to; 0 while there is no key."""
-    total: Buffer
     rescale: Buffer
     """What the output so far must be multiplied by, after the latest step."""
-    block_total: Buffer
+    lane_peaks: Buffer
+    lane_totals: Buffer
+    """Each row is reduced in `_LANES` independent chains, which only the end adds up."""
+
+
+# The width of a tensor-core tile: a lane's columns all lie in one thread.
+_LANES = 8
 
 
 @T.macro
 def alloc_softmax(rows: int) -> Softmax:
     peak = T.alloc_fragment((rows,), "float32")
     shift = T.alloc_fragment((rows,), "float32")
-    total = T.alloc_fragment((rows,), "float32")
     rescale = T.alloc_fragment((rows,), "float32")
-    block_total = T.alloc_fragment((rows,), "float32")
-    return Softmax(peak, shift, total, rescale, block_total)
+    lane_peaks = T.alloc_fragment((rows, _LANES), "float32")
+    lane_totals = T.alloc_fragment((rows, _LANES), "float32")
+    return Softmax(peak, shift, rescale, lane_peaks, lane_totals)
 
 
 @T.macro
 def reset_softmax(softmax: Softmax) -> None:
     T.fill(softmax.peak, -T.infinity("float32"))
     T.clear(softmax.shift)
-    T.clear(softmax.total)
+    T.clear(softmax.lane_totals)
 
 
 @T.macro
 def softmax_step(softmax: Softmax, scores: Buffer, scale_log2: Expr) -> None:
     """Turn a block of scores into unnormalised weights, in place. The scale is positive."""
-    peak, shift, total, rescale = softmax.peak, softmax.shift, softmax.total, softmax.rescale
-    block_total = softmax.block_total
+    peak, shift, rescale = softmax.peak, softmax.shift, softmax.rescale
+    lane_peaks, lane_totals = softmax.lane_peaks, softmax.lane_totals
     rows, columns = scores.shape
+    T.fill(lane_peaks, -T.infinity("float32"))
+    for i, lane in T.Parallel(rows, _LANES):
+        for group in T.unroll(columns // _LANES):
+            lane_peaks[i, lane] = T.max(lane_peaks[i, lane], scores[i, group * _LANES + lane])
     T.copy(peak, rescale)
-    T.reduce_max(scores, peak, dim=1, clear=False)
+    T.reduce_max(lane_peaks, peak, dim=1, clear=False)
     for i in T.Parallel(rows):
         empty = peak[i] == -T.infinity("float32")
         previous = T.if_then_else(rescale[i] == -T.infinity("float32"), rescale[i], shift[i])
@@ -151,9 +160,10 @@ def softmax_step(softmax: Softmax, scores: Buffer, scale_log2: Expr) -> None:
         rescale[i] = T.exp2(previous - shift[i])
     for i, j in T.Parallel(rows, columns):
         scores[i, j] = T.exp2(scores[i, j] * scale_log2 - shift[i])
-    T.reduce_sum(scores, block_total, dim=1)
-    for i in T.Parallel(rows):
-        total[i] = total[i] * rescale[i] + block_total[i]
+    for i, lane in T.Parallel(rows, _LANES):
+        lane_totals[i, lane] *= rescale[i]
+        for group in T.unroll(columns // _LANES):
+            lane_totals[i, lane] += scores[i, group * _LANES + lane]
 
 
 @T.macro
@@ -174,8 +184,10 @@ def finish_softmax(
     """Write the lse of the tile at `(batch, head, first row)`; `rescale` becomes the factor that
     normalises its output."""
     batch, head, first_row = place
-    shift, total, rescale = softmax.shift, softmax.total, softmax.rescale
-    row_lse = softmax.block_total
+    shift, rescale = softmax.shift, softmax.rescale
+    total = T.alloc_fragment(shift.shape, "float32")
+    row_lse = T.alloc_fragment(shift.shape, "float32")
+    T.reduce_sum(softmax.lane_totals, total, dim=1)
     for i in T.Parallel(total.shape[0]):
         no_key = T.Or(i >= mask.live_rows, total[i] == 0)
         keys_lse = T.if_then_else(no_key, -T.infinity("float32"), shift[i] + T.log2(total[i]))

@@ -18,6 +18,8 @@ class TiledGemm(TileKernel):
         problem, target = GemmProblem(call), self.target_of(call.device)
         if problem.m <= FEW_ROWS:
             tiles = [(16, 32, 256, 4, 128), (16, 64, 128, 4, 128)]
+            if problem.tiles(16, 64) >= 1.5 * target.processors:
+                tiles.reverse()
         elif problem.tiles(128, 128) < target.processors:
             tiles = [(64, 64, 64, 4, 128), (128, 128, 32, 4, 128)]
         else:

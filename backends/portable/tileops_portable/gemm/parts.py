@@ -19,6 +19,7 @@ from tileops_portable.language import (
 
 ALIGN = 8
 """The rows of every matrix start and end on a multiple of this many elements."""
+_BAND = 8
 
 
 class GemmVariant(NamedTuple):
@@ -58,7 +59,6 @@ class GemmTiles:
         variant: GemmVariant,
         tensors: tuple[Buffer, Buffer, Buffer, Buffer],
         tile: tuple[int, int, int],
-        band: int = 8,
     ) -> None:
         self.variant = variant
         self.a, self.b, out, partials = tensors
@@ -68,7 +68,6 @@ class GemmTiles:
         self.columns = T.ceildiv(out.shape[-1], tile[1])
         self.count = self.layers * self.rows * self.columns
         self._tile = tile
-        self._band = band
         self._k_blocks = T.ceildiv(self.a.shape[-2 if variant.trans_a else -1], tile[2])
 
     def a_shape(self, rows: int) -> tuple[int, int]:
@@ -90,7 +89,7 @@ class GemmTiles:
 
     def locate(self, item: Expr) -> tuple[Expr, Expr, Expr]:
         """The item's layer, first row and first column."""
-        return _locate(item, self.rows, self.columns, self._band, self._tile)
+        return _locate(item, self.rows, self.columns, self._tile)
 
     def k_range(self, layer: Expr) -> tuple[Expr, Expr]:
         """The layer's first block of K, and how many it has."""
@@ -103,13 +102,13 @@ class GemmTiles:
 
 
 @T.macro
-def _locate(item: Expr, rows: Expr, columns: Expr, band: int, tile: tuple[int, ...]) -> Expr:
+def _locate(item: Expr, rows: Expr, columns: Expr, tile: tuple[int, ...]) -> Expr:
     # Walk down a band of rows before moving right, so that running blocks share operands in L2.
     rows, columns = opaque(rows), opaque(columns)
     layer = divide(item, rows * columns)
     index = opaque(item - layer * (rows * columns))
-    top = divide(index, band * columns) * band
-    height = opaque(T.min(band, rows - top))
+    top = divide(index, _BAND * columns) * _BAND
+    height = opaque(T.min(_BAND, rows - top))
     within = opaque(index - top * columns)
     column = divide(within, height)
     row = opaque(top + within - column * height)
@@ -132,7 +131,7 @@ def add_up_slices(variant: GemmVariant, partials: Buffer, bias: Buffer, out: Buf
     """The second launch of a split product. The order is fixed, so the bits repeat."""
     width = 1024
     per_row = T.ceildiv(out.shape[1], width)
-    with T.Kernel(T.ceildiv(out.shape[0] * per_row, 2) * 2, threads=256) as block:
+    with T.Kernel(out.shape[0] * per_row, threads=256) as block:
         assume_aligned(partials, out)
         row = divide(block, per_row)
         column = opaque(block - row * per_row) * width
