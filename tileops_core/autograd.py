@@ -26,23 +26,43 @@ class Context:
     run: RunByName
 
 
-def save(ctx: Any, context: Context, tensors: Tensors) -> None:
-    ctx.forward_call = context
+def save(
+    ctx: Any, context: Context, tensors: Tensors, outputs: Tensors, needs_grad: tuple[bool, ...]
+) -> None:
+    ctx.forward_call, spec = context, context.spec
+    if spec.saved_only_for:
+        unused = {
+            name
+            for name, users in spec.saved_only_for.items()
+            if _needed(spec, needs_grad).isdisjoint(users)
+        }
+        named = zip(spec.tensor_names, tensors, strict=True)
+        tensors = tuple(None if name in unused else tensor for name, tensor in named)
+    if spec.saves_outputs:
+        ctx.set_materialize_grads(False)
+        tensors = (*tensors, *outputs)
     ctx.save_for_backward(*tensors)
+
+
+def _needed(spec: Spec, needs_grad: tuple[bool, ...]) -> frozenset[str]:
+    return frozenset(n for n, needs in zip(spec.tensor_names, needs_grad, strict=False) if needs)
 
 
 def backward(ctx: Any, grads: tuple[Tensor, ...], needs_grad: tuple[bool, ...]) -> Tensors:
     """One gradient, or None, for each tensor of the forward call."""
     call: Context = ctx.forward_call
     spec = call.spec
-    arguments = spec.named(ctx.saved_tensors, call.options)
-    needed = frozenset(n for n, needs in zip(spec.tensor_names, needs_grad, strict=False) if needs)
-    if spec.gradients is None:
+    saved, count = ctx.saved_tensors, len(spec.tensor_names)
+    arguments, needed = spec.named(saved[:count], call.options), _needed(spec, needs_grad)
+    if refused := spec.without_gradient(arguments):
+        given = [grad for grad in grads if grad is not None]
         with torch.no_grad():  # Or `torch.func` would fail first, with an error of its own.
-            found = {n: _missing_gradient(list(grads), arguments[n], spec.name) for n in needed}
+            found = {n: _missing_gradient(given, arguments[n], refused) for n in needed}
     else:
+        assert spec.gradients is not None
+        outputs = dict(zip(spec.outputs, saved[count:], strict=False))
         run = partial(call.run, call.selection)
-        found = dict(spec.gradients(Backward(arguments, grads, needed, run)))
+        found = dict(spec.gradients(Backward(arguments, outputs, grads, needed, run)))
     return tuple(found[name] if name in needed else None for name in spec.tensor_names)
 
 
@@ -59,13 +79,33 @@ def _(grads: list[Tensor], like: Tensor, op: str) -> Tensor:
     return torch.empty_like(like)
 
 
+def refuse_gradients_through(target: Tensor, sources: Tensors, op: str) -> None:
+    """Before `op` writes `sources` into `target`: make a backward pass that reaches it raise."""
+    tracked = [t for t in sources if t is not None and t.requires_grad]
+    if torch.is_grad_enabled():
+        for source in tracked:
+            target[:0].add_(_DeadEnd.apply(source, op))  # Changes the history, and no value.
+
+
+class _DeadEnd(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, source: Tensor, op: str) -> Tensor:
+        ctx.shape, ctx.op = source.shape, op
+        return source.new_zeros(())
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> Tensors:
+        return _missing_gradient(list(grads), grads[0], ctx.op).expand(ctx.shape), None
+
+
 class TileOpsFunction(torch.autograd.Function):
     """Records an eager call at a quarter of the registered op's cost."""
 
     @staticmethod
     def forward(ctx: Any, plan: Plan, context: Context, *tensors: Tensor | None) -> Tensors:
-        save(ctx, context, tensors)
-        return plan(tensors)
+        outputs = plan(tensors)
+        save(ctx, context, tensors, outputs, ctx.needs_input_grad[2:])
+        return outputs
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> Tensors:
@@ -83,7 +123,7 @@ class TransformableFunction(torch.autograd.Function):
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
-        save(ctx, inputs[1], inputs[2:])
+        save(ctx, inputs[1], inputs[2:], output, ctx.needs_input_grad[2:])
 
     backward = staticmethod(TileOpsFunction.backward)
 

@@ -96,24 +96,35 @@ def run_job(job: Job, function: Callable[..., Any], device: torch.device, peaks:
 def _measure(job: Job, function: Callable[..., Any], device: torch.device, result: Result) -> None:
     spec, workload = job.spec, job.workload
     arguments = workload.arguments(Inputs(DTYPE, device))
-    tensors, options = spec.split(arguments)
-    result.flops, result.nbytes = spec.roofline(tensors, options)
-    wide = tuple(t.float() if t is not None and t.dtype == DTYPE else t for t in tensors)
-    expected = spec.reference(**spec.named(wide, options))[0]
+    result.flops, result.nbytes = spec.roofline(*spec.split(arguments))
+    check: Callable[[Any, Any], float]
+    bind, check = _bind_call, _checked_error
+    if workload.backward:
+        bind, check = _bind_backward, _checked_gradients
+        # It reads all that the forward pass touched, and touches a gradient for each.
+        result.flops, result.nbytes = int(spec.backward_cost * result.flops), 2 * result.nbytes
+    wide = {n: x.float() if _is_data(x) else x for n, x in arguments.items()}
+    expected: Any
+    if workload.backward:
+        with use_backend("reference"):
+            expected = bind(function, wide)()
+    else:
+        expected = spec.reference(**spec.named(*spec.split(wide)))[0]
     del wide
 
-    ours = partial(function, **arguments)
+    ours = bind(function, arguments)
     with record_calls() as calls:
         output = ours()
     result.kernels = [served.kernel for served in calls]
-    result.error = _checked_error(output, expected)
+    result.error = check(output, expected)
 
     contenders: dict[str, Callable[[], object]] = {_OURS: ours}
+    peer_arguments = workload.for_peers(arguments)
     for name, peer in workload.peers.items():
-        run = partial(peer, **arguments)
         try:
-            _checked_error(run(), expected)
-            if not workload.host:
+            run = bind(peer, peer_arguments)
+            check(run(), expected)
+            if not (workload.host or workload.backward):
                 timing.device_seconds({name: run}, repeats=1)  # It may refuse graph capture.
         except Exception as error:
             result.peer_failures[name] = _describe(error)
@@ -122,18 +133,51 @@ def _measure(job: Job, function: Callable[..., Any], device: torch.device, resul
     if workload.host:
         seconds = timing.host_seconds(contenders, device)
     else:
-        seconds = timing.device_seconds(contenders)
-    _checked_error(ours(), expected)  # Again, in case repeated launches spoil a workspace.
+        seconds = timing.device_seconds(contenders, eager=workload.backward)
+    check(ours(), expected)  # Again, in case repeated launches spoil a workspace.
     result.seconds = seconds.pop(_OURS)
     result.peer_seconds = seconds
 
 
-def _checked_error(output: Tensor | tuple[Tensor, ...], expected: Tensor) -> float:
+def _is_data(value: object) -> bool:
+    return isinstance(value, Tensor) and value.dtype == DTYPE
+
+
+def _bind_call(function: Callable[..., Any], arguments: dict[str, Any]) -> Callable[[], Any]:
+    return partial(function, **arguments)
+
+
+def _bind_backward(function: Callable[..., Any], arguments: dict[str, Any]) -> Callable[[], Any]:
+    """Run the forward pass now, and return its backward pass for a fixed incoming gradient."""
+    leaves = {
+        name: x.detach().requires_grad_()
+        for name, x in arguments.items()
+        if isinstance(x, Tensor) and x.is_floating_point()
+    }
+    with torch.enable_grad():
+        out = function(**{**arguments, **leaves})
+    grad = Inputs(DTYPE, out.device, seed=1).randn(*out.shape).to(out.dtype)
+    return partial(torch.autograd.grad, out, list(leaves.values()), grad, retain_graph=True)
+
+
+def _checked_gradients(found: Sequence[Tensor], expected: Sequence[Tensor]) -> float:
+    """A gradient's row can cancel to nothing, so its heads, and the whole, set the scale too."""
+    errors = []
+    for actual, right in zip(found, expected, strict=True):
+        if right.dim() > 2:
+            actual, right = actual.flatten(-2), right.flatten(-2)
+        errors.append(_checked_error(actual, right, float(right.square().mean().sqrt())))
+    return max(errors)
+
+
+def _checked_error(
+    output: Tensor | tuple[Tensor, ...], expected: Tensor, least_size: float = 0.0
+) -> float:
     """The worst error, relative to the element's size plus its row's typical size."""
     actual = output[0] if isinstance(output, tuple) else output
     if actual.shape != expected.shape:
         raise ArithmeticError(f"wrong shape: {list(actual.shape)} for {list(expected.shape)}")
-    size = expected.abs() + expected.square().mean(-1, keepdim=True).sqrt()
+    size = expected.abs() + expected.square().mean(-1, keepdim=True).sqrt() + least_size
     error = ((actual - expected).abs() / size.clamp_min(torch.finfo(DTYPE).tiny)).max().item()
     if not error <= ERROR_LIMIT:
         raise ArithmeticError(f"wrong result: error {error:.3g}, limit {ERROR_LIMIT:.3g}")

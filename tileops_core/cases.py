@@ -1,8 +1,9 @@
 """The calls that a spec offers to the conformance suite and to the benchmark."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import Flag, auto
+from functools import cache
 from typing import Any, Literal, NamedTuple
 
 import torch
@@ -25,15 +26,22 @@ class Inputs:
     def lengths(self, values: Sequence[int], dtype: torch.dtype = torch.int32) -> Tensor:
         return torch.tensor(values, dtype=dtype, device=self.device)
 
+    def shuffled(self, count: int, dtype: torch.dtype = torch.int32) -> Tensor:
+        return torch.randperm(count, device=self.device, generator=self._generator).to(dtype)
+
     def integers(self, low: int, high: int, *shape: int) -> Tensor:
         """Whole numbers in `low..high`, whose products and sums float32 holds exactly."""
         values = torch.randint(low, high + 1, shape, device=self.device, generator=self._generator)
         return values.to(self.dtype)
 
 
+def _poison(tensor: Tensor) -> float:
+    return torch.nan if tensor.is_floating_point() else -1
+
+
 def misaligned(tensor: Tensor) -> Tensor:
     """A contiguous copy that starts one element past a 16-byte boundary."""
-    buffer = tensor.new_full([tensor.numel() + 1], torch.nan if tensor.is_floating_point() else -1)
+    buffer = tensor.new_full([tensor.numel() + 1], _poison(tensor))
     return buffer[1:].view(tensor.shape).copy_(tensor)
 
 
@@ -42,13 +50,18 @@ def amid_poison(tensor: Tensor, margin: int = 8) -> Tensor:
     padded = {0, max(tensor.dim() - 2, 0), tensor.dim() - 1}
     margins = [margin if dim in padded else 0 for dim in range(tensor.dim())]
     sides = list(zip(tensor.shape, margins, strict=True))
-    buffer = tensor.new_full([size + 2 * side for size, side in sides], torch.nan)
+    buffer = tensor.new_full([size + 2 * side for size, side in sides], _poison(tensor))
     return buffer[tuple(slice(side, side + size) for size, side in sides)].copy_(tensor)
 
 
 def every_other(tensor: Tensor) -> Tensor:
     """A copy whose last stride is 2, with NaN in between."""
-    return torch.stack([tensor, torch.full_like(tensor, torch.nan)], -1)[..., 0]
+    return torch.stack([tensor, torch.full_like(tensor, _poison(tensor))], -1)[..., 0]
+
+
+def heads_first(tensor: Tensor) -> Tensor:
+    """A copy of `[..., S, H, D]` that lies in memory as `[..., H, S, D]`."""
+    return tensor.transpose(-3, -2).contiguous().transpose(-3, -2)
 
 
 Arguments = Callable[[Inputs], dict[str, Any]]
@@ -70,10 +83,12 @@ class Check(Flag):
 
     VALUES = auto()
     GRADIENTS = auto()
+    IN_PLACE = auto()
     CONFIGS = auto()
     REPEATABILITY = auto()
     BATCH_INVARIANCE = auto()
     VALUE_CHECK = auto()
+    CONTAINMENT = auto()
     COMPILE_STORM = auto()
     TRACING = auto()
     STREAMS = auto()
@@ -86,6 +101,14 @@ class Known(NamedTuple):
     value: float | Callable[[dict[str, Any]], Tensor]
     """A number, or a function of the arguments."""
     index: Any = ...
+
+
+class Excerpt(NamedTuple):
+    """A smaller call, whose results are parts of a larger one's."""
+
+    arguments: dict[str, Any]
+    places: Mapping[str, Any]
+    """The index of each output in the larger call's, and of each input that was cut."""
 
 
 @dataclass(frozen=True)
@@ -102,8 +125,18 @@ class Case:
     """Later calls: other sizes for `COMPILE_STORM` and `TRACING`, other values for `STREAMS`."""
     batched: tuple[str, ...] = ()
     """The inputs that share the outputs' first dimension, for `BATCH_INVARIANCE` and `huge`."""
+    excerpts: Callable[[dict[str, Any]], Iterable[Excerpt]] | None = None
+    """Takes the place of `batched` where a slice of the first dimension will not do."""
+    unused: tuple[str, ...] = ()
+    """The outputs that no gradient flows back through."""
     hardware: bool = False
     """Too large for a CPU. A `huge` case always is."""
+
+
+def compiled_peer(function: Callable[..., Any]) -> Callable[..., Any]:
+    """`function` under torch.compile, which is not imported until the first call."""
+    compiled = cache(lambda: torch.compile(function, dynamic=False))
+    return lambda **arguments: compiled()(**arguments)
 
 
 @dataclass(frozen=True)
@@ -112,7 +145,7 @@ class Workload:
 
     name: str
     arguments: Arguments
-    peers: Mapping[str, Callable[..., Tensor]] = field(default_factory=dict)
+    peers: Mapping[str, Callable[..., Any]] = field(default_factory=dict)
     """Other libraries' versions, called with the same arguments; each returns the first output."""
     floor: float | None = None
     """The least acceptable ratio of the best peer's time to ours."""
@@ -120,3 +153,7 @@ class Workload:
     """The backend that the peers and the floor are meant for."""
     host: bool = False
     """Time the CPU's part of a warm eager call instead of the device's."""
+    backward: bool = False
+    """Time the gradients of the first output, eagerly, instead of the call."""
+    for_peers: Callable[[dict[str, Any]], dict[str, Any]] = dict
+    """Puts the arguments in the form that the peers need, off the clock."""

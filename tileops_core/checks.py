@@ -41,6 +41,26 @@ def check_number(name: str, value: object) -> None:
         raise ValueError(f"{name} must be finite, got {value}")
 
 
+def check_count(name: str, value: object) -> None:
+    if isinstance(value, torch.SymInt):  # Its value may be unknown while a graph is traced.
+        return
+    if not isinstance(value, int):
+        raise TypeError(f"{name} must be a Python int, got {type(value).__name__}")
+    if value < 0:
+        raise ValueError(f"{name} must be at least 0, got {value}")
+
+
+def check_within(name: str, values: Tensor | None, low: int, high: int | Tensor) -> None:
+    """For `check_values`: it waits for the device."""
+    if values is None:
+        return
+    highs = torch.as_tensor(high, device=values.device).expand_as(values)
+    for index in ((values < low) | (values > highs)).nonzero()[:1].tolist():
+        raise ValueError(
+            f"{name}{index} must be within {low}..{int(highs[*index])}, got {int(values[*index])}"
+        )
+
+
 def check_choice(name: str, value: object, choices: Collection[str]) -> None:
     if not isinstance(value, str) or value not in choices:
         raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, got {value!r}")

@@ -126,6 +126,26 @@ class Operator:
                 )
 
 
+class InPlaceOperator(Operator):
+    """A kernel writes behind autograd's back, so this tells autograd what changed."""
+
+    def run(self, tensors: Tensors, options: Options, selection: Selection) -> tuple[Tensor, ...]:
+        if any(isinstance(t, Tensor) and t.requires_grad for t in tensors):
+            if not is_compiling():
+                self.spec.validate(tensors, options)
+            for target in self._targets(tensors):
+                autograd.refuse_gradients_through(target, tensors, self.spec.name)
+            tensors = tuple(t if t is None else t.detach() for t in tensors)
+        super().run(tensors, options, selection)
+        if not is_compiling():  # A compiled graph counts the changes to its own inputs.
+            torch.autograd.graph.increment_version(self._targets(tensors))
+        return ()
+
+    def _targets(self, tensors: Tensors) -> list[Tensor]:
+        named = zip(self._tensor_names, tensors, strict=True)
+        return [t for name, t in named if t is not None and name in self.spec.mutates]
+
+
 def run_by_name(selection: Selection, op: str, /, **arguments: Any) -> tuple[Tensor, ...]:
     operator = OPERATORS[op]
     return operator.run(*operator.spec.split(arguments), selection)
@@ -139,4 +159,6 @@ def _run_transformable_by_name(
     return operator.run_transformable(*operator.spec.split(arguments), selection)
 
 
-OPERATORS: dict[str, Operator] = {name: Operator(spec) for name, spec in SPECS.items()}
+OPERATORS: dict[str, Operator] = {
+    name: (InPlaceOperator if spec.mutates else Operator)(spec) for name, spec in SPECS.items()
+}

@@ -20,12 +20,17 @@ class ReferenceKernel(Kernel):
 
     def launcher(self, call: Call, config: Config) -> Launcher:
         names = self._spec.tensor_names
+        if call.device.type == "meta":
+            return lambda *tensors: None  # Some references read lengths, which have no values here.
 
         def launch(*tensors: Tensor | None) -> None:
-            inputs = dict(zip(names, map(_widen, tensors), strict=False))
+            given = tensors if self._spec.mutates else map(_widen, tensors)
+            inputs = dict(zip(names, given, strict=False))
             with torch.no_grad(), torch._C._DisableAutocast():
                 results = self._spec.reference(**inputs, **call.options)
-                for out, result in zip(tensors[len(names) :], results, strict=True):
+                for out, result in zip(
+                    tensors[len(names) :], results, strict=not self._spec.mutates
+                ):
                     assert out is not None
                     out.copy_(result)
 

@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cached_property
+from types import MappingProxyType
 from typing import Any, NamedTuple
 
 import torch
@@ -30,8 +31,10 @@ class Backward(NamedTuple):
     """What a spec's `gradients` works from."""
 
     arguments: Mapping[str, Any]
-    grads: tuple[Tensor, ...]
-    """One for each output."""
+    outputs: Mapping[str, Tensor]
+    """Empty unless the spec `saves_outputs`."""
+    grads: tuple[Any, ...]
+    """One for each output. If the spec `saves_outputs`, an unused output's is None."""
     needed: frozenset[str]
     """The inputs that want a gradient."""
     run: Callable[..., tuple[Tensor, ...]]
@@ -50,6 +53,13 @@ class Spec:
     """The tensors that autocast lowers."""
     checked: tuple[str, ...] = ()
     """The tensors whose values `check_values` reads."""
+    mutates: tuple[str, ...] = ()
+    """The tensors changed in place. Such an op has no outputs; its reference returns these."""
+    saves_outputs: bool = False
+    saved_only_for: Mapping[str, tuple[str, ...]] = MappingProxyType({})
+    """Inputs that `gradients` gets as None, unless one of the inputs listed wants a gradient."""
+    backward_cost: float = 2.0
+    """The backward pass's operations, as a multiple of the forward's."""
 
     infer: Callable[..., tuple[Output, ...]]
     """Validate a call from shapes and dtypes alone, and describe its outputs."""
@@ -60,6 +70,14 @@ class Spec:
     """Raise ValueError for a length or an index that is out of range."""
     gradients: Callable[[Backward], Mapping[str, Tensor]] | None = None
     """The gradients by input name, computed by other specs."""
+
+    def without_gradient(self, arguments: Mapping[str, Any]) -> str | None:
+        """What to call this kind of call in an error, if it has no backward pass."""
+        return self.name if self.gradients is None else None
+
+    def input_bytes(self, **arguments: Any) -> int:
+        """The least traffic with the inputs."""
+        return total_bytes(*(arguments[name] for name in self.tensor_names))
 
     def cases(self) -> Iterable[Case]:
         """The calls that the conformance suite makes."""
@@ -109,7 +127,11 @@ class Spec:
         return self.infer(*tensors, *options)
 
     def roofline(self, tensors: Tensors, options: Options) -> Roofline:
-        outputs = self.validate(tensors, options)
-        read = sum(t.numel() * t.element_size() for t in tensors if t is not None)
+        """For a valid call. Only the `checked` tensors' values are read, if they have any."""
+        outputs, arguments = self.infer(*tensors, *options), self.named(tensors, options)
         written = sum(torch.Size(out.shape).numel() * out.dtype.itemsize for out in outputs)
-        return Roofline(self.flops(**self.named(tensors, options)), read + written)
+        return Roofline(self.flops(**arguments), self.input_bytes(**arguments) + written)
+
+
+def total_bytes(*tensors: Tensor | None) -> int:
+    return sum(t.numel() * t.element_size() for t in tensors if t is not None)

@@ -11,19 +11,21 @@ Contenders = Mapping[str, Callable[[], object]]
 _FLUSH_BYTES = 256 << 20
 
 
-def device_seconds(contenders: Contenders, repeats: int = 30) -> dict[str, float]:
-    """Median time of each contender's CUDA graph, with L2 flushed before every replay."""
-    graphs = {name: _capture(run) for name, run in contenders.items()}
+def device_seconds(
+    contenders: Contenders, repeats: int = 30, eager: bool = False
+) -> dict[str, float]:
+    """Median time of each contender's CUDA graph or `eager` call, with L2 flushed before each."""
+    runs = {name: _warmed_up(run, eager) for name, run in contenders.items()}
     flush = torch.zeros(_FLUSH_BYTES // 4, dtype=torch.int32, device="cuda")
-    events: dict[str, list[tuple[torch.cuda.Event, torch.cuda.Event]]] = {n: [] for n in graphs}
-    names = list(graphs)
+    events: dict[str, list[tuple[torch.cuda.Event, torch.cuda.Event]]] = {n: [] for n in runs}
+    names = list(runs)
     for repeat in range(repeats):
         # Rotate, since a contender inherits the power state that the one before it leaves.
         for name in names[repeat % len(names) :] + names[: repeat % len(names)]:
             start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
             flush.sum()  # A read: dirty lines would be written back on the contender's time.
             start.record()
-            graphs[name].replay()
+            runs[name]()
             end.record()
             events[name].append((start, end))
     torch.cuda.synchronize()
@@ -33,14 +35,16 @@ def device_seconds(contenders: Contenders, repeats: int = 30) -> dict[str, float
     }
 
 
-def _capture(run: Callable[[], object]) -> torch.cuda.CUDAGraph:
+def _warmed_up(run: Callable[[], object], eager: bool) -> Callable[[], object]:
     for _ in range(3):
         run()
+    if eager:
+        return run
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         run()
     graph.replay()
-    return graph
+    return graph.replay
 
 
 def host_seconds(

@@ -15,6 +15,7 @@ _SCHEMA_TYPES: dict[object, str] = {
     Tensor: "Tensor",
     Tensor | None: "Tensor?",
     bool: "bool",
+    int: "SymInt",  # A plain int would compile a graph for each value.
     float: "float",
     float | None: "float?",
     str: "str",
@@ -47,13 +48,16 @@ def register(
 
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
         tensors, options, selection = unpack(inputs)
-        autograd.save(ctx, autograd.Context(spec, options, selection, run_by_name), tensors)
+        context = autograd.Context(spec, options, selection, run_by_name)
+        autograd.save(ctx, context, tensors, _as_tuple(output), ctx.needs_input_grad)
 
     def backward(ctx: Any, *grads: Tensor) -> Tensors:
         gradients = autograd.backward(ctx, grads, ctx.needs_input_grad)
         return gradients + (None,) * (len(spec.option_names) + 2)
 
-    parameters = [f"{_SCHEMA_TYPES[p.annotation]} {name}" for name, p in spec.parameters.items()]
+    types = {name: _SCHEMA_TYPES[p.annotation] for name, p in spec.parameters.items()}
+    types |= {name: f"Tensor(a{index}!)" for index, name in enumerate(spec.mutates)}
+    parameters = [f"{schema_type} {name}" for name, schema_type in types.items()]
     returns = ", ".join(["Tensor"] * len(spec.outputs))
     _LIBRARY.define(
         f"{spec.name}({', '.join(parameters)}, str backend, str? fallback) -> ({returns})",
@@ -62,14 +66,18 @@ def register(
     _LIBRARY.impl(spec.name, real, "CompositeExplicitAutograd")
     op = getattr(torch.ops.tileops, spec.name).default
     torch.library.register_fake(op, fake, lib=_LIBRARY)
-    torch.library.register_autograd(op, backward, setup_context=setup_context, lib=_LIBRARY)
+    if not spec.mutates:
+        torch.library.register_autograd(op, backward, setup_context=setup_context, lib=_LIBRARY)
 
     def call(*arguments: Any) -> tuple[Tensor, ...]:
-        result = op(*arguments)
-        return (result,) if isinstance(result, Tensor) else tuple(result)
+        return _as_tuple(op(*arguments))
 
     return call
 
 
 def _as_returned(outputs: tuple[Tensor, ...]) -> Any:
-    return outputs[0] if len(outputs) == 1 else outputs
+    return outputs[0] if len(outputs) == 1 else outputs or None
+
+
+def _as_tuple(returned: Any) -> tuple[Tensor, ...]:
+    return (returned,) if isinstance(returned, Tensor) else tuple(returned or ())

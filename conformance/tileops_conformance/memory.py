@@ -47,6 +47,16 @@ def unchanged(arguments: Mapping[str, Any]) -> Iterator[None]:
         assert torch.equal(storage, before[name]), f"the input {name} was changed"
 
 
+def twin(tensor: Tensor) -> Tensor:
+    """The same view of a copy of the tensor's whole storage."""
+    storage = tensor.untyped_storage().clone()
+    return tensor.new_zeros(0).set_(storage, tensor.storage_offset(), tensor.shape, tensor.stride())
+
+
+def same_storage_bits(a: Tensor, b: Tensor) -> bool:
+    return torch.equal(_storage_bytes(a), _storage_bytes(b))
+
+
 def same_bits(a: Tensor, b: Tensor) -> bool:
     return torch.equal(*(t.detach().contiguous().flatten().view(torch.uint8) for t in (a, b)))
 

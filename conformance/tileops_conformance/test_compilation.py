@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 import tileops
-from tileops_conformance.trial import Named, Outputs, Trial, gradients, with_leaves
+from tileops_conformance.trial import Named, Trial, gradients, with_leaves
 from tileops_core.cases import Check
 from tileops_core.dispatch import OPERATORS
 from tileops_core.selection import current_selection
@@ -37,16 +37,17 @@ class _Model(torch.nn.Module):
         super().__init__()
         self._operator = OPERATORS[trial.spec.name]
         self._options = trial.spec.split(trial.arguments())[1]
+        self._targets = [trial.spec.tensor_names.index(name) for name in trial.spec.mutates]
 
-    def forward(self, *tensors: Tensor | None) -> Outputs:
-        return self._operator(tensors, self._options)
+    def forward(self, *tensors: Tensor | None) -> Any:
+        return self._operator(tensors, self._options) or [tensors[i] for i in self._targets]
 
 
 def _run_eagerly(trial: Trial) -> None:
     """Let a decline show as itself, before a tracer can wrap it in an error of its own."""
     for arguments in trial.calls():
         trial.run(arguments)
-        if trial.spec.gradients is not None:
+        if trial.has_gradients():
             gradients(trial.run, arguments, trial.upstream(arguments))
 
 
@@ -54,7 +55,7 @@ def _run_eagerly(trial: Trial) -> None:
 def test_opcheck(trial: Trial) -> None:
     _run_eagerly(trial)
     arguments = trial.arguments()
-    if trial.spec.gradients is not None:
+    if trial.has_gradients():
         arguments = with_leaves(arguments)
     tensors, options = trial.spec.split(arguments)
     op = getattr(torch.ops.tileops, trial.spec.name).default
@@ -69,13 +70,13 @@ def test_torch_compile(trial: Trial) -> None:
     compiled = torch.compile(_Model(trial), backend="aot_eager", fullgraph=True, dynamic=True)
 
     def run(arguments: Named) -> Any:
-        outputs = compiled(*trial.spec.split(arguments)[0])
+        outputs = compiled(*trial.spec.split(trial.expendable(arguments))[0])
         with torch.no_grad():
             trial.assert_outputs(arguments, outputs)
         return outputs
 
     for arguments in trial.calls():
-        if trial.spec.gradients is None:
+        if not trial.has_gradients():
             run(arguments)
         else:
             upstream = trial.upstream(arguments)
@@ -89,4 +90,5 @@ def test_export(trial: Trial) -> None:
     sizes = tuple(None if t is None else [torch.export.Dim.AUTO] * t.dim() for t in tensors)
     exported = torch.export.export(_Model(trial), tensors, dynamic_shapes=(sizes,)).module()
     for arguments in trial.calls():
-        trial.assert_outputs(arguments, exported(*trial.spec.split(arguments)[0]))
+        outputs = exported(*trial.spec.split(trial.expendable(arguments))[0])
+        trial.assert_outputs(arguments, outputs)

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from tileops_conformance.memory import same_bits
-from tileops_conformance.trial import Named, Trial, gradients
+from tileops_conformance.trial import Named, Trial, Upstream, gradients
 from tileops_core.cases import Check
 
 RUNS_ON_HARDWARE = 10
@@ -24,30 +24,43 @@ def _deterministic_algorithms() -> Iterator[None]:
         torch.set_deterministic_debug_mode(before)
 
 
+def _results(trial: Trial, arguments: Named, upstream: Upstream) -> Named:
+    """The outputs, and each input's gradient under the input's name."""
+    found = dict(zip(trial.spec.outputs, trial.run(arguments), strict=True))
+    if trial.spec.without_gradient(arguments) is None:
+        found |= gradients(trial.run, arguments, upstream)
+    return found
+
+
+def _label(trial: Trial, name: str) -> str:
+    return name if name in trial.spec.outputs else f"the gradient of {name}"
+
+
 @pytest.mark.tileops_check(Check.REPEATABILITY)
 def test_repeatability(trial: Trial) -> None:
     arguments = trial.arguments()
 
     def results() -> Named:
         with _deterministic_algorithms():
-            found = dict(zip(trial.spec.outputs, trial.run(arguments), strict=True))
-            if trial.spec.gradients is not None:
-                grads = gradients(trial.run, arguments, trial.upstream(arguments))
-                found |= {f"the gradient of {name}": grad for name, grad in grads.items()}
-        return found
+            return _results(trial, arguments, trial.upstream(arguments))
 
     first = results()
     trial.assert_outputs(arguments, [first[name] for name in trial.spec.outputs])
     for run in range(1, RUNS_ON_A_CPU if trial.device.type == "cpu" else RUNS_ON_HARDWARE):
         for name, again in results().items():
-            assert same_bits(again, first[name]), f"{name} has other bits in run {run}"
+            assert same_bits(again, first[name]), (
+                f"{_label(trial, name)} has other bits in run {run}"
+            )
 
 
 @pytest.mark.tileops_check(Check.BATCH_INVARIANCE)
 def test_batch_invariance(trial: Trial) -> None:
     arguments = trial.arguments()
-    together = trial.run(arguments)
-    for entry in (slice(1), slice(-1, None)):
-        alone = trial.run(trial.select(arguments, entry))
-        for name, whole, part in zip(trial.spec.outputs, together, alone, strict=True):
-            assert same_bits(whole[entry], part), f"{name} has other bits alone than in a batch"
+    upstream = trial.upstream(arguments)
+    together = _results(trial, arguments, upstream)
+    for smaller, places in trial.excerpts(arguments, 1):
+        share = {n: grad if grad is None else grad[places[n]] for n, grad in upstream.items()}
+        for name, alone in _results(trial, smaller, share).items():
+            assert name not in places or same_bits(together[name][places[name]], alone), (
+                f"{_label(trial, name)} has other bits alone than in a batch"
+            )

@@ -2,9 +2,10 @@
 
 import pytest
 
-from tileops_conformance.memory import poisoned_allocations, unchanged
+from tileops_conformance.memory import poisoned_allocations, same_storage_bits, unchanged
 from tileops_conformance.trial import Trial, gradients
 from tileops_core.cases import Check
+from tileops_core.dispatch import OPERATORS
 from tileops_core.plan import Plan
 from tileops_core.routing import describe_call, route
 from tileops_core.selection import current_selection
@@ -15,9 +16,9 @@ def test_values(trial: Trial) -> None:
     arguments = trial.arguments()
     if trial.case.kind == "huge":
         # float64 has no room for the whole, and a 32-bit offset goes wrong at the end.
-        outputs = trial.run(arguments)
-        for end in (slice(2), slice(-2, None)):
-            trial.assert_outputs(trial.select(arguments, end), [out[end] for out in outputs])
+        whole = dict(zip(trial.spec.outputs, trial.run(arguments), strict=True))
+        for smaller, places in trial.excerpts(arguments, 2):
+            trial.assert_outputs(smaller, [out[places[n]].contiguous() for n, out in whole.items()])
         return
     with unchanged(arguments):
         outputs = trial.run(arguments)
@@ -29,12 +30,24 @@ def test_values(trial: Trial) -> None:
 def test_gradients(trial: Trial) -> None:
     arguments = trial.arguments()
     random = trial.upstream(arguments)
-    of_a_sum = [grad.new_ones(()).expand_as(grad) for grad in random]
+    of_a_sum = {n: g if g is None else g.new_ones(()).expand_as(g) for n, g in random.items()}
     for upstream in (random, of_a_sum):
-        incoming = dict(zip((f"d{name}" for name in trial.spec.outputs), upstream, strict=True))
+        incoming = {f"d{name}": grad for name, grad in upstream.items()}
         with unchanged(arguments | incoming), poisoned_allocations():
             found = gradients(trial.run, arguments, upstream)
         trial.assert_gradients(arguments, upstream, found)
+
+
+@pytest.mark.tileops_check(Check.IN_PLACE)
+def test_in_place(trial: Trial) -> None:
+    arguments = trial.arguments()
+    expected = trial.reference(arguments)
+    versions = {name: arguments[name]._version for name in trial.spec.mutates}
+    with unchanged({name: x for name, x in arguments.items() if name not in versions}):
+        OPERATORS[trial.spec.name](*trial.spec.split(arguments))
+    for (name, version), right in zip(versions.items(), expected, strict=True):
+        assert same_storage_bits(arguments[name], right), f"{name}, or memory around it, is wrong"
+        assert arguments[name]._version > version, f"autograd was not told that {name} changed"
 
 
 @pytest.mark.tileops_check(Check.CONFIGS)
@@ -43,9 +56,19 @@ def test_configs(trial: Trial) -> None:
     tensors, options = trial.spec.split(arguments)
     chosen = route(trial.spec, describe_call(trial.spec, tensors, options), current_selection())
     for config in chosen.require_kernel().configs(chosen.call):
+        given = trial.expendable(arguments)
         with unchanged(arguments), poisoned_allocations():
-            outputs = Plan(trial.spec, chosen, config)(tensors)
-        trial.assert_outputs(arguments, outputs, f"with {config}, ")
+            outputs = Plan(trial.spec, chosen, config)(trial.spec.split(given)[0])
+        results = outputs or [given[name] for name in trial.spec.mutates]
+        trial.assert_outputs(arguments, results, f"with {config}, ")
+
+
+@pytest.mark.tileops_check(Check.CONTAINMENT)
+def test_containment(trial: Trial) -> None:
+    """The values are unspecified, but the call must end, with no fault and no stray write."""
+    arguments = trial.arguments()
+    with unchanged(arguments):
+        trial.run(arguments)
 
 
 @pytest.mark.tileops_check(Check.VALUE_CHECK)

@@ -1,20 +1,22 @@
 """One case in one dtype: how to make its inputs, run it and judge the results."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from tileops_conformance.memory import poisoned_allocations
+from tileops_conformance.memory import poisoned_allocations, twin
 from tileops_conformance.tolerance import assert_close
-from tileops_core.cases import Case, Inputs
+from tileops_core.cases import Case, Excerpt, Inputs
 from tileops_core.dispatch import OPERATORS
 from tileops_core.spec import Spec
 
 Named = dict[str, Any]
 Outputs = Sequence[Tensor]
+Upstream = dict[str, Tensor | None]
+"""The gradient that reaches each output, in order."""
 
 
 @dataclass(frozen=True, repr=False)
@@ -37,24 +39,45 @@ class Trial:
     def arguments(self) -> Named:
         return next(self.calls())
 
-    def select(self, arguments: Named, entries: slice) -> Named:
-        """The call on some entries of its batch."""
-        return {n: x[entries] if n in self.case.batched else x for n, x in arguments.items()}
+    def excerpts(self, arguments: Named, entries: int) -> Iterable[Excerpt]:
+        """The case's own smaller calls, or else those on each end of the batch."""
+        if self.case.excerpts is not None:
+            return self.case.excerpts(arguments)
+        batched = self.case.batched
+        return [
+            Excerpt(
+                {name: x[end] if name in batched else x for name, x in arguments.items()},
+                dict.fromkeys((*batched, *self.spec.outputs), end),
+            )
+            for end in (slice(entries), slice(-entries, None))
+        ]
+
+    def has_gradients(self) -> bool:
+        return self.spec.without_gradient(self.arguments()) is None
+
+    def expendable(self, arguments: Named) -> Named:
+        """The same call, on copies of the tensors that it changes."""
+        return {n: twin(x) if n in self.spec.mutates else x for n, x in arguments.items()}
 
     def run(self, arguments: Named) -> Outputs:
+        """The outputs, or what an in-place op makes of copies of its targets."""
+        arguments = self.expendable(arguments)
         with poisoned_allocations():
-            return OPERATORS[self.spec.name](*self.spec.split(arguments))
+            outputs = OPERATORS[self.spec.name](*self.spec.split(arguments))
+        return outputs or [arguments[name] for name in self.spec.mutates]
 
     def reference(self, arguments: Named) -> Outputs:
-        return self.spec.reference(**self.spec.named(*self.spec.split(arguments)))
+        return self.spec.reference(**self.spec.named(*self.spec.split(self.expendable(arguments))))
 
     def assert_outputs(self, arguments: Named, outputs: Outputs, context: str = "") -> None:
         described = self.spec.validate(*self.spec.split(arguments))
         exact, plain = self.reference(_in_float64(arguments)), self.reference(arguments)
-        for i, (name, out) in enumerate(zip(self.spec.outputs, outputs, strict=True)):
+        names = self.spec.outputs or self.spec.mutates
+        for i, (name, out) in enumerate(zip(names, outputs, strict=True)):
             label = context + name
-            assert out.dtype == described[i].dtype, f"{label} has dtype {out.dtype}"
-            assert out.is_contiguous(), f"{label} has strides {out.stride()}"
+            if described:
+                assert out.dtype == described[i].dtype, f"{label} has dtype {out.dtype}"
+                assert out.is_contiguous(), f"{label} has strides {out.stride()}"
             assert_close(label, out.detach(), exact[i], plain[i], self.dtype)
 
     def assert_known(self, arguments: Named, outputs: Outputs) -> None:
@@ -64,13 +87,16 @@ class Trial:
             exact = torch.as_tensor(known, dtype=torch.float64, device=part.device).expand_as(part)
             assert_close(f"the known part of {name}", part, exact, exact, self.dtype)
 
-    def upstream(self, arguments: Named) -> Outputs:
-        """A random gradient for each output."""
+    def upstream(self, arguments: Named) -> Upstream:
+        """A random gradient for each output that the case uses."""
         make = Inputs(self.dtype, self.device, seed=1)
         outputs = self.spec.validate(*self.spec.split(arguments))
-        return [make.randn(*out.shape, dtype=out.dtype) for out in outputs]
+        return {
+            name: None if name in self.case.unused else make.randn(*out.shape, dtype=out.dtype)
+            for name, out in zip(self.spec.outputs, outputs, strict=True)
+        }
 
-    def assert_gradients(self, arguments: Named, upstream: Outputs, found: Named) -> None:
+    def assert_gradients(self, arguments: Named, upstream: Upstream, found: Named) -> None:
         exact = gradients(self.reference, _in_float64(arguments), upstream)
         plain = gradients(self.reference, arguments, upstream)
         for name, grad in found.items():
@@ -82,12 +108,14 @@ def with_leaves(arguments: Named) -> Named:
     return {n: x.detach().requires_grad_() if _is_float(x) else x for n, x in arguments.items()}
 
 
-def gradients(function: Callable[[Named], Outputs], arguments: Named, upstream: Outputs) -> Named:
+def gradients(function: Callable[[Named], Outputs], arguments: Named, upstream: Upstream) -> Named:
     tracked = with_leaves(arguments)
     leaves = {name: x for name, x in tracked.items() if _is_float(x)}
-    outputs = function(tracked)
-    grads = [grad.to(out.dtype) for grad, out in zip(upstream, outputs, strict=True)]
-    found = torch.autograd.grad(outputs, list(leaves.values()), grads)
+    pairs = zip(function(tracked), upstream.values(), strict=True)
+    used = {out: grad.to(out.dtype) for out, grad in pairs if grad is not None}
+    found = torch.autograd.grad(
+        list(used), list(leaves.values()), list(used.values()), materialize_grads=True
+    )
     return dict(zip(leaves, found, strict=True))
 
 

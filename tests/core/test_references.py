@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch.testing import assert_close
 
 from tileops.functional import attention, gemm, rms_norm
-from tileops_core.specs.attention import attention as attention_spec
+from tileops_core.specs.attention import formula
 
 randn = partial(torch.randn, dtype=torch.float64)
 ACTIVATIONS = {
@@ -60,7 +60,7 @@ def test_rms_norm_matches_torch(shape, offset):
 @pytest.mark.parametrize("causal", [False, True])
 @pytest.mark.parametrize("scores_per_chunk", [500, 1 << 25])
 def test_attention_matches_sdpa(monkeypatch, causal, scores_per_chunk):
-    monkeypatch.setattr(attention_spec, "_SCORES_PER_CHUNK", scores_per_chunk)
+    monkeypatch.setattr(formula, "_SCORES_PER_CHUNK", scores_per_chunk)
     q, k, v = randn(2, 11, 6, 16), randn(2, 13, 2, 16), randn(2, 13, 2, 8)
     expected = F.scaled_dot_product_attention(
         *(t.transpose(1, 2) for t in (q, k, v)),

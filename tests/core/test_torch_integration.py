@@ -96,11 +96,18 @@ def test_options_may_be_symbolic():
         assert_close(dynamic(q, scale, left), function(q, scale, left))
 
 
+def paged(q, **options):
+    lengths = {"kv_len": torch.tensor([3]), "block_table": torch.tensor([[0]])}
+    return attention(q, q, q, **lengths, **options)
+
+
 @both_modes
 def test_a_missing_backward_raises_only_when_it_runs(mode):
     q = torch.randn(1, 3, 1, 8, requires_grad=True)
-    out = mode(lambda q: attention(q, q, q))(q)
-    with pytest.raises(tileops.UnsupportedError, match="attention has no backward"):
+    out = mode(paged)(q)
+    with pytest.raises(
+        tileops.UnsupportedError, match="attention with a block_table has no backward"
+    ):
         out.sum().backward()
 
 
@@ -171,15 +178,17 @@ def test_func_vjp_and_jacrev(inputs):
     assert_close(*(torch.func.jacrev(f)(*inputs) for f in (ours, theirs)))
 
 
-def test_func_on_an_op_with_two_outputs_and_no_backward():
-    q = torch.randn(4, 1, 3, 2, 8)
+def test_func_on_an_op_that_saves_its_outputs():
+    q = torch.randn(4, 1, 3, 2, 8, requires_grad=True)
 
     def function(q):
         return attention(q, q, q, window=(1, 0), return_lse=True)
 
     assert_close([t[:, 0] for t in torch.vmap(function)(q)], function(q[:, 0]))
-    with pytest.raises(tileops.UnsupportedError, match="attention has no backward"):
-        torch.func.grad(lambda q: function(q)[0].sum())(q[0])
+    (expected,) = gradients(lambda q: function(q[:, 0])[0], [q])
+    assert_close(torch.vmap(torch.func.grad(lambda q: function(q)[0].sum()))(q), expected)
+    with pytest.raises(tileops.UnsupportedError, match="block_table has no backward"):
+        torch.func.grad(lambda q: paged(q).sum())(q[0])
 
 
 def test_func_vmap(inputs):

@@ -8,6 +8,9 @@ from torch import Tensor
 from tileops_core.dispatch import OPERATORS
 
 _ATTENTION = OPERATORS["attention"]
+_ATTENTION_VARLEN = OPERATORS["attention_varlen"]
+_MERGE_ATTENTION = OPERATORS["merge_attention"]
+_WRITE_CACHE = OPERATORS["write_cache_"]
 
 
 def attention(
@@ -23,10 +26,11 @@ def attention(
     q_len: Tensor | None = None,
     kv_start: Tensor | None = None,
     kv_len: Tensor | None = None,
+    block_table: Tensor | None = None,
     return_lse: bool = False,
     deterministic: bool = False,
 ) -> Any:
-    """Multi-head, grouped-query or multi-query attention. Forward only.
+    """Multi-head, grouped-query or multi-query attention. Differentiable, unless paged.
 
     Sequence `b` owns the keys `kv_start[b] <= j < kv_len[b]`. Its query `i < q_len[b]` stands at
     `p = kv_len[b] - q_len[b] + i`. A query with no key gives 0 and an `lse` of -inf.
@@ -41,6 +45,8 @@ def attention(
         softcap: replaces each score with `softcap * tanh(score / softcap)`.
         sinks: `[Hq]`, one more logit for each head, which has no value.
         q_len, kv_start, kv_len: `[B]`, int32 or int64; `Sq`, 0 and `Sk` by default.
+        block_table: `[B, max_pages]`, each sequence's pages in order. `k` and `v` are then
+            `[pages, page, Hkv, D]`, and `kv_len` is required. Unused entries may hold anything.
         return_lse: also return the float32 log-sum-exp of the scores, `[B, Hq, Sq]`.
         deterministic: give a sequence the same bits on every run, whatever else is in the batch.
 
@@ -50,6 +56,76 @@ def attention(
     if isinstance(window, list):
         window = tuple(window)
     outputs = _ATTENTION(
-        (q, k, v, sinks, q_len, kv_start, kv_len), (causal, scale, window, softcap, deterministic)
+        (q, k, v, sinks, q_len, kv_start, kv_len, block_table),
+        (causal, scale, window, softcap, deterministic),
     )
     return outputs if return_lse else outputs[0]
+
+
+def attention_varlen(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    cu_seqlens_q: Tensor,
+    cu_seqlens_k: Tensor | None,
+    max_seqlen_q: int,
+    max_seqlen_k: int,
+    *,
+    causal: bool = False,
+    scale: float | None = None,
+    window: Sequence[int] | None = None,
+    softcap: float | None = None,
+    sinks: Tensor | None = None,
+    kv_len: Tensor | None = None,
+    block_table: Tensor | None = None,
+    return_lse: bool = False,
+    deterministic: bool = False,
+) -> Any:
+    """`attention` over sequences packed end to end. Differentiable, unless paged.
+
+    A row outside every sequence is a query with no key. Options not listed are `attention`'s.
+
+    Args:
+        q, k, v: `[Tq, Hq, D]`, `[Tk, Hkv, D]` and `[Tk, Hkv, Dv]`.
+        cu_seqlens_q, cu_seqlens_k: `[B + 1]`; sequence `b` has the rows from entry `b` up to
+            entry `b + 1`.
+        max_seqlen_q, max_seqlen_k: the longest sequence's lengths. They help to choose a kernel,
+            and a wrong one costs only speed.
+        kv_len: `[B]`; each sequence uses only that many of its keys.
+        block_table: `[B, max_pages]`. `k` and `v` are then `[pages, page, Hkv, D]`, `kv_len` is
+            required, and `cu_seqlens_k` is None.
+
+    Returns:
+        `out [Tq, Hq, Dv]`, or with `return_lse`, `(out, lse [Hq, Tq])`.
+    """
+    if isinstance(window, list):
+        window = tuple(window)
+    outputs = _ATTENTION_VARLEN(
+        (q, k, v, cu_seqlens_q, cu_seqlens_k, sinks, kv_len, block_table),
+        (max_seqlen_q, max_seqlen_k, causal, scale, window, softcap, deterministic),
+    )
+    return outputs if return_lse else outputs[0]
+
+
+def merge_attention(
+    out_a: Tensor, lse_a: Tensor, out_b: Tensor, lse_b: Tensor
+) -> tuple[Tensor, Tensor]:
+    """`(out, lse)` over the union of two disjoint sets of keys. Differentiable.
+
+    Each side is the result of `attention` or `attention_varlen` with `return_lse`. A side whose
+    `lse` is -inf is ignored. Give `sinks` to one side only, or they count twice.
+    """
+    out, lse = _MERGE_ATTENTION((out_a, lse_a, out_b, lse_b), ())
+    return out, lse
+
+
+def write_cache_(cache: Tensor, values: Tensor, slots: Tensor) -> Tensor:
+    """Write rows into a paged cache, in place, and return it. Not differentiable.
+
+    Args:
+        cache: `[pages, page, ...]`.
+        values: `[T, ...]`, in the cache's dtype, and sharing no memory with the rows written.
+        slots: `[T]`, each `page_id * page + row`, with no repeats. -1 skips a row.
+    """
+    _WRITE_CACHE((cache, values, slots), ())
+    return cache

@@ -5,6 +5,7 @@ from torch import Tensor
 from tileops_core.dispatch import OPERATORS
 
 _RMS_NORM = OPERATORS["rms_norm"]
+_ROPE = OPERATORS["rope"]
 
 
 def rms_norm(
@@ -17,3 +18,16 @@ def rms_norm(
         weight_offset: added to `weight`, if there is one; Gemma's is 1.
     """
     return _RMS_NORM((x, weight), (eps, weight_offset))[0]
+
+
+def rope(x: Tensor, cos: Tensor, sin: Tensor, *, interleaved: bool = False) -> Tensor:
+    """Rotary position embedding, computed in float32. Differentiable in all three tensors.
+
+    Args:
+        x: `[..., H, D]`. Its first `R` channels are rotated, and the rest are kept.
+        cos, sin: `[..., R / 2]`, in `x`'s dtype or float32. They broadcast over `x`'s dimensions
+            before `H`, so `[S, R / 2]` serves `[B, S, H, D]`.
+        interleaved: pair channel `2i` with `2i + 1`, as GPT-J does, and not `i` with `i + R / 2`,
+            as Hugging Face's Llama does.
+    """
+    return _ROPE((x, cos, sin), (interleaved, False))[0]

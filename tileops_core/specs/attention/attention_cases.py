@@ -1,6 +1,6 @@
-"""Conformance cases for `attention`.
+"""Conformance cases for the forward pass of dense `attention`.
 
-Each new mix of dtype, head sizes, mask, softcap, sinks and lengths costs a compile, so most cases
+Each new mix of dtype, head sizes, softcap, sinks and lengths costs a compile, so most cases
 have heads of 64 and vary what is a run-time value.
 """
 
@@ -19,54 +19,19 @@ from tileops_core.cases import (
     Known,
     amid_poison,
     every_other,
+    heads_first,
     misaligned,
     viewed,
 )
-
-_QKV = ("q", "k", "v")
-_LENGTHS = ("q_len", "kv_start", "kv_len")
-
-
-def _sizes(
-    batch: int,
-    queries: int,
-    keys: int,
-    heads: tuple[int, int] = (2, 1),
-    dim: int = 64,
-    *,
-    v_dim: int | None = None,
-    sinks: bool = False,
-    index_dtype: torch.dtype = torch.int32,
-    **options: Any,
-) -> Arguments:
-    """Random inputs. Lengths are given as lists, and every row outside them is NaN."""
-
-    def arguments(make: Inputs) -> dict[str, Any]:
-        given = {
-            "q": make.randn(batch, queries, heads[0], dim),
-            "k": make.randn(batch, keys, heads[1], dim),
-            "v": make.randn(batch, keys, heads[1], v_dim or dim),
-            "sinks": make.randn(heads[0], dtype=torch.float32) * 3 if sinks else None,
-            **options,
-        }
-        for name in _LENGTHS:
-            if name in options:
-                given[name] = make.lengths(options[name], index_dtype)
-                for tensor in ("q",) if name == "q_len" else ("k", "v"):
-                    rows = torch.arange(given[tensor].shape[1], device=make.device)
-                    before = rows < given[name][:, None]
-                    unused = before if name == "kv_start" else ~before
-                    given[tensor].masked_fill_(unused[..., None, None], torch.nan)
-        return given
-
-    return arguments
-
-
-def _no_keys(sequence: int | slice, rows: slice) -> list[Known]:
-    return [
-        Known("out", 0.0, (sequence, rows)),
-        Known("lse", -torch.inf, (sequence, slice(None), rows)),
-    ]
+from tileops_core.specs.attention.inputs import (
+    LENGTHS,
+    MIXED_LENGTHS,
+    QKV,
+    dense,
+    first_repeated,
+    fused,
+    no_keys,
+)
 
 
 def _log_counts(counts: Sequence[int]) -> list[Known]:
@@ -80,32 +45,30 @@ def attention_cases() -> Iterator[Case]:
 
 
 def _shapes() -> Iterator[Case]:
-    yield Case("basic", "mha", _sizes(2, 128, 128, (2, 2)))
-    yield Case("basic", "gqa_d128", _sizes(1, 256, 256, (4, 2), 128, causal=True), dtypes=HALVES)
-    yield Case("ragged", "d128", _sizes(1, 130, 270, dim=128))
-    yield Case("ragged", "d128_causal", _sizes(1, 200, 333, dim=128, causal=True), Check.CONFIGS)
-    ones = viewed(_sizes(1, 296, 296, dim=96), torch.ones_like, "v")
+    yield Case("basic", "mha", dense(2, 128, 128, (2, 2)))
+    yield Case("basic", "gqa_d128", dense(1, 256, 256, (4, 2), 128, causal=True), dtypes=HALVES)
+    yield Case("ragged", "d128", dense(1, 130, 270, dim=128))
+    yield Case("ragged", "d128_causal", dense(1, 200, 333, dim=128, causal=True), Check.CONFIGS)
+    ones = viewed(dense(1, 296, 296, dim=96), torch.ones_like, "v")
     yield Case("ragged", "d96_ones", ones, known=[Known("out", 1.0)])
-    yield Case("ragged", "d96", _sizes(2, 75, 140, dim=96))
+    yield Case("ragged", "d96", dense(2, 75, 140, dim=96))
     for dim, v_dim in ((8, 8), (40, 72), (192, 128), (256, 256)):
-        arguments = _sizes(1, 150, 203, dim=dim, v_dim=v_dim, causal=True)
+        arguments = dense(1, 150, 203, dim=dim, v_dim=v_dim, causal=True)
         yield Case("ragged", f"d{dim}_dv{v_dim}", arguments)
     for causal in (False, True):
         name = "causal" if causal else "full"
         for queries, keys in ((1, 1), (1, 300), (3, 129), (63, 65), (129, 127), (257, 385)):
-            yield Case(
-                "ragged", f"{name}_{queries}x{keys}", _sizes(2, queries, keys, causal=causal)
-            )
-        yield Case("ragged", f"{name}_9_heads_over_3", _sizes(1, 70, 70, (9, 3), causal=causal))
-    yield Case("ragged", "decode_71_heads_over_1", _sizes(1, 1, 77, (71, 1), causal=True))
+            yield Case("ragged", f"{name}_{queries}x{keys}", dense(2, queries, keys, causal=causal))
+        yield Case("ragged", f"{name}_9_heads_over_3", dense(1, 70, 70, (9, 3), causal=causal))
+    yield Case("ragged", "decode_71_heads_over_1", dense(1, 1, 77, (71, 1), causal=True))
 
-    yield Case("empty", "no_batch", _sizes(0, 4, 4))
-    yield Case("empty", "no_queries", _sizes(2, 0, 4, causal=True))
+    yield Case("empty", "no_batch", dense(0, 4, 4))
+    yield Case("empty", "no_queries", dense(2, 0, 4, causal=True))
     everything = slice(None)
-    yield Case("no_keys", "sk_0", _sizes(2, 5, 0), known=_no_keys(everything, everything))
+    yield Case("no_keys", "sk_0", dense(2, 5, 0), known=no_keys(everything, everything))
     for queries, keys in ((5, 2), (300, 20)):
-        known = _no_keys(0, slice(queries - keys))
-        arguments = _sizes(1, queries, keys, causal=True)
+        known = no_keys(0, slice(queries - keys))
+        arguments = dense(1, queries, keys, causal=True)
         yield Case("no_keys", f"causal_{queries}x{keys}", arguments, known=known)
 
 
@@ -120,30 +83,30 @@ def _masks() -> Iterator[Case]:
         (-1, -1),
         (2**40, 2**40),
     ):
-        arguments = _sizes(1, 200, 333, window=(left, right))
+        arguments = dense(1, 200, 333, window=(left, right))
         yield Case("ragged", f"window_{left}_{right}", arguments)
-    yield Case("ragged", "window_and_causal", _sizes(1, 270, 270, window=(63, 9), causal=True))
-    yield Case("ragged", "window_decode", _sizes(2, 1, 400, window=(127, 0)))
-    known = _no_keys(0, slice(128))
-    yield Case("no_keys", "window_before_keys", _sizes(1, 150, 20, window=(4, 2)), known=known)
+    yield Case("ragged", "window_and_causal", dense(1, 270, 270, window=(63, 9), causal=True))
+    yield Case("ragged", "window_decode", dense(2, 1, 400, window=(127, 0)))
+    known = no_keys(0, slice(128))
+    yield Case("no_keys", "window_before_keys", dense(1, 150, 20, window=(4, 2)), known=known)
 
     for name, options, counts in (
         ("full", {}, [333] * 200),
         ("causal", {"causal": True}, range(134, 334)),
         ("window", {"window": (70, 3)}, [74] * 197 + [73, 72, 71]),
     ):
-        arguments = _sizes(1, 200, 333, scale=0.0, **options)
+        arguments = dense(1, 200, 333, scale=0.0, **options)
         yield Case("ragged", f"count_keys_{name}", arguments, known=_log_counts(counts))
 
 
 def _scores() -> Iterator[Case]:
     for scale in (0.3, -0.2):
-        yield Case("basic", f"scale_{scale}", _sizes(1, 150, 150, causal=True, scale=scale))
+        yield Case("basic", f"scale_{scale}", dense(1, 150, 150, causal=True, scale=scale))
     for softcap, scale in ((2.0, 0.125), (30.0, 2.0), (2.0, -0.2), (2.0, 0.0)):
-        arguments = _sizes(1, 150, 150, causal=True, softcap=softcap, scale=scale)
+        arguments = dense(1, 150, 150, causal=True, softcap=softcap, scale=scale)
         yield Case("basic", f"softcap_{softcap}_scale_{scale}", arguments)
 
-    with_sinks = _sizes(2, 140, 135, (4, 2), causal=True, sinks=True)
+    with_sinks = dense(2, 140, 135, (4, 2), causal=True, sinks=True)
     sink_alone = [
         Known("out", 0.0, (slice(None), slice(5))),
         Known("lse", lambda arguments: arguments["sinks"][:, None], (..., slice(5))),
@@ -151,9 +114,9 @@ def _scores() -> Iterator[Case]:
     yield Case("no_keys", "sinks", with_sinks, known=sink_alone)
     yield Case("extreme", "large_sinks", viewed(with_sinks, lambda sinks: sinks * 100, "sinks"))
     no_sinks = viewed(with_sinks, lambda sinks: torch.full_like(sinks, -torch.inf), "sinks")
-    yield Case("extreme", "sinks_of_minus_inf", no_sinks, known=_no_keys(0, slice(5)))
+    yield Case("extreme", "sinks_of_minus_inf", no_sinks, known=no_keys(0, slice(5)))
     yield Case("views", "strided_sinks", viewed(with_sinks, every_other, "sinks"))
-    yield Case("no_keys", "sk_0_sinks", _sizes(2, 5, 0, sinks=True), known=sink_alone)
+    yield Case("no_keys", "sk_0_sinks", dense(2, 5, 0, sinks=True), known=sink_alone)
 
     def narrow_sinks(make: Inputs) -> dict[str, Any]:
         return {**with_sinks(make), "sinks": make.randn(4)}
@@ -175,19 +138,14 @@ def _scores() -> Iterator[Case]:
 
 
 def _lengths() -> Iterator[Case]:
-    decode = _sizes(5, 1, 1000, (4, 2), 128, causal=True, kv_len=[1, 63, 127, 129, 1000])
+    decode = dense(5, 1, 1000, (4, 2), 128, causal=True, kv_len=[1, 63, 127, 129, 1000])
     yield Case("ragged", "decode_lengths", decode)
-    yield Case("poison", "past_kv_len", _sizes(2, 1, 128, (4, 2), causal=True, kv_len=[1, 37]))
-    left_padded = _sizes(2, 10, 10, causal=True, kv_start=[3, 0])
-    yield Case("no_keys", "left_padding", left_padded, known=_no_keys(0, slice(3)))
-    right_padded = _sizes(1, 10, 10, causal=True, q_len=[7], kv_len=[7])
-    yield Case("no_keys", "right_padding", right_padded, known=_no_keys(0, slice(7, None)))
+    yield Case("poison", "past_kv_len", dense(2, 1, 128, (4, 2), causal=True, kv_len=[1, 37]))
+    left_padded = dense(2, 10, 10, causal=True, kv_start=[3, 0])
+    yield Case("no_keys", "left_padding", left_padded, known=no_keys(0, slice(3)))
+    right_padded = dense(1, 10, 10, causal=True, q_len=[7], kv_len=[7])
+    yield Case("no_keys", "right_padding", right_padded, known=no_keys(0, slice(7, None)))
 
-    mixed: dict[str, Any] = {
-        "q_len": [150, 1, 129, 40],
-        "kv_start": [0, 130, 7, 200],
-        "kv_len": [300, 257, 140, 230],
-    }
     for name, options in (
         ("full", {}),
         ("causal", {"causal": True}),
@@ -195,13 +153,15 @@ def _lengths() -> Iterator[Case]:
         ("int64", {"causal": True, "index_dtype": torch.int64}),
         ("every_option", {"window": (50, 3), "softcap": 3.0, "sinks": True}),
     ):
-        yield Case("poison", f"ragged_lengths_{name}", _sizes(4, 150, 300, **mixed, **options))
-    causal = _sizes(4, 150, 300, causal=True, **mixed)
-    strided = viewed(causal, lambda lengths: lengths.repeat_interleave(2)[::2], *_LENGTHS)
+        yield Case(
+            "poison", f"ragged_lengths_{name}", dense(4, 150, 300, **MIXED_LENGTHS, **options)
+        )
+    causal = dense(4, 150, 300, causal=True, **MIXED_LENGTHS)
+    strided = viewed(causal, lambda lengths: lengths.repeat_interleave(2)[::2], *LENGTHS)
     yield Case("views", "strided_lengths", strided)
-    yield Case("views", "misaligned_lengths", viewed(causal, misaligned, *_LENGTHS))
-    nothing = _sizes(4, 9, 140, q_len=[0, 9, 9, 9], kv_start=[0, 0, 70, 135], kv_len=[9, 0, 70, 3])
-    yield Case("no_keys", "empty_ranges", nothing, known=_no_keys(slice(None), slice(None)))
+    yield Case("views", "misaligned_lengths", viewed(causal, misaligned, *LENGTHS))
+    nothing = dense(4, 9, 140, q_len=[0, 9, 9, 9], kv_start=[0, 0, 70, 135], kv_len=[9, 0, 70, 3])
+    yield Case("no_keys", "empty_ranges", nothing, known=no_keys(slice(None), slice(None)))
 
     # Out-of-range lengths are clamped, and NaN awaits a kernel that follows them.
     valid = {"q_len": [20, 20], "kv_start": [0, 0], "kv_len": [70, 70]}
@@ -214,44 +174,36 @@ def _lengths() -> Iterator[Case]:
         ("q_len", [-1, -(2**31)], torch.int32),
     ):
         lengths: dict[str, Any] = {**valid, name: values}
-        arguments = _sizes(2, 20, 70, causal=True, index_dtype=index_dtype, **lengths)
+        arguments = dense(2, 20, 70, causal=True, index_dtype=index_dtype, **lengths)
         checks = Check.VALUES | Check.VALUE_CHECK
         yield Case(
-            "bad_values", f"{name}_{values[0]}", viewed(arguments, amid_poison, *_QKV), checks
+            "bad_values", f"{name}_{values[0]}", viewed(arguments, amid_poison, *QKV), checks
         )
 
 
-def _heads_first(tensor: Tensor) -> Tensor:
-    return tensor.transpose(1, 2).contiguous().transpose(1, 2)
-
-
 def _views() -> Iterator[Case]:
-    def fused(make: Inputs) -> dict[str, Any]:
-        parts = make.randn(2, 70, 8, 64).split([4, 2, 2], dim=2)
-        return {**dict(zip(_QKV, parts, strict=True)), "causal": True}
-
     def repeated(dim: int, base: Arguments, *names: str) -> Arguments:
-        return viewed(base, lambda tensor: tensor.narrow(dim, 0, 1).expand_as(tensor), *names)
+        return viewed(base, first_repeated(dim), *names)
 
     yield Case("views", "fused_projection", fused)
-    prefill = _sizes(2, 70, 135, (4, 2), causal=True)
-    for name, base in (("prefill", prefill), ("decode", _sizes(2, 1, 135, (4, 2), causal=True))):
-        for view in (_heads_first, amid_poison, misaligned, every_other):
-            yield Case("views", f"{view.__name__.strip('_')}_{name}", viewed(base, view, *_QKV))
-        yield Case("views", f"k_unlike_v_{name}", viewed(base, _heads_first, "k"))
+    prefill = dense(2, 70, 135, (4, 2), causal=True)
+    for name, base in (("prefill", prefill), ("decode", dense(2, 1, 135, (4, 2), causal=True))):
+        for view in (heads_first, amid_poison, misaligned, every_other):
+            yield Case("views", f"{view.__name__}_{name}", viewed(base, view, *QKV))
+        yield Case("views", f"k_unlike_v_{name}", viewed(base, heads_first, "k"))
         yield Case("views", f"kv_expanded_over_batch_{name}", repeated(0, base, "k", "v"))
         yield Case("views", f"kv_expanded_over_heads_{name}", repeated(2, base, "k", "v"))
     yield Case("views", "q_expanded_over_rows", repeated(1, prefill, "q"))
     yield Case(
         "poison",
         "past_d40",
-        viewed(_sizes(1, 70, 70, dim=40, v_dim=72, causal=True), amid_poison, *_QKV),
+        viewed(dense(1, 70, 70, dim=40, v_dim=72, causal=True), amid_poison, *QKV),
     )
 
     def cache_prefix(tensor: Tensor) -> Tensor:
         return torch.cat([tensor, torch.full_like(tensor, torch.nan)], 1)[:, : tensor.shape[1]]
 
-    yield Case("poison", "cache_prefix", viewed(prefill, cache_prefix, *_QKV))
+    yield Case("poison", "cache_prefix", viewed(prefill, cache_prefix, *QKV))
 
 
 def _large() -> Iterator[Case]:
@@ -263,28 +215,28 @@ def _large() -> Iterator[Case]:
     }
     decode_lengths = [1 + 997 * sequence % 4100 for sequence in range(33)]
     for name, arguments in (
-        ("causal_2000_d128", _sizes(2, 2000, 2000, llama, 128, causal=True)),
-        ("full_2000_d128", _sizes(1, 2000, 2000, llama, 128)),
-        ("causal_2000_d64", _sizes(2, 2000, 2000, (32, 32), causal=True)),
-        ("full_1100x3001_d64", _sizes(1, 1100, 3001, llama)),
-        ("causal_2000x700_d128", _sizes(1, 2000, 700, llama, 128, causal=True)),
-        ("causal_1100_d192_dv128", _sizes(1, 1100, 1100, llama, 192, v_dim=128, causal=True)),
-        ("causal_1100_d256", _sizes(1, 1100, 1100, llama, 256, causal=True)),
-        ("window_2000", _sizes(1, 2000, 2000, llama, window=(500, 0))),
-        ("mixed_lengths", _sizes(5, 1100, 1500, (16, 4), causal=True, **lengths)),
+        ("causal_2000_d128", dense(2, 2000, 2000, llama, 128, causal=True)),
+        ("full_2000_d128", dense(1, 2000, 2000, llama, 128)),
+        ("causal_2000_d64", dense(2, 2000, 2000, (32, 32), causal=True)),
+        ("full_1100x3001_d64", dense(1, 1100, 3001, llama)),
+        ("causal_2000x700_d128", dense(1, 2000, 700, llama, 128, causal=True)),
+        ("causal_1100_d192_dv128", dense(1, 1100, 1100, llama, 192, v_dim=128, causal=True)),
+        ("causal_1100_d256", dense(1, 1100, 1100, llama, 256, causal=True)),
+        ("window_2000", dense(1, 2000, 2000, llama, window=(500, 0))),
+        ("mixed_lengths", dense(5, 1100, 1500, (16, 4), causal=True, **lengths)),
         (
             "decode_33_sequences",
-            _sizes(33, 1, 4100, llama, 128, causal=True, kv_len=decode_lengths),
+            dense(33, 1, 4100, llama, 128, causal=True, kv_len=decode_lengths),
         ),
-        ("decode_70001_keys", _sizes(1, 1, 70001, (8, 2), 128, causal=True)),
+        ("decode_70001_keys", dense(1, 1, 70001, (8, 2), 128, causal=True)),
     ):
         yield Case("ragged", name, arguments, hardware=True)
-    counted = _sizes(1, 2000, 2000, llama, 128, causal=True, scale=0.0)
+    counted = dense(1, 2000, 2000, llama, 128, causal=True, scale=0.0)
     yield Case(
         "ragged", "count_2000_keys", counted, known=_log_counts(range(1, 2001)), hardware=True
     )
     # More than a CUDA grid holds in its second or third dimension.
-    yield Case("basic", "70000_sequences", _sizes(70000, 2, 3, causal=True), hardware=True)
+    yield Case("basic", "70000_sequences", dense(70000, 2, 3, causal=True), hardware=True)
 
     def huge(batch: int, queries: int, keys: int) -> Arguments:
         def arguments(make: Inputs) -> dict[str, Any]:
@@ -293,41 +245,27 @@ def _large() -> Iterator[Case]:
 
         return arguments
 
-    yield Case("huge", "kv", huge(2049, 1, 1024), batched=_QKV)
-    yield Case("huge", "q", huge(2049, 1024, 16), batched=_QKV)
+    yield Case("huge", "kv", huge(2049, 1, 1024), batched=QKV)
+    yield Case("huge", "q", huge(2049, 1024, 16), batched=QKV)
 
 
 def _sequences() -> Iterator[Case]:
-    same_bits = Check.REPEATABILITY | Check.BATCH_INVARIANCE
-    for name, arguments, hardware in (
-        ("prefill", _sizes(3, 70, 200, causal=True, deterministic=True), False),
-        ("decode", _sizes(3, 1, 300, causal=True, deterministic=True), False),
-        (
-            "prefill_2000",
-            _sizes(32, 2000, 2000, (4, 2), 128, causal=True, deterministic=True),
-            True,
-        ),
-        ("decode_2000", _sizes(32, 1, 2000, (32, 8), 128, causal=True, deterministic=True), True),
-    ):
-        yield Case("basic", name, arguments, same_bits, batched=_QKV, hardware=hardware)
-
-    traced = [viewed(_sizes(2, s, s, causal=True), _heads_first, "q") for s in (128, 196, 257)]
+    traced = [viewed(dense(2, s, s, causal=True), heads_first, "q") for s in (128, 196, 257)]
     yield Case("basic", "sizes", traced[0], Check.TRACING, then=traced[1:])
+    yield Case("basic", "sizes_lse_unused", traced[0], Check.TRACING, unused=("lse",))
 
     def decode(*kv_len: int) -> Arguments:
-        return _sizes(4, 1, 300, (4, 2), 128, causal=True, kv_len=kv_len)
+        return dense(4, 1, 300, (4, 2), 128, causal=True, kv_len=kv_len)
 
     later = [decode(300, 1, 0, 0), decode(129, 128, 299, 7)]
     yield Case("basic", "replay_decode", decode(5, 5, 5, 5), Check.STREAMS, then=later)
-    prefill = _sizes(2, 300, 300, (4, 2), 128, causal=True)
+    prefill = dense(2, 300, 300, (4, 2), 128, causal=True)
     yield Case("basic", "replay_prefill", prefill, Check.STREAMS, then=[prefill] * 2)
 
     def step(keys: int) -> Arguments:
         queries = keys if keys % 5 == 0 else 1
         batch = 1 + keys % 9
-        return _sizes(
-            batch, queries, keys, causal=True, scale=1 / (7 + keys), kv_len=[keys] * batch
-        )
+        return dense(batch, queries, keys, causal=True, scale=1 / (7 + keys), kv_len=[keys] * batch)
 
     for name, keys in (("sweep", range(2, 301, 37)), ("full_sweep", range(2, 301))):
         sweep = [step(count) for count in keys]

@@ -1,14 +1,13 @@
 """Root-mean-square normalisation over the last dimension, and its backward."""
 
-from collections.abc import Callable, Iterable, Mapping
-from functools import cache
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from tileops_core.cases import Arguments, Case, Workload
+from tileops_core.cases import Arguments, Case, Workload, compiled_peer
 from tileops_core.checks import (
     FLOATS,
     check_dtype,
@@ -55,7 +54,7 @@ class RMSNorm(Spec):
         def rows(count: int, width: int) -> Arguments:
             return lambda make: {"x": make.randn(count, width), "weight": make.randn(width)}
 
-        peers = {"PyTorch": _torch_rms_norm, "torch.compile": _compiled_rms_norm}
+        peers = {"PyTorch": _torch_rms_norm, "torch.compile": compiled_peer(_plain_rms_norm)}
         yield Workload("16384x7168", rows(16384, 7168), peers, floor=0.97)
         yield Workload("16384x4096", rows(16384, 4096), peers)
         yield Workload("262144x128", rows(262144, 128), peers)
@@ -125,13 +124,5 @@ def _torch_rms_norm(x: Tensor, weight: Tensor) -> Tensor:
     return F.rms_norm(x, weight.shape, weight, 1e-6)
 
 
-@cache
-def _compile_rms_norm() -> Callable[[Tensor, Tensor], Tensor]:
-    def norm(x: Tensor, weight: Tensor) -> Tensor:
-        return (x * _inverse_rms(x, 1e-6) * weight).to(x.dtype)
-
-    return torch.compile(norm, dynamic=False)
-
-
-def _compiled_rms_norm(x: Tensor, weight: Tensor) -> Tensor:
-    return _compile_rms_norm()(x, weight)
+def _plain_rms_norm(x: Tensor, weight: Tensor) -> Tensor:
+    return (x * _inverse_rms(x, 1e-6) * weight).to(x.dtype)

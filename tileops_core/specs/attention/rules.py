@@ -1,0 +1,122 @@
+"""What makes an attention call valid, whether dense, packed or paged."""
+
+import torch
+from torch import Tensor
+
+from tileops_core.checks import (
+    FLOATS,
+    INDICES,
+    check_dtype,
+    check_flag,
+    check_number,
+    check_same_dtype,
+    check_shape,
+    check_within,
+)
+from tileops_core.spec import Output
+
+MAX_HEAD_DIM = 256
+DENSE = ("batch", "sequence", "head", "channel")
+PACKED = ("token", "head", "channel")
+_PAGED = ("page", "row", "head", "channel")
+
+
+def check_tensors(
+    q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, axes: tuple[str, ...], paged: bool
+) -> None:
+    check_dtype("q", q, FLOATS)
+    for name, tensor in (("q", q), ("k", k), ("v", v)):
+        check_same_dtype(name, tensor, "q", q)
+        layout = _PAGED if paged and name != "q" else axes
+        if tensor.dim() != len(layout):
+            raise ValueError(
+                f"{name} must be [{', '.join(layout)}], got shape {list(tensor.shape)}"
+            )
+        if tensor.shape[-1] % 8 != 0 or not 0 < tensor.shape[-1] <= MAX_HEAD_DIM:
+            raise ValueError(
+                f"{name}'s head size must be a multiple of 8 up to {MAX_HEAD_DIM}, "
+                f"got {tensor.shape[-1]}"
+            )
+    if axes == DENSE and not paged:
+        check_shape("k", k, (q.shape[0], *k.shape[1:3], q.shape[3]), "q's batch and head size")
+    check_shape("k", k, (*k.shape[:-1], q.shape[-1]), "q's head size")
+    check_shape("v", v, (*k.shape[:-1], v.shape[-1]), "k's rows and heads")
+    if k.shape[-2] == 0 or q.shape[-2] % k.shape[-2] != 0:
+        raise ValueError(
+            f"q's head count must be a multiple of k's, got {q.shape[-2]} and {k.shape[-2]}; "
+            f"the layout is [{', '.join(axes)}]"
+        )
+    if sinks is not None:
+        check_dtype("sinks", sinks, (q.dtype, torch.float32))
+        check_shape("sinks", sinks, (q.shape[-2],), "one for each query head")
+
+
+def check_lengths(batch: int, **given: Tensor | None) -> None:
+    for name, lengths in given.items():
+        if lengths is not None:
+            check_dtype(name, lengths, INDICES)
+            check_shape(name, lengths, (batch,), "one for each sequence")
+
+
+def check_block_table(block_table: Tensor | None, kv_len: Tensor | None, batch: int) -> None:
+    if block_table is None:
+        return
+    check_dtype("block_table", block_table, INDICES)
+    if block_table.dim() != 2 or block_table.shape[0] != batch:
+        raise ValueError(
+            f"block_table must have shape [{batch}, max_pages] (a row for each sequence), "
+            f"got {list(block_table.shape)}"
+        )
+    if kv_len is None:
+        raise ValueError("kv_len is required with block_table, got None")
+
+
+def check_options(
+    causal: bool, scale: float | None, window: object, softcap: float | None, deterministic: bool
+) -> None:
+    check_flag("causal", causal)
+    check_flag("deterministic", deterministic)
+    if scale is not None:
+        check_number("scale", scale)
+    if softcap is not None:
+        check_number("softcap", softcap)
+        if softcap <= 0:
+            raise ValueError(f"softcap must be above 0, or None for no cap, got {softcap}")
+    if window is not None:
+        sides = window if isinstance(window, tuple | list) else ()
+        if len(sides) != 2 or not all(isinstance(side, int) for side in sides):
+            raise TypeError(f"window must be a pair of ints (left, right), got {window!r}")
+        if min(sides) < -1:
+            raise ValueError(f"window's sides must be at least 0, or -1 for no limit, got {window}")
+
+
+def lse_shape(q: Tensor) -> tuple[int, ...]:
+    return (*q.shape[:-3], q.shape[-2], q.shape[-3])
+
+
+def forward_outputs(q: Tensor, v: Tensor) -> tuple[Output, ...]:
+    return Output((*q.shape[:-1], v.shape[-1]), q.dtype), Output(lse_shape(q), torch.float32)
+
+
+def check_like(output: Output, meaning: str, **given: Tensor | None) -> None:
+    for name, tensor in given.items():
+        if tensor is not None:
+            check_dtype(name, tensor, (output.dtype,))
+            check_shape(name, tensor, tuple(output.shape), meaning)
+
+
+def backward_outputs(q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None) -> tuple[Output, ...]:
+    dsinks = Output((0,), q.dtype) if sinks is None else Output(sinks.shape, sinks.dtype)
+    return *(Output(t.shape, t.dtype) for t in (q, k, v)), dsinks
+
+
+def check_owned_pages(
+    pool: Tensor, block_table: Tensor, kv_start: Tensor | None, kv_len: Tensor
+) -> None:
+    """An entry that holds none of its sequence's keys may be anything."""
+    pages, page = pool.shape[:2]
+    check_within("kv_len", kv_len, 0, block_table.shape[1] * page)
+    first_row = torch.arange(block_table.shape[1], device=pool.device) * page
+    start = torch.zeros_like(kv_len) if kv_start is None else kv_start
+    owned = first_row.maximum(start[:, None]) < (first_row + page).minimum(kv_len[:, None])
+    check_within("block_table", block_table.where(owned, 0), 0, max(pages - 1, 0))
