@@ -2,17 +2,27 @@
 
 from tileops.backend import Backend, hookimpl
 from tileops_cuda.probe import describe_devices, probe
-from tileops_portable import OPS
+from tileops_portable import kernel_paths
 
 __version__ = "0.1.0+tl"
 
-_HOPPER_OPS = ("gemm", "attention")
+_HOPPER_OPS = (
+    "gemm",
+    "attention",
+    "attention_backward",
+    "attention_varlen",
+    "attention_varlen_backward",
+)
 
 
 @hookimpl
 def tileops_backends() -> list[Backend]:
-    ampere = {op: [f"tileops_cuda.kernels:ampere.{op}"] for op in OPS}
-    hopper = {op: [f"tileops_cuda.kernels:hopper.{op}", *ampere[op]] for op in _HOPPER_OPS}
+    ampere = kernel_paths("tileops_cuda.kernels:ampere")
+    # A Hopper kernel goes before the op's last, general one, and after any for special shapes.
+    hopper = {
+        op: [*ampere[op][:-1], f"tileops_cuda.kernels:hopper.{op}", ampere[op][-1]]
+        for op in _HOPPER_OPS
+    }
     return [
         Backend(
             name=name,

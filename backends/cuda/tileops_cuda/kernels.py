@@ -1,11 +1,19 @@
-"""This plugin's kernels, by op name, bound to the device's target."""
+"""This plugin's kernels, bound to the device's target."""
 
-from types import SimpleNamespace
-
-from tileops_cuda.hopper.attention_kernel import HopperAttention
+from tileops_cuda.hopper.attention_kernel import HopperAttention, HopperAttentionBackward
 from tileops_cuda.hopper.gemm_kernel import HopperGemm
 from tileops_cuda.target import target_of
-from tileops_portable.kernels import KERNELS
+from tileops_portable.attention.problem import packed
+from tileops_portable.kernels import bind
+from tileops_portable.target import TileKernel
 
-ampere = SimpleNamespace(**{op: kernel(target_of) for op, kernel in KERNELS.items()})
-hopper = SimpleNamespace(gemm=HopperGemm(target_of), attention=HopperAttention(target_of))
+HOPPER_KERNELS: dict[str, type[TileKernel]] = {
+    "gemm": HopperGemm,
+    "attention": HopperAttention,
+    "attention_backward": HopperAttentionBackward,
+    "attention_varlen": packed(HopperAttention),
+    "attention_varlen_backward": packed(HopperAttentionBackward),
+}
+
+ampere = bind(target_of)
+hopper = bind(target_of, HOPPER_KERNELS)

@@ -6,8 +6,27 @@ from tileops.backend import Backend, hookimpl
 
 __version__ = "0.1.0+tl"
 
-OPS = ("gemm", "activation_backward", "attention", "rms_norm", "rms_norm_backward")
-"""The ops that have a portable kernel, named here so that listing them imports no TileLang."""
+OPS: dict[str, tuple[str, ...]] = {
+    "gemm": ("gemm",),
+    "activation_backward": ("activation_backward",),
+    "attention": ("decode", "attention"),
+    "attention_backward": ("attention_backward",),
+    "attention_varlen": ("attention_varlen",),
+    "attention_varlen_backward": ("attention_varlen_backward",),
+    "merge_attention": ("merge_attention",),
+    "merge_attention_backward": ("merge_attention_backward",),
+    "write_cache_": ("write_cache",),
+    "rope": ("rope",),
+    "rope_table_backward": ("rope_table_backward",),
+    "rms_norm": ("rms_norm",),
+    "rms_norm_backward": ("rms_norm_backward",),
+}
+"""Each op's keys in `kernels.KERNELS`, in the order to try. Listing them imports no TileLang."""
+
+
+def kernel_paths(namespace: str) -> dict[str, list[str]]:
+    """A `Backend.kernels` for the result of `kernels.bind`, which lies at `"module:name"`."""
+    return {op: [f"{namespace}.{key}" for key in keys] for op, keys in OPS.items()}
 
 
 def missing_tilelang() -> str | None:
@@ -24,7 +43,7 @@ def tileops_backends() -> list[Backend]:
             name="interpreter",
             interface_version=1,
             device_type="cpu",
-            kernels={op: [f"tileops_portable.interpreter.kernels:{op}"] for op in OPS},
+            kernels=kernel_paths("tileops_portable.interpreter.kernels:interpreted"),
             probe=missing_tilelang,
             devices=lambda: ["the CPU, through NumPy"],
             auto=False,

@@ -34,15 +34,15 @@ class CompiledTarget(Target):
         return _load(self, factory, tuple(sorted(static.items())))
 
     def compile(self, program: Any) -> Any:
-        """Lower a traced program into a `tilelang.JITKernel`. Needs no device."""
-        own_configs = dict(program.attrs.get("tilelang_pass_configs", {}))
-        compiled = tilelang.JITKernel(
-            program,
-            target=self.description(),
-            execution_backend="tvm_ffi",
-            pass_configs={**self.pass_configs(), **own_configs},
-        )
-        for function in compiled.artifact.device_mod.functions.values():
+        """Build a traced program's host and device code. Needs no device."""
+        configs = {**self.pass_configs(), **dict(program.attrs.get("tilelang_pass_configs", {}))}
+        target = tilelang.tvm.target.Target(self.description())
+        # Not tilelang.compile, which keeps a cache of its own and logs to the standard output.
+        with tilelang.tvm.transform.PassContext(opt_level=3, config=configs), target:
+            compiled = tilelang.lower(
+                program, target, enable_host_codegen=True, enable_device_compile=True
+            )
+        for function in compiled.device_mod.functions.values():
             # TileLang compiles an oversized block without a word, and the launch then fails.
             needed = int(function.attrs.get("dyn_shared_memory_buf", 0))
             if needed > self.shared_bytes:
@@ -66,7 +66,7 @@ def _load(
 
     def build(path: Path) -> None:
         program = factory(**dict(static)).with_attr("global_symbol", factory.__name__)
-        target.compile(program).artifact.rt_mod.export_library(str(path))
+        target.compile(program).rt_mod.export_library(str(path))
 
     library = cached_build(repr(key), ".so", build, tvm_ffi.load_module)
     # The bare function: TileLang's own adapter would add 4 µs to every call.

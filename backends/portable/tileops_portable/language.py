@@ -57,5 +57,9 @@ def opaque(value: Expr) -> Expr:
 
 
 def divide(dividend: Expr, divisor: Expr) -> Expr:
+    return opaque(quotient(dividend, divisor))
+
+
+def quotient(dividend: Expr, divisor: Expr) -> Expr:
     """For values that are not negative. Signed floor division costs several times as much."""
-    return opaque(T.cast(T.cast(dividend, "uint32") // T.cast(divisor, "uint32"), "int32"))
+    return T.cast(T.cast(dividend, "uint32") // T.cast(divisor, "uint32"), "int32")

@@ -18,8 +18,11 @@ Adapter = Callable[[Tensor], Tensor] | None
 
 
 def scratch(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
-    strides = [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
-    return torch.empty_strided(shape, strides, dtype=dtype, device=device)
+    return torch.empty_strided(shape, _contiguous_strides(shape), dtype=dtype, device=device)
+
+
+def _contiguous_strides(shape: Sequence[int]) -> tuple[int, ...]:
+    return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
 
 
 def view_strides(meta: TensorMeta, shape: Sequence[int], align: int) -> tuple[int, ...] | None:
@@ -42,7 +45,8 @@ def view_strides(meta: TensorMeta, shape: Sequence[int], align: int) -> tuple[in
     for axis in range(len(shape) - 1):
         if shape[axis] == 1 and (strides[axis] == 0 or strides[axis] % align):
             strides[axis] = shape[-1]
-    in_place = strides[-1] == 1 and not any(stride % align for stride in strides[:-1])
+    # TMA refuses a stride of 0, so an expanded tensor is copied.
+    in_place = strides[-1] == 1 and all(s > 0 and s % align == 0 for s in strides[:-1])
     return tuple(strides) if in_place else None
 
 
@@ -83,13 +87,25 @@ def adapted(program: Launcher, adapters: Sequence[Adapter], *constants: Any) -> 
     return launch
 
 
+def omit(tensor: Tensor) -> Any:
+    """The adapter for an empty output, which the program does not declare."""
+    return None
+
+
 def with_scratch(
-    program: Launcher, after: int, shape: Sequence[int] | None, device: torch.device
+    program: Launcher,
+    after: int,
+    shape: Sequence[int] | None,
+    device: torch.device,
+    dtype: torch.dtype = torch.float32,
 ) -> Launcher:
-    """Insert a fresh float32 tensor, or None if there is no shape, after that many arguments."""
+    """Insert a fresh tensor, or None if there is no shape, after that many arguments."""
+    if shape is None:
+        return lambda *arguments: program(*arguments[:after], None, *arguments[after:])
+    strides = _contiguous_strides(shape)
 
     def launch(*arguments: Any) -> None:
-        fresh = None if shape is None else scratch(shape, torch.float32, device)
+        fresh = torch.empty_strided(shape, strides, dtype=dtype, device=device)
         program(*arguments[:after], fresh, *arguments[after:])
 
     return launch

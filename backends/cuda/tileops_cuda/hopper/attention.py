@@ -3,84 +3,232 @@
 The tensor cores are the bound, but a block's exponentials take half as long as its two products,
 so the softmax must hide behind them. One block stays on each SM and takes query tiles in turn:
 
-- The producer warp loads `q`, and streams `k` and `v` into two rings with TMA, running ahead
-  into the next tile.
+- The producer warp works out each tile and posts it with `q`. It streams `k` and `v` into two
+  rings with TMA, running ahead into the next tile.
 - Each consumer warpgroup owns 64 queries. It issues this block's `q·k` and the previous block's
   `p·v` together, and takes the softmax while the second still runs. `p` stays in registers.
 - Consumers take turns to issue (ping-pong), so one's softmax overlaps another's products.
 """
 
-from typing import Any
+from dataclasses import dataclass, fields
+from typing import Any, NamedTuple
 
 import tilelang.language as T
 from tilelang.layout import make_swizzled_layout
 
+from tileops_cuda.hopper import attention_transfers as transfers
 from tileops_cuda.hopper import pipeline
-from tileops_cuda.hopper.attention_schedule import QueryTiles
-from tileops_cuda.hopper.pipeline import WARP, WARPGROUP, Ring
-from tileops_portable.attention import parts
-from tileops_portable.attention.parts import AttentionVariant, TileMask
-from tileops_portable.language import Buffer, Expr
+from tileops_cuda.hopper.attention_schedule import Schedule, locate, next_item
+from tileops_cuda.hopper.pipeline import CONSUMERS, WARP, WARPGROUP, Ring
+from tileops_portable.attention import softmax as online
+from tileops_portable.attention.forward import BY_ROWS
+from tileops_portable.attention.mask import QueryTile, Reach, query_tile
+from tileops_portable.attention.sequences import QUERIES, Sequences
+from tileops_portable.attention.softmax import Scales
+from tileops_portable.attention.transfers import KeySource
+from tileops_portable.attention.variant import AttentionVariant, head_rows
+from tileops_portable.language import Buffer, Expr, assume_aligned, divide, opaque, optional
 
+BLOCK_M = 64 * CONSUMERS
 # Consumer `c` waits for its turn on named barrier `_TURN + c`.
 _TURN = 4
+# A posted tile is its corner and then these. Having no blocks means that the work is done.
+_POSTED = [field.name for field in fields(QueryTile)]
+_BLOCKS = 3 + _POSTED.index("blocks")
+
+
+class Tiling(NamedTuple):
+    width: int
+    v_width: int
+    """The head sizes rounded up to 64; TMA pads with zeros."""
+    block_n: int
+    stages: int
+    piece: int
+    """With pages, how many keys one load brings; else 1."""
+
+    @property
+    def narrow(self) -> bool:
+        """Whether there are registers to hold `q`, and shared memory for an output tile. Without,
+        the output leaves through `q`'s tile, and so delays the next."""
+        return max(self.width, self.v_width) <= 128
+
+
+@dataclass(frozen=True)
+class _Shared:
+    posted: Buffer
+    q: Buffer
+    k: Buffer
+    v: Buffer
+    out: Buffer
+    q_ring: Ring
+    k_ring: Ring
+    v_ring: Ring
+
+
+def _post(posted: Buffer, corner: tuple[Expr, ...], tile: QueryTile) -> None:
+    for index, value in enumerate((*corner, *(getattr(tile, name) for name in _POSTED))):
+        T.buffer_store(posted, value, [index])
+
+
+def _read_posted(posted: Buffer) -> tuple[tuple[Expr, ...], QueryTile]:
+    values = [opaque(pipeline.uniform(posted[index])) for index in range(3 + len(_POSTED))]
+    return tuple(values[:3]), QueryTile(*values[3:])
 
 
 @T.macro
-def load_tile(
-    ring: Ring, step: Expr, source: Buffer, slots: Buffer, corner: tuple[Expr, ...]
+def produce(
+    tiling: Tiling,
+    shared: _Shared,
+    sequences: Sequences,
+    schedule: Schedule,
+    tensors: tuple[Buffer, ...],
+    reach: Reach,
+    grid: tuple[Expr, Expr],
 ) -> None:
-    batch, row, head = corner
-    _, rows, width = slots.shape
-    ring.wait_empty(step)
-    T.tma_copy(
-        source[batch, row : row + rows, head, 0:width],
-        slots[ring.slot(step), :, :],
-        barrier=ring.barrier(step),
-    )
-    ring.commit(step)
+    q, k, v, counter = tensors
+    block, blocks = grid
+    q_ring, k_ring, v_ring = shared.q_ring, shared.k_ring, shared.v_ring
+    block_n, piece = tiling.block_n, tiling.piece
+    item = T.alloc_var("int32", init=block)
+    turn = T.alloc_var("int32", init=0)
+    step = T.alloc_var("int32", init=0)
+    while item < schedule.count:
+        slot, head = locate(schedule, item)
+        span, row = sequences.find(QUERIES, BLOCK_M, slot)
+        tile = query_tile(span, reach, row, BLOCK_M, block_n, piece)
+        if tile.owned_rows > 0 if sequences.variant.varlen else True:
+            source = KeySource(sequences, span, k, v, divide(head, divide(q.shape[2], k.shape[2])))
+            # Keys go from last to first, so that the ragged block is the first.
+            last = opaque(tile.first_key + (tile.blocks - 1) * block_n)
+            transfers.load_keys(k_ring, step, source, k, last, shared.k, piece)
+            q_ring.wait_empty(turn)
+            _post(shared.posted, (span.batch, row, head), tile)
+            T.tma_copy(
+                head_rows(q, span.batch, row, head, (BLOCK_M, tiling.width)),
+                shared.q[:, 0 : tiling.width],
+                barrier=q_ring.barrier(turn),
+            )
+            q_ring.commit(turn)
+            for done in T.serial(tile.blocks):
+                key = opaque(last - done * block_n)
+                if done + 1 < tile.blocks:
+                    transfers.load_keys(k_ring, step + 1, source, k, key - block_n, shared.k, piece)
+                transfers.load_keys(v_ring, step, source, v, key, shared.v, piece)
+                step += 1
+            turn += 1
+        item = next_item(block, blocks, turn, counter)
+    q_ring.wait_empty(turn)
+    shared.posted[_BLOCKS] = 0
+    q_ring.commit(turn)
+
+
+def _take_turn(consumer: Expr) -> Expr:
+    return pipeline.named_sync(_TURN + consumer, 2 * WARPGROUP)
+
+
+def _pass_turn(consumer: Expr) -> Expr:
+    return pipeline.named_arrive(_TURN + 1 - consumer, 2 * WARPGROUP)
 
 
 @T.macro
-def zero_unowned_values(ring: Ring, step: Expr, slots: Buffer, owned: Expr, consumer: Expr) -> None:
-    """TMA loads whole blocks, and a weight of 0 would not cancel a NaN past the last key.
-    Each consumer writes the same zeros, and so need not wait for another."""
-    _, rows, width = slots.shape
-    if owned < rows:
-        ring.wait_full(step)
-        first = T.max(owned, 0) * (width // 8) + T.get_thread_binding() % WARPGROUP
-        for turn in T.serial(T.ceildiv(rows * (width // 8) - first, WARPGROUP)):
-            vector = first + turn * WARPGROUP
-            for d in T.vectorized(8):
-                slots[ring.slot(step), vector // (width // 8), vector % (width // 8) * 8 + d] = 0
-        T.fence_proxy_async()
-        pipeline.sync_consumer(consumer)
-
-
-def hopper_attention(
+def consume(
     variant: AttentionVariant,
-    width: int,
-    v_width: int,
-    block_m: int,
-    block_n: int,
-    stages: int,
-    out_in_q: bool,
-    pin: bool = True,
-    q_regs: bool = False,
-) -> Any:
-    """`width` and `v_width` are the head sizes rounded up to 64; TMA pads with zeros. With
-    `out_in_q` the output leaves through `q`'s shared memory, which delays the next `q`."""
-    Q, K, V, Sinks, QLen, KVStart, KVLen, Out, Lse = variant.signature(None, None)
-    consumers, tile = block_m // 64, (block_m, block_n)
-    q_width = max(width, v_width) if out_in_q else width
-    by_rows = T.GemmWarpPolicy.FullRow
+    tiling: Tiling,
+    shared: _Shared,
+    tensors: tuple[Buffer, ...],
+    scales: Scales,
+) -> None:
+    sinks, out, lse = tensors
+    q_ring, k_ring, v_ring = shared.q_ring, shared.k_ring, shared.v_ring
+    width, v_width, block_n = tiling.width, tiling.v_width, tiling.block_n
+    q_held = T.alloc_fragment((BLOCK_M, width), variant.dtype) if tiling.narrow else None
+    scores = T.alloc_fragment((BLOCK_M, block_n), "float32")
+    weights = T.alloc_fragment((BLOCK_M, block_n), variant.dtype)
+    output = T.alloc_fragment((BLOCK_M, v_width), "float32")
+    softmax = online.alloc_softmax(BLOCK_M)
+    turn = T.alloc_var("int32", init=0)
+    step = T.alloc_var("int32", init=0)
+    consumer = pipeline.consumer_index()
+    queries = T.meta_var(q_held if tiling.narrow else shared.q[:, 0:width])
 
-    def take_turn(consumer: Expr) -> Expr:
-        return pipeline.named_sync(_TURN + consumer, 2 * WARPGROUP)
+    if consumer == 1:
+        _pass_turn(consumer)
+    q_ring.wait_full(turn)
+    while pipeline.uniform(shared.posted[_BLOCKS]) > 0:
+        corner, tile = _read_posted(shared.posted)
+        last = opaque(tile.first_key + (tile.blocks - 1) * block_n)
+        if tiling.narrow:
+            T.copy(shared.q[:, 0:width], q_held)
+        k_ring.wait_full(step)
+        _take_turn(consumer)
+        T.wgmma_gemm(queries, shared.k[k_ring.slot(step), :, :], scores, False, True, BY_ROWS, True)
+        _pass_turn(consumer)
+        online.reset_softmax(softmax)
+        T.clear(output)
+        pipeline.finish_wgmma(0, scores)
+        k_ring.release(step)
+        if tiling.narrow:
+            q_ring.release(turn)
+        online.softmax_step(variant, softmax, tile, scores, last, scales)
+        T.copy(scores, weights)
+        if variant.ragged_keys:
+            v_ring.wait_full(step)
+            transfers.zero_unused_rows(
+                shared.v, (v_ring.slot(step),), 0, tile.key_end - last, consumer
+            )
 
-    def pass_turn(consumer: Expr) -> Expr:
-        following = T.if_then_else(consumer == consumers - 1, 0, consumer + 1)
-        return pipeline.named_arrive(_TURN + following, 2 * WARPGROUP)
+        for done in T.serial(1, tile.blocks):
+            k_ring.wait_full(step + 1)
+            _take_turn(consumer)
+            keys = T.meta_var(shared.k[k_ring.slot(step + 1), :, :])
+            T.wgmma_gemm(queries, keys, scores, False, True, BY_ROWS, True)
+            online.rescale_output(softmax, output)
+            v_ring.wait_full(step)
+            T.wgmma_gemm(weights, shared.v[v_ring.slot(step), :, :], output, policy=BY_ROWS)
+            _pass_turn(consumer)
+            pipeline.finish_wgmma(1, scores)
+            k_ring.release(step + 1)
+            online.softmax_step(variant, softmax, tile, scores, last - done * block_n, scales)
+            # This wait is over already. Its branch keeps ptxas from moving the next one above
+            # the softmax, which would end the overlap.
+            pipeline.pin(scores)
+            v_ring.wait_full(step)
+            pipeline.finish_wgmma(0, output)
+            v_ring.release(step)
+            T.copy(scores, weights)
+            step += 1
+
+        online.rescale_output(softmax, output)
+        v_ring.wait_full(step)
+        T.wgmma_gemm(weights, shared.v[v_ring.slot(step), :, :], output, policy=BY_ROWS)
+        online.finish_softmax(variant, softmax, tile, sinks, lse, corner)
+        pipeline.wait_for_store(consumer)
+        pipeline.finish_wgmma(0, output)
+        v_ring.release(step)
+        step += 1
+        online.rescale_output(softmax, output)
+        online.clear_padding(variant, tile, output)
+        rows = tile.owned_rows if variant.varlen else None
+        transfers.store_tile(output, shared.out, out, corner, rows, consumer)
+        if not tiling.narrow:
+            T.tma_store_wait(0)
+            T.sync_warp()
+            q_ring.release(turn)
+        turn += 1
+        q_ring.wait_full(turn)
+    T.tma_store_wait(0)
+
+
+def uses_counter(variant: AttentionVariant) -> bool:
+    return variant.ragged_queries or variant.ragged_keys
+
+
+def hopper_attention(variant: AttentionVariant, tiling: Tiling) -> Any:
+    Q, K, V, Out, Lse = variant.tensors(None, None)
+    Sinks, QBounds, KBounds, KVLen, Table = variant.side_tensors()
+    Counter = optional(1, "int32" if uses_counter(variant) else None)
+    width, v_width, block_n, stages, _ = tiling
+    q_width = width if tiling.narrow else max(width, v_width)
 
     @T.prim_func
     def program(
@@ -88,11 +236,13 @@ def hopper_attention(
         k: K,
         v: V,
         sinks: Sinks,
-        q_len: QLen,
-        kv_start: KVStart,
+        q_bounds: QBounds,
+        k_bounds: KBounds,
         kv_len: KVLen,
+        block_table: Table,
         out: Out,
         lse: Lse,
+        counter: Counter,
         scale_log2: T.float32,
         cap_scale: T.float32,
         behind: T.int32,
@@ -101,137 +251,49 @@ def hopper_attention(
         section_heads: T.int32,
     ) -> None:
         T.annotate_pass_configs({**pipeline.PASS_CONFIGS, "tl.enable_fast_math": True})
-        tiles = QueryTiles(q, k, block_m, blocks, section_heads)
-        lengths, sizes, reach = (q_len, kv_start, kv_len), (q.shape[1], k.shape[1]), (behind, ahead)
-        threads = WARPGROUP * (consumers + 1)
-        with T.Kernel(blocks, threads=threads, prelude=pipeline.PRELUDE) as block:
-            q_shared = T.alloc_shared((block_m, q_width), variant.dtype)
+        sequences = Sequences(variant, q, k, (q_bounds, k_bounds, kv_len, block_table))
+        schedule = Schedule(sequences, QUERIES, q, BLOCK_M, section_heads)
+        if uses_counter(variant):
+            with T.Kernel(1, threads=1):
+                counter[0] = 0
+        with T.Kernel(blocks, threads=pipeline.THREADS, prelude=pipeline.PRELUDE) as block:
+            assume_aligned(out)
+            q_shared = T.alloc_shared((BLOCK_M, q_width), variant.dtype)
             k_shared = T.alloc_shared((stages, block_n, width), variant.dtype)
             v_shared = T.alloc_shared((stages, block_n, v_width), variant.dtype)
-            out_shared = q_shared if out_in_q else T.alloc_shared((block_m, v_width), variant.dtype)
-            T.annotate_layout({tile: make_swizzled_layout(tile) for tile in (q_shared, out_shared)})
-            q_held = T.alloc_fragment((block_m, width), variant.dtype) if q_regs else None
-            scores = T.alloc_fragment(tile, "float32")
-            weights = T.alloc_fragment(tile, variant.dtype)
-            output = T.alloc_fragment((block_m, v_width), "float32")
-            softmax = parts.alloc_softmax(block_m)
-            q_ring = pipeline.alloc_ring(1, consumers)
-            k_ring = pipeline.alloc_ring(stages, consumers)
-            v_ring = pipeline.alloc_ring(stages, consumers)
-            step = T.alloc_var("int32", init=0)
+            out_shared = (
+                T.alloc_shared((BLOCK_M, v_width), variant.dtype) if tiling.narrow else None
+            )
+            T.annotate_layout(
+                {t: make_swizzled_layout(t) for t in (q_shared, out_shared) if t is not None}
+            )
+            posted = T.alloc_shared((3 + len(_POSTED),), "int32", scope="shared")
+            rings = [pipeline.alloc_ring(slots) for slots in (1, stages, stages)]
+            shared = _Shared(
+                posted,
+                q_shared,
+                k_shared,
+                v_shared,
+                out_shared if tiling.narrow else q_shared,
+                *rings,
+            )
+
             thread = T.get_thread_binding()
-
             if thread < WARPGROUP:
-                pipeline.give_up_registers(consumers)
+                pipeline.give_up_registers()
                 if thread < WARP:
-                    for turn in T.serial(tiles.turns(block)):
-                        batch, head, kv_head, row = tiles.locate(block, turn)
-                        mask = parts.mask_tile(variant, lengths, sizes, reach, batch, row, tile)
-                        # Keys go from last to first, so the ragged block is the first.
-                        last = mask.first_key + (mask.blocks - 1) * block_n
-                        load_tile(k_ring, step, k, k_shared, (batch, last, kv_head))
-                        q_ring.wait_empty(turn)
-                        T.tma_copy(
-                            q[batch, row : row + block_m, head, 0:width],
-                            q_shared[:, 0:width],
-                            barrier=q_ring.barrier(turn),
-                        )
-                        q_ring.commit(turn)
-                        for done in T.serial(mask.blocks):
-                            key = last - done * block_n
-                            if done + 1 < mask.blocks:
-                                load_tile(
-                                    k_ring, step + 1, k, k_shared, (batch, key - block_n, kv_head)
-                                )
-                            load_tile(v_ring, step, v, v_shared, (batch, key, kv_head))
-                            step += 1
-            else:
-                pipeline.take_registers(consumers)
-                consumer = pipeline.consumer_index()
-                if consumer == consumers - 1:
-                    pass_turn(consumer)
-                for turn in T.serial(tiles.turns(block)):
-                    batch, head, kv_head, row = tiles.locate(block, turn)
-                    mask = parts.mask_tile(variant, lengths, sizes, reach, batch, row, tile)
-                    last = mask.first_key + (mask.blocks - 1) * block_n
-
-                    q_ring.wait_full(turn)
-                    if q_regs:
-                        T.copy(q_shared[:, 0:width], q_held)
-                    k_ring.wait_full(step)
-                    take_turn(consumer)
-                    T.wgmma_gemm(
-                        q_held if q_regs else q_shared[:, 0:width],
-                        k_shared[k_ring.slot(step), :, :],
-                        scores,
-                        False,
-                        True,
-                        by_rows,
-                        True,
+                    tensors = (q, k, v, counter if uses_counter(variant) else None)
+                    produce(
+                        tiling,
+                        shared,
+                        sequences,
+                        schedule,
+                        tensors,
+                        (behind, ahead),
+                        (block, blocks),
                     )
-                    pass_turn(consumer)
-                    parts.reset_softmax(softmax)
-                    T.clear(output)
-                    pipeline.finish_wgmma(0, scores)
-                    k_ring.release(step)
-                    if q_regs and not out_in_q:
-                        q_ring.release(turn)
-                    parts.apply_softcap(variant, scores, cap_scale)
-                    parts.apply_mask(mask, scores, last)
-                    parts.softmax_step(softmax, scores, scale_log2)
-                    T.copy(scores, weights)
-                    if variant.kv_len is not None:
-                        zero_unowned_values(v_ring, step, v_shared, mask.key_end - last, consumer)
-
-                    for done in T.serial(1, mask.blocks):
-                        k_ring.wait_full(step + 1)
-                        take_turn(consumer)
-                        T.wgmma_gemm(
-                            q_held if q_regs else q_shared[:, 0:width],
-                            k_shared[k_ring.slot(step + 1), :, :],
-                            scores,
-                            False,
-                            True,
-                            by_rows,
-                            True,
-                        )
-                        parts.rescale_output(softmax, output)
-                        v_ring.wait_full(step)
-                        T.wgmma_gemm(
-                            weights, v_shared[v_ring.slot(step), :, :], output, policy=by_rows
-                        )
-                        pass_turn(consumer)
-                        pipeline.finish_wgmma(1, scores)
-                        k_ring.release(step + 1)
-                        parts.apply_softcap(variant, scores, cap_scale)
-                        parts.apply_mask(mask, scores, last - done * block_n)
-                        parts.softmax_step(softmax, scores, scale_log2)
-                        if pin:
-                            pipeline.pin(scores)
-                            v_ring.wait_full(step)
-                        pipeline.finish_wgmma(0, output)
-                        v_ring.release(step)
-                        T.copy(scores, weights)
-                        step += 1
-
-                    if not out_in_q and not q_regs:
-                        q_ring.release(turn)
-                    parts.rescale_output(softmax, output)
-                    v_ring.wait_full(step)
-                    T.wgmma_gemm(weights, v_shared[v_ring.slot(step), :, :], output, policy=by_rows)
-                    parts.finish_softmax(variant, softmax, mask, sinks, lse, (batch, head, row))
-                    pipeline.wait_for_store(consumer)
-                    pipeline.finish_wgmma(0, output)
-                    v_ring.release(step)
-                    step += 1
-
-                    parts.normalise_output(variant, softmax, mask, output)
-                    T.copy(output, out_shared[:, 0:v_width])
-                    pipeline.store_rows(out_shared, v_width, consumer, out, (batch, row, head, 0))
-                    if out_in_q:
-                        T.tma_store_wait(0)
-                        T.sync_warp()
-                        q_ring.release(turn)
-                T.tma_store_wait(0)
+            else:
+                pipeline.take_registers()
+                consume(variant, tiling, shared, (sinks, out, lse), (scale_log2, cap_scale))
 
     return program

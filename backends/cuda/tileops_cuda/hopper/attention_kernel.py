@@ -1,49 +1,94 @@
-"""Choose a configuration of the Hopper attention program, and launch it."""
+"""Choose a configuration of a Hopper attention program, and launch it."""
 
+import math
 from collections.abc import Sequence
 
+import torch
+
 from tileops.backend import Call, Config, Launcher
-from tileops_cuda.hopper.attention import hopper_attention
+from tileops_cuda.hopper.attention import BLOCK_M, Tiling, hopper_attention, uses_counter
+from tileops_cuda.hopper.attention_backward import BLOCK_N, hopper_attention_backward
 from tileops_cuda.hopper.pipeline import needs_hopper
-from tileops_portable.attention.kernel import AttentionKernel
+from tileops_portable.attention.gradients import STAT_ROWS
+from tileops_portable.attention.kernel import statistics_shape
+from tileops_portable.attention.problem import (
+    AttentionBackwardKernel,
+    AttentionKernel,
+    AttentionProblem,
+)
+from tileops_portable.operands import with_scratch
 from tileops_portable.target import ceil_div, round_up
 
 # The share of the 50 MB L2 that one section's keys and values may fill.
 _SECTION_BYTES = 16 << 20
+_MIN_PIECE = 16
 
 
-def _widths(call: Call) -> tuple[int, int]:
-    return round_up(call.tensors["q"].shape[3], 64), round_up(call.tensors["v"].shape[3], 64)
+def _widths(problem: AttentionProblem) -> tuple[int, int]:
+    return round_up(problem.dim, 64), round_up(problem.v_dim, 64)
 
 
 class HopperAttention(AttentionKernel):
     name = "hopper_attention"
 
     def decline(self, call: Call) -> str | None:
+        if "block_table" in call.tensors:
+            if call.tensors["k"].shape[1] % _MIN_PIECE:
+                return f"TMA needs pages of a multiple of {_MIN_PIECE} keys"
+            if "kv_start" in call.tensors:
+                return "its blocks of keys start on a page, so it takes no kv_start with pages"
         return needs_hopper(self.target_of(call.device)) or super().decline(call)
 
     def configs(self, call: Call) -> Sequence[Config]:
-        width, v_width = _widths(call)
-        if max(width, v_width) <= 128:
-            return [dict(block_m=128, block_n=128, stages=2, out_in_q=False, q_regs=True)]
-        block_n = (
-            128 if width <= 192 and v_width <= 128 else 80 if max(width, v_width) == 256 else 96
-        )
-        return [dict(block_m=128, block_n=block_n, stages=2, out_in_q=True)]
+        width, v_width = _widths(AttentionProblem(call))
+        # The widest block of keys that registers and shared memory hold.
+        block_n = 128 if width <= 192 and v_width <= 128 else 96 if width + v_width <= 384 else 80
+        block_n = min(block_n, 80) if v_width > 192 else block_n
+        return [{"block_n": block_n, "stages": 3 if width + v_width <= 128 else 2}]
 
     def launcher(self, call: Call, config: Config) -> Launcher:
-        target, (width, v_width) = self.target_of(call.device), _widths(call)
-        config = dict(config)
-        persistent, section_bytes = (
-            config.pop("persistent", True),
-            config.pop("section_bytes", _SECTION_BYTES),
+        problem, target = AttentionProblem(call), self.target_of(call.device)
+        widths, variant = _widths(problem), problem.variant
+        piece = math.gcd(problem.page, config["block_n"]) if variant.paged else 1
+        tiling = Tiling(*widths, piece=piece, **config)
+        program = target.load(hopper_attention, variant=variant, tiling=tiling)
+        counter = (1,) if uses_counter(variant) else None
+        program = with_scratch(program, 10, counter, call.device, torch.int32)
+        blocks = min(problem.slots(BLOCK_M) * problem.heads, target.processors)
+        fitting = max(1, _SECTION_BYTES // (2 * problem.keys * sum(widths)))
+        section_heads = min(
+            fitting * problem.heads // problem.kv_heads, problem.batches * problem.heads
         )
+        return problem.forward_launcher(self, program, blocks, section_heads)
+
+
+class HopperAttentionBackward(AttentionBackwardKernel):
+    name = "hopper_attention_backward"
+    deterministic = False
+
+    def decline(self, call: Call) -> str | None:
+        if max(_widths(AttentionProblem(call))) > 128:
+            return "its registers hold dk and dv for head sizes up to 128"
+        return needs_hopper(self.target_of(call.device)) or super().decline(call)
+
+    def launcher(self, call: Call, config: Config) -> Launcher:
+        problem = AttentionProblem(call)
+        width, v_width = _widths(problem)
+        target = self.target_of(call.device)
         program = target.load(
-            hopper_attention, variant=self.variant(call), width=width, v_width=v_width, **config
+            hopper_attention_backward,
+            variant=problem.variant,
+            has_grad_lse="grad_lse" in call.tensors,
+            width=width,
+            v_width=v_width,
         )
-        batch, queries, heads, _ = call.tensors["q"].shape
-        _, keys, kv_heads, _ = call.tensors["k"].shape
-        blocks = batch * heads * ceil_div(queries, config["block_m"])
-        blocks = min(blocks, target.processors) if persistent else blocks
-        fitting = max(1, section_bytes // (2 * keys * (width + v_width)))
-        return self.bind(call, program, blocks, min(fitting * (heads // kv_heads), batch * heads))
+        accumulator = (problem.heads, problem.slots(STAT_ROWS), STAT_ROWS * width)
+        program = with_scratch(program, 16, accumulator, call.device)
+        program = with_scratch(program, 15, statistics_shape(problem), call.device)
+        # Two waves of blocks: the fewest whose long and short tiles even out.
+        heads = ceil_div(
+            config.get("waves", 2) * target.processors, ceil_div(problem.keys, BLOCK_N)
+        )
+        return problem.backward_launcher(
+            self, program, min(heads, problem.batches * problem.kv_heads)
+        )

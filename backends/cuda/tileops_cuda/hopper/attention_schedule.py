@@ -1,52 +1,58 @@
-"""The order in which persistent blocks take tiles of queries, balanced with no shared counter.
+"""The order in which blocks take tiles of queries, or in the backward pass, of keys.
 
-Heads are taken in sections whose keys fit in L2. Under a causal mask a tile's cost grows with
-its row, so rows go up in one section and down in the next, ending on the cheapest. Cost then
+Heads are taken in sections whose keys fit in L2. Under a causal mask a tile's cost changes with
+its row, so cost rises in one section and falls in the next, ending on the cheapest. Cost then
 changes smoothly along the order, and dealing tiles out forwards and backwards in turn cancels
-its slope.
+its slope, with no shared counter. Lengths on the device make costs unknown; then a block draws
+its next tile from a counter.
 """
 
 import tilelang.language as T
 
+from tileops_portable.attention.sequences import QUERIES, Sequences
 from tileops_portable.language import Buffer, Expr, divide, opaque
 
 
-class QueryTiles:
-    def __init__(self, q: Buffer, k: Buffer, rows: int, blocks: Expr, section_heads: Expr) -> None:
-        batches, queries, self.heads, _ = q.shape
-        self.kv_heads = k.shape[2]
+class Schedule:
+    def __init__(
+        self, sequences: Sequences, axis: int, tensor: Buffer, rows: int, section_heads: Expr
+    ) -> None:
+        batches, length, self.heads, _ = tensor.shape
+        self.axis = axis
         self.all_heads = batches * self.heads
-        self.rows = rows
-        self.row_tiles = T.ceildiv(queries, rows)
-        self.blocks = blocks
+        varlen = sequences.variant.varlen
+        self.row_tiles = sequences.slots(axis, rows) if varlen else T.ceildiv(length, rows)
+        self.count = self.all_heads * self.row_tiles
         self.section_heads = section_heads
-
-    def turns(self, block: Expr) -> Expr:
-        """How many tiles this block takes."""
-        count = self.all_heads * self.row_tiles
-        rounds = divide(count, self.blocks)
-        return opaque(rounds + T.if_then_else(self.item(block, rounds) < count, 1, 0))
-
-    def item(self, block: Expr, turn: Expr) -> Expr:
-        return opaque(
-            turn * self.blocks + T.if_then_else(turn % 2 == 0, block, self.blocks - 1 - block)
-        )
-
-    def locate(self, block: Expr, turn: Expr) -> tuple[Expr, ...]:
-        """The tile's batch, head, key head and first row."""
-        return tuple(_locate(self, self.item(block, turn)))
 
 
 @T.macro
-def _locate(tiles: QueryTiles, item: Expr) -> tuple[Expr, ...]:
-    section = divide(item, tiles.section_heads * tiles.row_tiles)
-    first_head = opaque(section * tiles.section_heads)
-    heads_here = opaque(T.min(tiles.section_heads, tiles.all_heads - first_head))
-    within = opaque(item - first_head * tiles.row_tiles)
+def next_item(block: Expr, blocks: Expr, turn: Expr, counter: Buffer) -> Expr:
+    """A persistent block's item for any turn after the first. Every thread of one warp calls it."""
+    item = T.alloc_local((1,), "int32")
+    if counter is None:
+        place = T.if_then_else(turn % 2 == 0, block, blocks - 1 - block)
+        item[0] = turn * blocks + place
+    else:
+        item[0] = 0
+        if T.get_thread_binding() == 0:
+            item[0] = T.atomic_add(counter[0], 1, return_prev=True)
+        item[0] = T.shfl_sync(item[0], 0) + blocks
+    return item[0]
+
+
+@T.macro
+def locate(schedule: Schedule, item: Expr) -> tuple[Expr, Expr]:
+    """The item's slot among the tiles, and its head."""
+    row_tiles, section_heads = opaque(schedule.row_tiles), schedule.section_heads
+    section = divide(item, section_heads * row_tiles)
+    first_head = opaque(section * section_heads)
+    heads_here = opaque(T.min(section_heads, schedule.all_heads - first_head))
+    within = opaque(item - first_head * row_tiles)
     rank = divide(within, heads_here)
     flat_head = opaque(first_head + within - rank * heads_here)
-    sections_after = divide(tiles.all_heads - 1, tiles.section_heads) - section
-    row_tile = opaque(T.if_then_else(sections_after % 2 == 0, tiles.row_tiles - 1 - rank, rank))
-    batch = divide(flat_head, tiles.heads)
-    head = opaque(flat_head - batch * tiles.heads)
-    return batch, head, divide(head, divide(tiles.heads, tiles.kv_heads)), row_tile * tiles.rows
+    sections_after = divide(schedule.all_heads - 1, section_heads) - section
+    downwards = sections_after % 2 == (0 if schedule.axis == QUERIES else 1)
+    row_tile = T.if_then_else(downwards, row_tiles - 1 - rank, rank)
+    batch = divide(flat_head, schedule.heads)
+    return opaque(batch * row_tiles + row_tile), opaque(flat_head - batch * schedule.heads)

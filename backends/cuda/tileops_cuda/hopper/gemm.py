@@ -15,11 +15,10 @@ import tilelang.language as T
 from tilelang.layout import make_swizzled_layout
 
 from tileops_cuda.hopper import pipeline
-from tileops_cuda.hopper.pipeline import WARP, WARPGROUP
+from tileops_cuda.hopper.pipeline import CONSUMERS, WARP, WARPGROUP
 from tileops_portable.gemm.parts import GemmTiles, GemmVariant, add_up_slices, apply_epilogue
-from tileops_portable.language import divide
+from tileops_portable.language import assume_aligned, divide, window
 
-CONSUMERS = 2
 BLOCK_M = 64 * CONSUMERS
 BLOCK_K = 64
 STORE_BYTES = 256
@@ -28,27 +27,25 @@ STORE_BYTES = 256
 
 def hopper_gemm(variant: GemmVariant, block_n: int, stages: int) -> Any:
     A, B, Bias, Out, Partials = variant.signature()
-    stored_dtype = "float32" if variant.split else variant.out_dtype
-    store_n = min(block_n, STORE_BYTES // T.dtype(stored_dtype).bytes)
-    threads = WARPGROUP * (CONSUMERS + 1)
+    store_n = min(block_n, STORE_BYTES // T.dtype(variant.out_dtype).bytes)
 
     @T.prim_func
     def program(a: A, b: B, bias: Bias, out: Out, partials: Partials, blocks: T.int32) -> None:
         T.annotate_pass_configs(pipeline.PASS_CONFIGS)
         tiles = GemmTiles(variant, (a, b, out, partials), (BLOCK_M, block_n, BLOCK_K))
-        with T.Kernel(blocks, threads=threads, prelude=pipeline.PRELUDE) as block:
+        with T.Kernel(blocks, threads=pipeline.THREADS, prelude=pipeline.PRELUDE) as block:
             a_shared = T.alloc_shared((stages, *tiles.a_shape(BLOCK_M)), variant.dtype)
             b_shared = T.alloc_shared((stages, *tiles.b_shape(block_n)), variant.dtype)
-            out_shared = T.alloc_shared((BLOCK_M, store_n), stored_dtype)
+            out_shared = T.alloc_shared((BLOCK_M, store_n), variant.out_dtype)
             T.annotate_layout({out_shared: make_swizzled_layout(out_shared)})
             product = T.alloc_fragment((BLOCK_M, block_n), "float32")
-            ring = pipeline.alloc_ring(stages, CONSUMERS)
+            ring = pipeline.alloc_ring(stages)
             step = T.alloc_var("int32", init=0)
             thread = T.get_thread_binding()
             turns = divide(tiles.count - block + blocks - 1, blocks)
 
             if thread < WARPGROUP:
-                pipeline.give_up_registers(CONSUMERS)
+                pipeline.give_up_registers()
                 if thread < WARP:
                     for turn in T.serial(turns):
                         layer, row, column = tiles.locate(block + turn * blocks)
@@ -68,7 +65,7 @@ def hopper_gemm(variant: GemmVariant, block_n: int, stages: int) -> Any:
                             ring.commit(step)
                             step += 1
             else:
-                pipeline.take_registers(CONSUMERS)
+                pipeline.take_registers()
                 consumer = pipeline.consumer_index()
                 for turn in T.serial(turns):
                     layer, row, column = tiles.locate(block + turn * blocks)
@@ -91,17 +88,18 @@ def hopper_gemm(variant: GemmVariant, block_n: int, stages: int) -> Any:
                     pipeline.finish_wgmma(0, product)
                     ring.release(step - 1)
 
-                    if not variant.split:
+                    if tiles.split:
+                        assume_aligned(partials)
+                        T.copy(product, window(partials, layer, row, column, (BLOCK_M, block_n)))
+                    else:
                         apply_epilogue(variant, product, bias, column)
-                    for part in tuple(range(0, block_n, store_n)):
-                        pipeline.wait_for_store(consumer)
-                        T.copy(product[:, part : part + store_n], out_shared)
-                        corner = (layer, row, column + part)
-                        pipeline.store_rows(
-                            out_shared, store_n, consumer, tiles.destination, corner
-                        )
+                        for part in tuple(range(0, block_n, store_n)):
+                            pipeline.wait_for_store(consumer)
+                            T.copy(product[:, part : part + store_n], out_shared)
+                            corner = (layer, row, column + part)
+                            pipeline.store_rows(out_shared, store_n, consumer, out, corner)
                 T.tma_store_wait(0)
-        if variant.split:
+        if tiles.split:
             add_up_slices(variant, partials, bias, out)
 
     return program

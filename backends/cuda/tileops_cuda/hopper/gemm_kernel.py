@@ -40,7 +40,7 @@ class HopperGemm(TileKernel):
         ring_bytes = target.shared_bytes - BLOCK_M * STORE_BYTES - BARRIER_BYTES
         program = target.load(
             hopper_gemm,
-            variant=problem.variant(slices),
+            variant=problem.variant(),
             block_n=block_n,
             stages=ring_bytes // (2 * BLOCK_K * (BLOCK_M + block_n)),
         )

@@ -15,8 +15,8 @@ WARP = 32
 WARPGROUP = 128
 # The barriers' shared memory, padded to the tiles' alignment.
 BARRIER_BYTES = 1024
-# Per thread of the producer and of each consumer, by the number of consumers; 512 in all.
-_REGISTERS = {2: (24, 240), 3: (32, 160)}
+CONSUMERS = 2
+THREADS = WARPGROUP * (1 + CONSUMERS)
 # A swizzled tile is stored as panels of this many bytes of each row.
 SWIZZLE_BYTES = 128
 # These programs place every barrier themselves.
@@ -53,13 +53,17 @@ def named_arrive(barrier: Expr, threads: int) -> Expr:
     return T.call_extern("handle", "named_arrive", barrier, threads)
 
 
+def uniform(value: Expr) -> Expr:
+    """Tell the compiler that a value is the same across the warp, by shuffling it."""
+    return T.shfl_sync(value, 0)
+
+
 def consumer_index() -> Expr:
-    # Through a shuffle, so that the compiler knows that it is the same across the warp.
-    return T.shfl_sync(T.get_thread_binding() // WARPGROUP - 1, 0)
+    return uniform(T.get_thread_binding() // WARPGROUP - 1)
 
 
 def sync_consumer(consumer: Expr) -> Expr:
-    """Wait for the threads of this warpgroup alone. Barriers 1 to 3 are taken for this."""
+    """Wait for the threads of this warpgroup alone. Barriers 1 and 2 are taken for this."""
     return named_sync(1 + consumer, WARPGROUP)
 
 
@@ -105,18 +109,18 @@ def _arrive_once_per_warp(barriers: Buffer, slot: Expr) -> None:
 
 
 @T.macro
-def alloc_ring(slots: int, consumers: int) -> Ring:
+def alloc_ring(slots: int) -> Ring:
     full = T.alloc_barrier([WARP] * slots)
-    empty = T.alloc_barrier([consumers * WARPGROUP // WARP] * slots)
+    empty = T.alloc_barrier([CONSUMERS * WARPGROUP // WARP] * slots)
     return Ring(full, empty, slots)
 
 
-def give_up_registers(consumers: int) -> Expr:
-    return T.dec_max_nreg(_REGISTERS[consumers][0])
+def give_up_registers() -> Expr:
+    return T.dec_max_nreg(24)
 
 
-def take_registers(consumers: int) -> Expr:
-    return T.inc_max_nreg(_REGISTERS[consumers][1])
+def take_registers() -> Expr:
+    return T.inc_max_nreg(240)
 
 
 @T.macro

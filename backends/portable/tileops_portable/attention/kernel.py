@@ -1,94 +1,112 @@
-"""Turn an `attention` call into a program's arguments, and launch the portable program."""
+"""Choose a configuration of a portable attention program, and launch it."""
 
 from collections.abc import Sequence
 
-from torch import Tensor
+import torch
 
 from tileops.backend import Call, Config, Launcher
-from tileops_portable.attention.parts import AttentionVariant
-from tileops_portable.attention.program import flash_attention, tile_width
-from tileops_portable.language import LOG2_E
-from tileops_portable.operands import Adapter, adapted, reader
-from tileops_portable.target import TileKernel, dtype_name, optional_dtype
+from tileops_portable.attention.backward import OWNED, flash_attention_backward
+from tileops_portable.attention.decode import LSE_COLUMNS, flash_decode
+from tileops_portable.attention.forward import flash_attention
+from tileops_portable.attention.gradients import PLANES, STAT_ROWS
+from tileops_portable.attention.problem import (
+    AttentionBackwardKernel,
+    AttentionKernel,
+    AttentionProblem,
+)
+from tileops_portable.attention.variant import tile_width
+from tileops_portable.operands import with_scratch
+from tileops_portable.target import ceil_div
 
-_OPTIONAL = ("sinks", "q_len", "kv_start", "kv_len")
-# Positions are int32, and a position plus a window must fit.
-_MAX_LENGTH = 2**28
-_ALIGN = 8
-
-
-class AttentionKernel(TileKernel):
-    """The part of an attention kernel that does not depend on its schedule."""
-
-    arguments = ("q", "k", "v", *_OPTIONAL, "causal", "scale", "window", "softcap", "deterministic")
-
-    def decline(self, call: Call) -> str | None:
-        longest = max(call.tensors[name].shape[1] for name in "qk")
-        if longest > _MAX_LENGTH:
-            return f"it takes sequences up to {_MAX_LENGTH}, not {longest}"
-        return super().decline(call)
-
-    @staticmethod
-    def variant(call: Call) -> AttentionVariant:
-        return AttentionVariant(
-            dtype_name(call.tensors["q"].dtype),
-            call.options["softcap"] is not None,
-            *(optional_dtype(call, name) for name in _OPTIONAL),
-        )
-
-    @staticmethod
-    def bind(call: Call, program: Launcher, *constants: int) -> Launcher:
-        """Wrap a program that takes the op's tensors, the score options and `constants`."""
-        options, q = call.options, call.tensors["q"]
-        scale = q.shape[3] ** -0.5 if options["scale"] is None else float(options["scale"])
-        adapters = [reader(call.tensors[name], align=_ALIGN) for name in "qkv"]
-        adapters += [reader(call.tensors.get(name)) for name in _OPTIONAL]
-        if scale <= 0:
-            # The softmax folds the scale into its exponent, which needs it positive.
-            adapters[0] = _times(-1.0 if scale else 0.0, adapters[0])
-            scale = -scale or 1.0
-        softcap = options["softcap"]
-        scales = (scale * LOG2_E, 0.0) if softcap is None else (softcap * LOG2_E, scale / softcap)
-        unlimited = q.shape[1] + call.tensors["k"].shape[1]
-        behind, ahead = (
-            unlimited if side < 0 else min(side, unlimited)
-            for side in options["window"] or (-1, -1)
-        )
-        ahead = 0 if options["causal"] else ahead
-        return adapted(program, adapters, *scales, behind, ahead, *constants)
+FEW_QUERIES = 16
+# Warps that stream keys on each processor, and the fewest keys worth a share of their own.
+_STREAMS = 4
+_MIN_SHARE = 128
 
 
-def _times(factor: float, read: Adapter) -> Adapter:
-    def scaled(tensor: Tensor) -> Tensor:
-        tensor = read(tensor) if read else tensor
-        return tensor.new_empty(tensor.shape).copy_(tensor.detach()).mul_(factor)
-
-    return scaled
+def _forward_bytes(problem: AttentionProblem, block_m: int, block_n: int) -> int:
+    width, v_width = tile_width(problem.dim), tile_width(problem.v_dim)
+    return 2 * (block_m * max(width, v_width) + block_n * (width + v_width))
 
 
 class FlashAttention(AttentionKernel):
     name = "flash_attention"
 
     def configs(self, call: Call) -> Sequence[Config]:
-        width, v_width = (tile_width(call.tensors[name].shape[3]) for name in "qv")
-        if v_width <= 128:
-            tiles = [(128, 64, 128), (64, 64, 128)]
-        else:
-            tiles = [(128, 64, 256), (64, 64, 128), (64, 32, 128)]
+        problem, limit = AttentionProblem(call), self.target_of(call.device).shared_bytes
+        tiles = [(128, 64, 128 if problem.v_dim <= 128 else 256), (64, 64, 128), (64, 32, 128)]
         fitting = [
             {"block_m": m, "block_n": n, "threads": threads}
             for m, n, threads in tiles
-            if 2 * (m * max(width, v_width) + n * (width + v_width))
-            <= self.target_of(call.device).shared_bytes
+            if _forward_bytes(problem, m, n) <= limit
         ]
         return fitting[:1] if call.deterministic else fitting[:2]
 
     def launcher(self, call: Call, config: Config) -> Launcher:
+        problem = AttentionProblem(call)
         program = self.target_of(call.device).load(
-            flash_attention,
-            variant=self.variant(call),
-            dim=call.tensors["q"].shape[3],
-            v_dim=call.tensors["v"].shape[3],
+            flash_attention, variant=problem.variant, dim=problem.dim, v_dim=problem.v_dim, **config
+        )
+        return problem.forward_launcher(self, program)
+
+
+class FlashDecode(AttentionKernel):
+    name = "flash_decode"
+
+    def decline(self, call: Call) -> str | None:
+        if call.tensors["q"].shape[1] > FEW_QUERIES:
+            return f"it takes up to {FEW_QUERIES} queries"
+        if call.options["deterministic"]:
+            return "how it cuts a sequence's keys depends on the rest of the batch"
+        return super().decline(call)
+
+    def configs(self, call: Call) -> Sequence[Config]:
+        problem, target = AttentionProblem(call), self.target_of(call.device)
+        rows = problem.queries * problem.heads // problem.kv_heads
+        block_m = 16 if rows <= 16 else 64
+        block_n = 64 if problem.dim + problem.v_dim <= 256 else 32
+        blocks_per_share = problem.kv_heads * ceil_div(rows, block_m)
+        wanted = ceil_div(target.processors * _STREAMS, blocks_per_share * problem.batches)
+        if problem.variant.ragged_keys and wanted * problem.batches < target.processors * _STREAMS:
+            wanted = max(wanted, 2)  # Spare shares, for the longest sequences to take.
+        seen = min(problem.keys, problem.behind + problem.queries)
+        shares = min(wanted, ceil_div(seen, _MIN_SHARE))
+        return [{"block_m": block_m, "block_n": block_n, "threads": 2 * block_m, "shares": shares}]
+
+    def launcher(self, call: Call, config: Config) -> Launcher:
+        problem, static = AttentionProblem(call), dict(config)
+        shares = static.pop("shares") * problem.batches
+        program = self.target_of(call.device).load(
+            flash_decode, variant=problem.variant, dim=problem.dim, v_dim=problem.v_dim, **static
+        )
+        rows = problem.queries * problem.heads // problem.kv_heads
+        partials = (shares, problem.kv_heads, rows, tile_width(problem.v_dim) + LSE_COLUMNS)
+        directory = (2 * problem.batches,) if problem.variant.ragged_keys else None
+        program = with_scratch(program, 11, directory, call.device, torch.int32)
+        return problem.forward_launcher(self, with_scratch(program, 10, partials, call.device))
+
+
+def statistics_shape(problem: AttentionProblem) -> tuple[int, ...]:
+    return problem.heads, len(PLANES), problem.slots(STAT_ROWS) * STAT_ROWS
+
+
+class FlashAttentionBackward(AttentionBackwardKernel):
+    name = "flash_attention_backward"
+
+    def configs(self, call: Call) -> Sequence[Config]:
+        problem = AttentionProblem(call)
+        wide = tile_width(problem.dim) + tile_width(problem.v_dim) > 256
+        return [{"walked": OWNED // 2 if wide or problem.variant.softcap else OWNED}]
+
+    def launcher(self, call: Call, config: Config) -> Launcher:
+        problem = AttentionProblem(call)
+        program = self.target_of(call.device).load(
+            flash_attention_backward,
+            variant=problem.variant,
+            has_grad_lse="grad_lse" in call.tensors,
+            dim=problem.dim,
+            v_dim=problem.v_dim,
             **config,
         )
-        return self.bind(call, program)
+        program = with_scratch(program, 15, statistics_shape(problem), call.device)
+        return problem.backward_launcher(self, program)

@@ -7,7 +7,7 @@ from tileops_portable.gemm.problem import GemmProblem
 from tileops_portable.gemm.program import tiled_gemm
 from tileops_portable.target import TileKernel
 
-FEW_ROWS = 16
+FEW_ROWS = 64
 
 
 class TiledGemm(TileKernel):
@@ -16,12 +16,14 @@ class TiledGemm(TileKernel):
 
     def configs(self, call: Call) -> Sequence[Config]:
         problem, target = GemmProblem(call), self.target_of(call.device)
-        if problem.m <= FEW_ROWS:
-            tiles = [(16, 32, 256, 4, 128), (16, 64, 128, 4, 128)]
-            if problem.tiles(16, 64) >= 1.5 * target.processors:
+        if problem.m <= 16:
+            tiles = [(16, 64, 128, 4, 128), (16, 32, 256, 4, 128)]
+            if problem.tiles(16, 32) <= target.processors:
                 tiles.reverse()
+        elif problem.m <= FEW_ROWS:
+            tiles = [(64, 64, 128, 3, 128), (64, 64, 64, 4, 128)]
         elif problem.tiles(128, 128) < target.processors:
-            tiles = [(64, 64, 64, 4, 128), (128, 128, 32, 4, 128)]
+            tiles = [(64, 64, 128, 3, 128), (128, 128, 32, 4, 128)]
         else:
             tiles = [(128, 128, 32, 4, 128), (128, 256, 32, 4, 256)]
         return [
@@ -40,5 +42,5 @@ class TiledGemm(TileKernel):
         problem, static = GemmProblem(call), dict(config)
         slices = static.pop("slices")
         target = self.target_of(call.device)
-        program = target.load(tiled_gemm, variant=problem.variant(slices), **static)
+        program = target.load(tiled_gemm, variant=problem.variant(), **static)
         return problem.launcher(program, slices)

@@ -32,8 +32,6 @@ class GemmVariant(NamedTuple):
     batched: bool
     bias: bool
     activation: str | None
-    split: bool
-    """Whether K is cut into slices, whose float32 products a second launch adds up."""
 
     def signature(self) -> tuple[Buffer, ...]:
         """The types of `a`, `b`, `bias`, `out` and `partials`."""
@@ -45,9 +43,9 @@ class GemmVariant(NamedTuple):
             strided("b", (*outer, in_vectors("b_width", ALIGN)), self.dtype),
             optional(T.dynamic("bias_size"), self.dtype if self.bias else None),
             out,
-            strided("partials", (None, *out.shape[-2:]), "float32")
-            if self.split
-            else optional(1, None),
+            optional(1, None)
+            if self.batched
+            else strided("partials", (None, None, in_vectors("partials_width", ALIGN)), "float32"),
         )
 
 
@@ -62,8 +60,9 @@ class GemmTiles:
     ) -> None:
         self.variant = variant
         self.a, self.b, out, partials = tensors
-        self.destination = partials if variant.split else out
-        self.layers = self.destination.shape[0] if variant.split or variant.batched else 1
+        self.layers = out.shape[0] if variant.batched else partials.shape[0]
+        self.split = False if variant.batched else self.layers > 1
+        """Whether K is cut into slices, whose float32 products a second launch adds up."""
         self.rows = T.ceildiv(out.shape[-2], tile[0])
         self.columns = T.ceildiv(out.shape[-1], tile[1])
         self.count = self.layers * self.rows * self.columns
@@ -93,7 +92,7 @@ class GemmTiles:
 
     def k_range(self, layer: Expr) -> tuple[Expr, Expr]:
         """The layer's first block of K, and how many it has."""
-        if not self.variant.split:
+        if self.variant.batched:
             return 0, self._k_blocks
         share = divide(self._k_blocks, self.layers)
         extra = opaque(self._k_blocks - share * self.layers)

@@ -36,7 +36,7 @@ class GemmProblem:
             return 1
         return max(1, min(blocks // self.tiles(block_m, block_n), self.k // _MIN_SLICE))
 
-    def variant(self, slices: int) -> GemmVariant:
+    def variant(self) -> GemmVariant:
         return GemmVariant(
             dtype=dtype_name(self._a.meta.dtype),
             out_dtype=dtype_name(self._stored_dtype()),
@@ -45,7 +45,6 @@ class GemmProblem:
             batched=self.batched,
             bias="bias" in self._call.tensors,
             activation=self._call.options["activation"],
-            split=slices > 1,
         )
 
     def _stored_dtype(self) -> torch.dtype:
@@ -72,7 +71,9 @@ class GemmProblem:
             program = with_scratch(program, 4, (slices, *padded_out), self._call.device)
             launch = adapted(program, adapters, *constants)
         else:
-            launch = adapted(program, adapters, None, *constants)
+            # The number of slices is read from this tensor's shape.
+            unused = scratch((1, 1, ALIGN), torch.float32, self._call.device)
+            launch = adapted(program, adapters, None if self.batched else unused, *constants)
         if direct:
             return launch
 

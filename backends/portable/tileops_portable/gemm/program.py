@@ -22,7 +22,7 @@ def tiled_gemm(
     def program(a: A, b: B, bias: Bias, out: Out, partials: Partials) -> None:
         tiles = GemmTiles(variant, (a, b, out, partials), (block_m, block_n, block_k))
         with T.Kernel(tiles.count, threads=threads) as item:
-            assume_aligned(a, b, tiles.destination)
+            assume_aligned(a, b, out)
             a_shared = T.alloc_shared(tiles.a_shape(block_m), variant.dtype)
             b_shared = T.alloc_shared(tiles.b_shape(block_n), variant.dtype)
             product = T.alloc_fragment((block_m, block_n), "float32")
@@ -34,10 +34,13 @@ def tiled_gemm(
                 T.copy(tiles.a_tile(layer, row, first + k, block_m), a_shared)
                 T.copy(tiles.b_tile(layer, column, first + k, block_n), b_shared)
                 T.gemm(a_shared, b_shared, product, variant.trans_a, variant.trans_b)
-            if not variant.split:
+            if tiles.split:
+                assume_aligned(partials)
+                T.copy(product, window(partials, layer, row, column, (block_m, block_n)))
+            else:
                 apply_epilogue(variant, product, bias, column)
-            T.copy(product, window(tiles.destination, layer, row, column, (block_m, block_n)))
-        if variant.split:
+                T.copy(product, window(out, layer, row, column, (block_m, block_n)))
+        if tiles.split:
             add_up_slices(variant, partials, bias, out)
 
     return program

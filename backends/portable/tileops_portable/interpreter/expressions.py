@@ -66,6 +66,9 @@ class Expressions:
             apply = _BINARY.get(kind, operator.truediv)
             left, right = self.compile(node.a), self.compile(node.b)
             return lambda scope: apply(left(scope), right(scope))
+        if kind == "Not":
+            operand = self.compile(node.a)
+            return lambda scope: np.logical_not(operand(scope))
         if kind == "Cast":
             value, dtype = self.compile(node.value), numpy_dtype(node.dtype)
             return lambda scope: np.asarray(value(scope)).astype(dtype)[()]

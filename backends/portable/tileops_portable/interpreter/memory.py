@@ -2,6 +2,7 @@
 a write is dropped."""
 
 from collections.abc import Sequence
+from functools import reduce
 from typing import Any
 
 import ml_dtypes
@@ -42,8 +43,9 @@ def gather(array: Array, indices: Sequence[Array]) -> Array:
     return np.where(inside, array[tuple(clipped)], array.dtype.type(0))
 
 
-def scatter(array: Array, indices: Sequence[Array], values: Array) -> None:
-    inside, values, *spread = np.broadcast_arrays(_inside(array, indices), values, *indices)
+def scatter(array: Array, indices: Sequence[Array], values: Array, guards: Sequence[Array]) -> None:
+    allowed = reduce(np.logical_and, guards, _inside(array, indices))
+    inside, values, *spread = np.broadcast_arrays(allowed, values, *indices)
     array[tuple(index[inside] for index in spread)] = values[inside]
 
 

@@ -1,11 +1,18 @@
 """Turn TileLang's statements and tile operators into Python closures."""
 
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 from tilelang import tvm
 
-from tileops_portable.interpreter.expressions import Expressions, Node, Scope, unsupported
+from tileops_portable.interpreter.expressions import (
+    Evaluator,
+    Expressions,
+    Node,
+    Scope,
+    unsupported,
+)
 from tileops_portable.interpreter.memory import Array, numpy_dtype, scatter, uninitialised
 
 Runner = Callable[[Scope], object]
@@ -20,6 +27,7 @@ class Statements:
         self._expressions = expressions
         self._value = expressions.compile
         self._parallel_depth = 0
+        self._guards: list[Evaluator] = []
 
     def compile(self, node: Node) -> Runner:
         handlers: dict[str, Callable[[Node], Runner]] = {
@@ -31,6 +39,7 @@ class Statements:
             "IfThenElse": self._branch,
             "SBlockRealize": self._block,
             "SeqStmt": self._sequence,
+            "While": self._while,
         }
         kind = type(node).__name__
         if kind not in handlers:
@@ -64,7 +73,27 @@ class Statements:
 
         return run
 
+    def _while(self, node: Node) -> Runner:
+        condition, body = self._value(node.condition), self.compile(node.body)
+
+        def run(scope: Scope) -> None:
+            while condition(scope):
+                body(scope)
+
+        return run
+
+    def _guarded(self, node: Node) -> Runner:
+        """In a parallel loop, a branch runs for every index, and its condition masks the stores."""
+        if node.else_case is not None:
+            raise unsupported("else inside T.Parallel")
+        self._guards.append(self._value(node.condition))
+        body = self.compile(node.then_case)
+        self._guards.pop()
+        return body
+
     def _branch(self, node: Node) -> Runner:
+        if self._parallel_depth:
+            return self._guarded(node)
         condition, taken = self._value(node.condition), self.compile(node.then_case)
         other = (lambda scope: None) if node.else_case is None else self.compile(node.else_case)
         return lambda scope: (taken if condition(scope) else other)(scope)
@@ -92,12 +121,17 @@ class Statements:
     def _store(self, node: Node) -> Runner:
         slot, indices = self._expressions.slot(node.buffer.data), self._expressions.indices(node)
         value = self._value(node.value)
-        store = scatter if node.buffer.scope() == "global" else np.ndarray.__setitem__
-        return lambda scope: store(scope[slot], indices(scope), value(scope))
+        guards = [*self._guards]
+        if not guards and node.buffer.scope() != "global":
+            return lambda scope: scope[slot].__setitem__(indices(scope), value(scope))
+        return lambda scope: scatter(
+            scope[slot], indices(scope), value(scope), [guard(scope) for guard in guards]
+        )
 
     def _evaluate(self, node: Node) -> Runner:
-        handlers: dict[str, Callable[..., Runner]] = {
+        handlers: dict[str, Any] = {
             "tirx.assume": self._assume,
+            "tirx.ptx_commit_group": _already_done,
             "tirx.ptx_wait_group": _already_done,
             "tirx.tvm_storage_sync": _already_done,
             "tl.tileop.async_copy": self._copy,
@@ -109,7 +143,8 @@ class Statements:
         name = node.value.op.name
         if name not in handlers:
             raise unsupported(name)
-        return handlers[name](*node.value.args)
+        runner: Runner = handlers[name](*node.value.args)
+        return runner
 
     def _assume(self, condition: Node) -> Runner:
         holds = self._value(condition)

@@ -13,7 +13,7 @@ from tileops_portable.target import ceil_div, dtype_name, optional_dtype
 
 
 def rms_norm(
-    dtype: str, weight_dtype: str | None, width: int, tile: RowTile, resident: int = 1024
+    dtype: str, weight_dtype: str | None, width: int, tile: RowTile
 ) -> Any:
     count = T.dynamic("count")
     X, Out = strided("x", (count, width), dtype), strided("out", (count, width), dtype)
@@ -25,7 +25,8 @@ def rms_norm(
     @T.prim_func
     def program(x: X, weight: Weight, out: Out, eps: T.float32, offset: T.float32) -> None:
         with T.Kernel(T.ceildiv(count, rows), threads=tile.threads) as block:
-            T.annotate_min_blocks_per_sm(resident // tile.threads)
+            # Caps the registers: with fewer rows in flight, the loads leave gaps.
+            T.annotate_min_blocks_per_sm(1024 // tile.threads)
             if is_aligned(width, dtype):
                 assume_aligned(x, out)
             values = alloc_rows(tile, dtype)
@@ -72,8 +73,7 @@ class RMSNorm(RowKernel):
             dtype=dtype_name(x.dtype),
             weight_dtype=optional_dtype(call, "weight"),
             width=x.shape[-1],
-            tile=RowTile(config["lanes"], config["loads"], config["vector"]),
-            resident=config.get("resident", 1024),
+            tile=RowTile(**config),
         )
         adapters = (as_rows(x), reader(call.tensors.get("weight")), as_rows(call.outputs["out"]))
         eps, offset = call.options["eps"], call.options["weight_offset"]

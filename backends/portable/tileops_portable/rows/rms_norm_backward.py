@@ -9,7 +9,6 @@ from collections.abc import Sequence
 from typing import Any
 
 import tilelang.language as T
-from torch import Tensor
 
 from tileops.backend import Call, Config, Launcher
 from tileops_portable.language import (
@@ -22,7 +21,7 @@ from tileops_portable.language import (
     strided,
     window,
 )
-from tileops_portable.operands import adapted, reader, with_scratch
+from tileops_portable.operands import adapted, omit, reader, with_scratch
 from tileops_portable.rows.tiling import (
     RowKernel,
     RowTile,
@@ -164,12 +163,8 @@ class RMSNormBackward(RowKernel):
             as_rows(x),
             reader(weight),
             as_rows(call.outputs["dx"]),
-            None if weight else _omit,
+            None if weight else omit,
         )
         eps, offset = call.options["eps"], call.options["weight_offset"]
         program = with_scratch(program, len(adapters), shares, call.device)
         return adapted(program, adapters, float(eps), float(offset), blocks)
-
-
-def _omit(tensor: Tensor) -> Any:
-    return None

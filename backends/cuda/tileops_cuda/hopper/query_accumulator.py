@@ -1,0 +1,83 @@
+"""The float32 sums of `dq`, which every block of keys adds to.
+
+A tile is kept in the order of the registers that produce it. Each warp then writes whole vectors
+to shared memory, and adds its part with one bulk copy, waiting for no other warp.
+"""
+
+import tilelang.language as T
+
+from tileops_cuda.hopper.pipeline import CONSUMERS, WARP, WARPGROUP
+from tileops_portable.attention.gradients import STAT_ROWS, row_layout
+from tileops_portable.attention.sequences import QUERIES, Sequences
+from tileops_portable.language import Buffer, Expr, assume_aligned, divide, opaque
+
+_WARPS = CONSUMERS * WARPGROUP // WARP
+
+PRELUDE = """
+__device__ __forceinline__ void bulk_add(float* sums, const float* values, int bytes) {
+  asm volatile("cp.reduce.async.bulk.global.shared::cta.bulk_group.add.f32 [%0], [%1], %2;"
+               "cp.async.bulk.commit_group;"
+               ::"l"(sums), "r"((unsigned)__cvta_generic_to_shared(values)), "r"(bytes) : "memory");
+}
+__device__ __forceinline__ void bulk_wait_read() {
+  asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory");
+}
+"""
+
+
+def _position(row: Expr, column: Expr, width: int) -> Expr:
+    """Where an element lies in its tile: by warp, then pair of columns in a thread, then lane."""
+    half = width // CONSUMERS
+    warp = column // half * 4 + row // 16
+    pair = column % half // 8 * 2 + row % 16 // 8
+    return (warp * (half // 4) + pair) * 2 * WARP + row % 8 * 8 + column % 8
+
+
+@T.macro
+def alloc_outgoing(width: int) -> Buffer:
+    outgoing = T.alloc_shared((STAT_ROWS * width,), "float32")
+    return outgoing
+
+
+def wait_until_read() -> Expr:
+    return T.call_extern("handle", "bulk_wait_read")
+
+
+@T.macro
+def add(values: Buffer, outgoing: Buffer, accumulator: Buffer, head: Expr, row: Expr) -> None:
+    width = int(values.shape[1])
+    size = STAT_ROWS * width // _WARPS
+    first = (T.get_thread_binding() - WARPGROUP) // WARP * size
+    wait_until_read()
+    T.sync_warp()
+    for i, d in T.Parallel(STAT_ROWS, width):
+        outgoing[_position(i, d, width)] = values[i, d]
+    T.fence_proxy_async()
+    T.sync_warp()
+    if T.get_thread_binding() % WARP == 0:
+        T.call_extern(
+            "handle",
+            "bulk_add",
+            T.address_of(accumulator[head, row // STAT_ROWS, first]),
+            T.address_of(outgoing[first]),
+            4 * size,
+        )
+
+
+@T.macro
+def write_dq(
+    sequences: Sequences, accumulator: Buffer, dq: Buffer, width: int, scale: Expr
+) -> None:
+    heads = dq.shape[2]
+    with T.Kernel(sequences.slots(QUERIES, STAT_ROWS) * heads, threads=256) as item:
+        assume_aligned(accumulator, dq)
+        sums = T.alloc_fragment((STAT_ROWS, width), "float32")
+        T.annotate_layout({sums: row_layout(width)})
+        slot = divide(item, heads)
+        head = opaque(item - slot * heads)
+        span, row = sequences.find(QUERIES, STAT_ROWS, slot)
+        for i, d in T.Parallel(STAT_ROWS, width):
+            sums[i, d] = accumulator[head, slot, _position(i, d, width)]
+        for i, d in T.Parallel(STAT_ROWS, width):
+            if row + i < span.queries.limit:
+                dq[span.batch, row + i, head, d] = sums[i, d] * scale
