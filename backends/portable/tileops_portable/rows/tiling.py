@@ -77,7 +77,7 @@ class RowKernel(TileKernel):
     dtypes = (*HALF_DTYPES, torch.float32)
 
     def decline(self, call: Call) -> str | None:
-        rows = row_count(call.tensors["x"])
+        rows = row_count(call.tensors[self.arguments[0]])
         if rows > MAX_EXTENT:
             return f"it takes up to {MAX_EXTENT} rows, not {rows}"
         return super().decline(call)

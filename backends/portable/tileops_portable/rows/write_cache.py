@@ -1,0 +1,96 @@
+"""Scatter rows into a paged cache. A thread moves one vector, so one program serves every row."""
+
+import math
+from typing import Any
+
+import tilelang.language as T
+from torch import Tensor
+
+from tileops.backend import Call, Config, Launcher
+from tileops_portable.language import assume_aligned, in_vectors, quotient, strided
+from tileops_portable.operands import adapted, reader, scratch, view_strides
+from tileops_portable.rows.places import locate, vector_of, with_dimensions
+from tileops_portable.rows.tiling import RowKernel, RowTile, alloc_rows
+from tileops_portable.target import MAX_EXTENT, TileKernel, ceil_div, dtype_name
+
+
+def write_cache(dtype: str, slot_dtype: str, vector: int) -> Any:
+    pages, page, tokens, heads = (T.dynamic(name) for name in ("pages", "page", "tokens", "heads"))
+    width = in_vectors("vectors", vector)
+    Cache = strided("cache", (pages, page, heads, width), dtype)
+    Values, Slots = (
+        strided("values", (tokens, heads, width), dtype),
+        T.Tensor((tokens,), slot_dtype),
+    )
+    tile = RowTile(1, 1, vector)
+    rows = tile.shape[0]
+
+    @T.prim_func
+    def program(cache: Cache, values: Values, slots: Slots, blocks: T.int32) -> None:
+        with T.Kernel(blocks, threads=tile.threads) as block:
+            if vector > 1:
+                assume_aligned(cache, values)
+            moved = alloc_rows(tile, dtype)
+            page_id = T.alloc_fragment((rows,), "int32")
+            row = T.alloc_fragment((rows,), "int32")
+            token, head, part = locate(block, rows, heads, width // vector)
+            for i, j in T.Parallel(rows, vector):
+                moved[i, j] = values[token[i], head[i], part[i] * vector + j]
+            for i in T.Parallel(rows):
+                slot = slots[token[i]]
+                # A skipped row goes just past the cache's end, where the write is dropped.
+                kept = token[i] < tokens and slot >= 0 and slot < pages * page
+                row[i] = T.if_then_else(kept, T.cast(slot, "int32"), pages * page)
+                page_id[i] = quotient(row[i], page)
+                row[i] = row[i] - page_id[i] * page
+            for i, j in T.Parallel(rows, vector):
+                cache[page_id[i], row[i], head[i], part[i] * vector + j] = moved[i, j]
+
+    return program
+
+
+class WriteCache(TileKernel):
+    name = "scatter_rows"
+    arguments = ("cache", "values", "slots")
+    dtypes = RowKernel.dtypes
+
+    def decline(self, call: Call) -> str | None:
+        cache, values, _ = call.tensors.values()
+        slots = math.prod(cache.shape[:2])
+        if max(slots, math.prod(values.shape)) > MAX_EXTENT:
+            return (
+                f"it takes up to {MAX_EXTENT} slots and as many values at a time, "
+                f"not {slots} and {math.prod(values.shape)}"
+            )
+        return super().decline(call)
+
+    def launcher(self, call: Call, config: Config) -> Launcher:
+        cache, values, slots = call.tensors.values()
+        row = with_dimensions(cache.shape[2:], 2)
+        shape, vector = (*cache.shape[:2], *row), vector_of(cache, row[1])
+        if view_strides(cache, shape, vector) is None:
+            vector = 1
+        program = self.target_of(call.device).load(
+            write_cache,
+            dtype=dtype_name(cache.dtype),
+            slot_dtype=dtype_name(slots.dtype),
+            vector=vector,
+        )
+        in_place = view_strides(cache, shape, vector) is not None
+        adapters = (
+            reader(cache, shape, vector) if in_place else lambda copy: copy.view(shape),
+            reader(values, (values.shape[0], *row), vector),
+            reader(slots),
+        )
+        blocks = ceil_div(math.prod(values.shape) // vector, RowTile(1, 1, vector).shape[0])
+        launch = adapted(program, adapters, blocks)
+        return launch if in_place else _through_a_copy(launch)
+
+
+def _through_a_copy(launch: Launcher) -> Launcher:
+    def launch_on_copy(cache: Tensor, *rest: Tensor) -> None:
+        copy = scratch(cache.shape, cache.dtype, cache.device).copy_(cache)
+        launch(copy, *rest)
+        cache.copy_(copy)
+
+    return launch_on_copy
