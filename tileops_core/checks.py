@@ -41,13 +41,13 @@ def check_number(name: str, value: object) -> None:
         raise ValueError(f"{name} must be finite, got {value}")
 
 
-def check_count(name: str, value: object) -> None:
+def check_count(name: str, value: object, least: int = 0) -> None:
     if isinstance(value, torch.SymInt):  # Its value may be unknown while a graph is traced.
         return
     if not isinstance(value, int):
         raise TypeError(f"{name} must be a Python int, got {type(value).__name__}")
-    if value < 0:
-        raise ValueError(f"{name} must be at least 0, got {value}")
+    if value < least:
+        raise ValueError(f"{name} must be at least {least}, got {value}")
 
 
 def check_within(name: str, values: Tensor | None, low: int, high: int | Tensor) -> None:

@@ -115,3 +115,23 @@ def test_shipped_host_workloads_pass_their_check(monkeypatch, op):
 def test_a_cpu_backend_is_refused(capsys):
     assert main(["bench", "--backend", "interpreter"]) == 2
     assert "'interpreter' runs on cpu" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("flaw", [None, "peer", "ours"])
+def test_a_backward_workload_checks_every_gradient(bench, monkeypatch, flaw):
+    def wrong_in_b(a, b):
+        return product(a, 2 * b - b.detach())
+
+    def ours(a, b):
+        return product(a, b) if a.dtype == torch.float32 else wrong_in_b(a, b)
+
+    if flaw == "ours":
+        monkeypatch.setattr(functional, "gemm", ours)
+    peers = {"slow": wrong_in_b if flaw == "peer" else product}
+    _, found = bench(Workload("w", operands, peers, backward=True))
+    (result,) = found["results"]
+    assert (result["flops"], result["nbytes"]) == (2 * 8192, 2 * 1792)
+    assert (bool(result["failure"]), bool(result["peer_failures"])) == (
+        flaw == "ours",
+        flaw == "peer",
+    )

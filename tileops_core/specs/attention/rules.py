@@ -32,11 +32,7 @@ def check_tensors(
             raise ValueError(
                 f"{name} must be [{', '.join(layout)}], got shape {list(tensor.shape)}"
             )
-        if tensor.shape[-1] % 8 != 0 or not 0 < tensor.shape[-1] <= MAX_HEAD_DIM:
-            raise ValueError(
-                f"{name}'s head size must be a multiple of 8 up to {MAX_HEAD_DIM}, "
-                f"got {tensor.shape[-1]}"
-            )
+        check_head_size(f"{name}'s", tensor.shape[-1])
     if axes == DENSE and not paged:
         check_shape("k", k, (q.shape[0], *k.shape[1:3], q.shape[3]), "q's batch and head size")
     check_shape("k", k, (*k.shape[:-1], q.shape[-1]), "q's head size")
@@ -49,6 +45,13 @@ def check_tensors(
     if sinks is not None:
         check_dtype("sinks", sinks, (q.dtype, torch.float32))
         check_shape("sinks", sinks, (q.shape[-2],), "one for each query head")
+
+
+def check_head_size(whose: str, size: int) -> None:
+    if size % 8 != 0 or not 0 < size <= MAX_HEAD_DIM:
+        raise ValueError(
+            f"{whose} head size must be a multiple of 8 up to {MAX_HEAD_DIM}, got {size}"
+        )
 
 
 def check_lengths(batch: int, **given: Tensor | None) -> None:
