@@ -140,11 +140,11 @@ def compiles_every_call(right, *tensors):
 @pytest.mark.parametrize(
     ("op", "fault", "keywords", "complaint"),
     [
-        ("attention", one_key_too_many, "causal_257x385", "out: the"),
+        ("attention", one_key_too_many, "values and causal_257x385", "out: the"),
         ("attention", masks_scores_only, "past_kv_len", "got nan"),
-        ("attention", nan_without_keys, "causal_5x2", "got nan for 0"),
+        ("attention", nan_without_keys, "values and causal_5x2", "got nan for 0"),
         ("attention", rounds_through_bfloat16, "count_keys_causal", "lse: the"),
-        ("attention", depends_on_batch, "invariance and not 2000", "other bits alone"),
+        ("attention", depends_on_batch, "invariance and paged_decode_600", "other bits alone"),
         ("gemm", unwritten_tail, "129x257x64", "1 of [129, 257]"),
         ("gemm", accumulates_into_workspace, "2x8x8", "got nan"),
         ("gemm", rounds_through_bfloat16, "float32_sums", "the known part"),

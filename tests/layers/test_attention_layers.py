@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from torch._inductor.utils import run_and_get_code
 from torch.testing import assert_close
 from transformers import LlamaConfig
 from transformers.models.llama.modeling_llama import LlamaAttention, LlamaRotaryEmbedding
@@ -111,7 +112,8 @@ def serve(layer, x, schedule, cache):
 
 def poisoned_cache(x, layers=1):
     cache = PagedKVCache(8, 16, 2, DIM, num_layers=layers).to(x)
-    cache.keys.fill_(torch.nan), cache.values.fill_(torch.nan)
+    for pool in (*cache.keys, *cache.values):
+        pool.fill_(torch.nan)
     return cache
 
 
@@ -145,6 +147,16 @@ def test_layers_share_one_cache(compiled):
     x = torch.randn(2, 40, HIDDEN)
     expected = torch.stack([llamas[1](llamas[0](row)) for row in x])
     assert_close(serve(model, x, SCHEDULE, poisoned_cache(x, 2)), expected)
+
+
+@pytest.mark.slow
+@torch.no_grad()
+def test_inductor_writes_into_the_pool_without_copying_it():
+    first, second = small(), small(layer_idx=1)
+    cache = PagedKVCache(777, 4, 2, 16, num_layers=2)
+    model = torch.compile(lambda x, step: second(first(x, step), step), fullgraph=True)
+    _, (code,) = run_and_get_code(model, X, cache.append({cache.allocate(): 3}))
+    assert len(re.findall(r"write_cache_\.default\(arg\d+_1,", code)) == 4
 
 
 @pytest.mark.parametrize(
@@ -186,7 +198,7 @@ def test_a_cached_call_refuses_backward_and_keeps_no_graph():
     layer, cache = like(Llama()), poisoned_cache(x)
     layer.q_proj.requires_grad_(False)
     out = layer(x, cache.append({cache.allocate(): 3}))
-    assert not cache.keys.requires_grad
+    assert not any(pool.requires_grad for pool in (*cache.keys, *cache.values))
     with pytest.raises(tileops.UnsupportedError, match="no backward"):
         out.sum().backward()
 

@@ -86,5 +86,5 @@ def test_a_bad_call_changes_nothing(call, error, message):
 def test_the_pool_follows_the_module_and_stays_out_of_checkpoints():
     cache = PagedKVCache(2, 4, 1, 8).to("meta", torch.bfloat16)
     step = cache.append({cache.allocate(): 1})
-    assert (step.keys.dtype, step.slots.device.type) == (torch.bfloat16, "meta")
+    assert (step.keys[0].dtype, step.slots.device.type) == (torch.bfloat16, "meta")
     assert not cache.state_dict()

@@ -123,7 +123,8 @@ def write_cache_(cache: Tensor, values: Tensor, slots: Tensor) -> Tensor:
     """Write rows into a paged cache, in place, and return it. Not differentiable.
 
     Args:
-        cache: `[pages, page, ...]`.
+        cache: `[pages, page, ...]`. Under torch.compile, pass a whole tensor: Inductor may copy
+            all of one to write into a slice of it.
         values: `[T, ...]`, in the cache's dtype, and sharing no memory with the rows written.
         slots: `[T]`, each `page_id * page + row`, with no repeats. -1 skips a row.
     """

@@ -24,8 +24,8 @@ class CacheStep:
     The `T` tokens are in the order of their `B` sequences. All index tensors are int32.
     """
 
-    keys: Tensor = field(repr=False)
-    values: Tensor = field(repr=False)
+    keys: tuple[Tensor, ...] = field(repr=False)
+    values: tuple[Tensor, ...] = field(repr=False)
     slots: Tensor
     """`[T]`, for `write_cache_`."""
     positions: Tensor
@@ -43,9 +43,11 @@ class CacheStep:
         `q`, `k` and `v` are `[T, head, channel]`; the options are those of `attention`.
         """
         self._check(layer, k.shape, v.shape)
-        # Detached, or the pool would keep every step's autograd graph alive.
-        keys = write_cache_(self.keys[layer].detach(), k, self.slots)
-        values = write_cache_(self.values[layer].detach(), v, self.slots)
+        keys, values = self.keys[layer], self.values[layer]
+        if k.requires_grad or v.requires_grad:  # The pool must not keep their graph alive.
+            keys, values = keys.detach(), values.detach()
+        write_cache_(keys, k, self.slots)
+        write_cache_(values, v, self.slots)
         options |= {"kv_len": self.kv_len, "block_table": self.block_table, "return_lse": False}
         batch, tokens = self.kv_len.shape[0], self.slots.shape[0]
         out: Tensor
@@ -59,10 +61,10 @@ class CacheStep:
         return out
 
     def _check(self, layer: int, k_shape: tuple[int, ...], v_shape: tuple[int, ...]) -> None:
-        if not 0 <= layer < self.keys.shape[0]:
-            raise ValueError(f"the cache has layers 0..{self.keys.shape[0] - 1}, got layer {layer}")
+        if not 0 <= layer < len(self.keys):
+            raise ValueError(f"the cache has layers 0..{len(self.keys) - 1}, got layer {layer}")
         for name, shape, pool in (("k", k_shape, self.keys), ("v", v_shape, self.values)):
-            needed = (self.slots.shape[0], *pool.shape[3:])
+            needed = (self.slots.shape[0], *pool[layer].shape[2:])
             if tuple(shape) != needed:
                 raise ValueError(
                     f"this step of the cache takes {name} of shape {list(needed)} (new tokens, "
@@ -79,12 +81,9 @@ class _Sequence:
 class PagedKVCache(nn.Module):
     """Keys and values for all layers of a model, in pages that sequences take as they grow.
 
-    `keys` and `values` are `[num_layers, num_pages, page_size, num_kv_heads, channel]`. They
+    `keys[layer]` and `values[layer]` are `[num_pages, page_size, num_kv_heads, channel]`. They
     follow `.to()`, and are left out of the state dict. Not safe to change from several threads.
     """
-
-    keys: Tensor
-    values: Tensor
 
     def __init__(
         self,
@@ -102,14 +101,24 @@ class PagedKVCache(nn.Module):
         v_head_dim = head_dim if v_head_dim is None else v_head_dim
         check_sizes(num_pages=num_pages, page_size=page_size, num_layers=num_layers)
         check_sizes(num_kv_heads=num_kv_heads, head_dim=head_dim, v_head_dim=v_head_dim)
-        for name, width in (("keys", head_dim), ("values", v_head_dim)):
-            shape = (num_layers, num_pages, page_size, num_kv_heads, width)
-            pool = torch.empty(shape, device=device, dtype=dtype)
-            self.register_buffer(name, pool, persistent=False)
-        self._page_size = page_size
+        # A tensor for each layer: Inductor copies the whole of one to write into a slice of it.
+        for layer in range(num_layers):
+            for name, width in (("keys", head_dim), ("values", v_head_dim)):
+                shape = (num_pages, page_size, num_kv_heads, width)
+                pool = torch.empty(shape, device=device, dtype=dtype)
+                self.register_buffer(f"_{name}_{layer}", pool, persistent=False)
+        self._num_pages, self._page_size = num_pages, page_size
         self._free_pages = list(reversed(range(num_pages)))
         self._sequences: dict[int, _Sequence] = {}
         self._next_id = 0
+
+    @property
+    def keys(self) -> tuple[Tensor, ...]:
+        return tuple(self.buffers())[::2]
+
+    @property
+    def values(self) -> tuple[Tensor, ...]:
+        return tuple(self.buffers())[1::2]
 
     @property
     def free_pages(self) -> int:
@@ -143,7 +152,7 @@ class PagedKVCache(nn.Module):
         if needed > self.free_pages:
             raise CacheFullError(
                 f"the KV cache is full: this step needs {needed} more pages of {self._page_size} "
-                f"tokens, and {self.free_pages} of {self.keys.shape[1]} are free. Nothing was "
+                f"tokens, and {self.free_pages} of {self._num_pages} are free. Nothing was "
                 "appended; free a sequence or append fewer tokens"
             )
         fresh = reversed(self._free_pages)
@@ -172,7 +181,7 @@ class PagedKVCache(nn.Module):
         del self._sequences[sequence]
 
     def extra_repr(self) -> str:
-        return f"keys={list(self.keys.shape)}, free_pages={self.free_pages}"
+        return f"{self.free_pages} of {self._num_pages} pages of {self._page_size} tokens free"
 
     def _find(self, sequence: int) -> _Sequence:
         if sequence not in self._sequences:
@@ -183,10 +192,11 @@ class PagedKVCache(nn.Module):
         return -(-length // self._page_size)
 
     def _describe(self, before: list[_Sequence], after: list[_Sequence]) -> CacheStep:
-        def indices(values: list[Any]) -> Tensor:
-            return torch.tensor(values, dtype=torch.int32, device=self.keys.device)
+        keys, size = self.keys, self._page_size
 
-        size = self._page_size
+        def indices(values: list[Any]) -> Tensor:
+            return torch.tensor(values, dtype=torch.int32, device=keys[0].device)
+
         added = [range(old.length, new.length) for old, new in zip(before, after, strict=True)]
         slots = [
             new.pages[position // size] * size + position % size
@@ -196,7 +206,7 @@ class PagedKVCache(nn.Module):
         width = max((len(new.pages) for new in after), default=0)
         table = [new.pages + [-1] * (width - len(new.pages)) for new in after]
         return CacheStep(
-            self.keys,
+            keys,
             self.values,
             slots=indices(slots),
             positions=indices([position for positions in added for position in positions]),
