@@ -18,9 +18,10 @@ _HOPPER_OPS = (
 @hookimpl
 def tileops_backends() -> list[Backend]:
     ampere = kernel_paths("tileops_cuda.kernels:ampere")
+    portable = kernel_paths("tileops_cuda.kernels:portable")
     # A Hopper kernel goes before the op's last, general one, and after any for special shapes.
     hopper = {
-        op: [*ampere[op][:-1], f"tileops_cuda.kernels:hopper.{op}", ampere[op][-1]]
+        op: [*portable[op][:-1], f"tileops_cuda.kernels:hopper.{op}", portable[op][-1]]
         for op in _HOPPER_OPS
     }
     return [
@@ -33,5 +34,5 @@ def tileops_backends() -> list[Backend]:
             devices=describe_devices,
             auto=name == "cuda",
         )
-        for name, kernels in (("cuda", ampere | hopper), ("cuda-sm80", ampere))
+        for name, kernels in (("cuda", portable | hopper), ("cuda-sm80", ampere))
     ]

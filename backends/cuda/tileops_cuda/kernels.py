@@ -2,7 +2,7 @@
 
 from tileops_cuda.hopper.attention_kernel import HopperAttention, HopperAttentionBackward
 from tileops_cuda.hopper.gemm_kernel import HopperGemm
-from tileops_cuda.target import target_of
+from tileops_cuda.target import ampere_target_of, target_of
 from tileops_portable.attention.problem import packed
 from tileops_portable.kernels import bind
 from tileops_portable.target import TileKernel
@@ -15,5 +15,6 @@ HOPPER_KERNELS: dict[str, type[TileKernel]] = {
     "attention_varlen_backward": packed(HopperAttentionBackward),
 }
 
-ampere = bind(target_of)
+ampere = bind(ampere_target_of)
+portable = bind(target_of)
 hopper = bind(target_of, HOPPER_KERNELS)

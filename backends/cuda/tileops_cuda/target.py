@@ -1,6 +1,6 @@
 """NVIDIA GPUs as targets of tile programs."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any
 
@@ -20,6 +20,7 @@ class CudaTarget(CompiledTarget):
     capability: tuple[int, int]
     device_index: int | None = None
     """The device to make current for each launch; None on a machine that has only one."""
+    ampere_only: bool = False
 
     def description(self) -> dict[str, Any]:
         major, minor = self.capability
@@ -36,6 +37,9 @@ class CudaTarget(CompiledTarget):
             "tl.disable_tma_lower": True,
             "tl.disable_warp_specialized": True,
         }
+
+    def overlaps_launches(self) -> bool:
+        return self.capability >= HOPPER and not self.ampere_only
 
     def refusal(self) -> str | None:
         if self.capability < OLDEST_CAPABILITY:
@@ -64,3 +68,8 @@ def target_of(device: torch.device) -> CudaTarget:
         capability=(card.major, card.minor),
         device_index=device.index if torch.cuda.device_count() > 1 else None,
     )
+
+
+@cache
+def ampere_target_of(device: torch.device) -> CudaTarget:
+    return replace(target_of(device), ampere_only=True)

@@ -35,6 +35,9 @@ class CompiledTarget(Target):
 
     def compile(self, program: Any) -> Any:
         """Build a traced program's host and device code. Needs no device."""
+        names = [buffer.name for buffer in program.buffer_map.values()]
+        # TileLang renames a buffer after any variable that holds it, and binds shapes by name.
+        assert len(set(names)) == len(names), f"two tensors share a name: {names}"
         configs = {**self.pass_configs(), **dict(program.attrs.get("tilelang_pass_configs", {}))}
         target = tilelang.tvm.target.Target(self.description())
         # Not tilelang.compile, which keeps a cache of its own and logs to the standard output.

@@ -1,5 +1,6 @@
 """Declarations that every tile program uses for its run-time shapes and strides."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -63,3 +64,20 @@ def divide(dividend: Expr, divisor: Expr) -> Expr:
 def quotient(dividend: Expr, divisor: Expr) -> Expr:
     """For values that are not negative. Signed floor division costs several times as much."""
     return T.cast(T.cast(dividend, "uint32") // T.cast(divisor, "uint32"), "int32")
+
+
+def copy_layout(shape: Sequence[int], lanes: int | None = None) -> Buffer:
+    """Spread a tile of 16-bit elements over the block, `lanes` threads to a row and a vector to a
+    thread; None if it does not divide. Left to find this itself, the compiler takes many seconds
+    for each copy with run-time strides."""
+    rows, width = map(int, shape)
+    lanes = lanes or math.gcd(width // 8, 16)
+    at_once = T.get_thread_extent() // lanes
+    if rows % at_once:
+        return None
+    per_row = width // (8 * lanes)
+    return T.Fragment(
+        (rows, width),
+        forward_thread_fn=lambda i, d: i % at_once * lanes + d // 8 % lanes,
+        forward_index_fn=lambda i, d: (i // at_once * per_row + d // (8 * lanes)) * 8 + d % 8,
+    )

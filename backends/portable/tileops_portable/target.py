@@ -21,6 +21,10 @@ class Target(ABC):
     shared_bytes: int
     """The most shared memory that one block may use."""
 
+    def overlaps_launches(self) -> bool:
+        """Whether a launch may start before the one that it depends on has ended."""
+        return False
+
     def refusal(self) -> str | None:
         """Why no tile program can run on this device."""
         return None

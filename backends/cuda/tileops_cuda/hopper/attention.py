@@ -26,7 +26,7 @@ from tileops_portable.attention.mask import QueryTile, Reach, query_tile
 from tileops_portable.attention.sequences import QUERIES, Sequences
 from tileops_portable.attention.softmax import Scales
 from tileops_portable.attention.transfers import KeySource
-from tileops_portable.attention.variant import AttentionVariant, head_rows
+from tileops_portable.attention.variant import AttentionVariant
 from tileops_portable.language import Buffer, Expr, assume_aligned, divide, opaque, optional
 
 BLOCK_M = 64 * CONSUMERS
@@ -104,7 +104,7 @@ def produce(
             q_ring.wait_empty(turn)
             _post(shared.posted, (span.batch, row, head), tile)
             T.tma_copy(
-                head_rows(q, span.batch, row, head, (BLOCK_M, tiling.width)),
+                transfers.head_rows(q, span.batch, row, head, (BLOCK_M, tiling.width)),
                 shared.q[:, 0 : tiling.width],
                 barrier=q_ring.barrier(turn),
             )

@@ -1,7 +1,8 @@
 """Attention's backward on Hopper, on FlashAttention-3's schedule.
 
 The tensor cores are the bound: five products for each pair of tiles. A block owns 128 keys of
-one head, and walks the queries of all the heads that see them, 64 at a time.
+one head, and walks the queries of all the heads that see them, 64 at a time. It starts from the
+last, as its neighbours do, so that they find each other's queries in L2.
 
 - The producer warp loads `k` and `v`, and streams `q`, the gradient and their statistics.
 - Each consumer warpgroup owns 64 keys, and keeps their `dk` and `dv` in registers. Scores are
@@ -26,7 +27,7 @@ from tileops_portable.attention.gradients import DELTA, LSE, STAT_ROWS
 from tileops_portable.attention.mask import KeyTile, key_tile, mask_queries
 from tileops_portable.attention.sequences import KEYS, Sequences, Span
 from tileops_portable.attention.softmax import Scales
-from tileops_portable.attention.variant import AttentionVariant, head_rows
+from tileops_portable.attention.variant import AttentionVariant
 from tileops_portable.language import Buffer, Expr, assume_aligned, divide, opaque, strided
 
 BLOCK_M = STAT_ROWS
@@ -40,6 +41,7 @@ _BOTH = 4
 class _Shared:
     k: Buffer
     v: Buffer
+    dk: Buffer
     q: Buffer
     grad: Buffer
     stats: Buffer
@@ -63,21 +65,27 @@ class _Work:
 def produce(shared: _Shared, work: _Work, tensors: tuple[Buffer, ...]) -> None:
     grad, q, k, v, stats = tensors
     ring, span, tile = shared.query_ring, work.span, work.tile
-    for tensor, slots in ((k, shared.k), (v, shared.v)):
-        keys = T.meta_var(head_rows(tensor, span.batch, work.key, work.kv_head, slots.shape))
-        T.tma_copy(keys, slots, barrier=shared.key_ring.barrier(0))
+    corner = (span.batch, work.key, work.kv_head)
+    T.tma_copy(
+        transfers.head_rows(k, *corner, shared.k.shape),
+        shared.k,
+        barrier=shared.key_ring.barrier(0),
+    )
+    T.tma_copy(
+        transfers.head_rows(v, *corner, shared.v.shape),
+        shared.v,
+        barrier=shared.key_ring.barrier(0),
+    )
     shared.key_ring.commit(0)
-    for member in T.serial(work.group):
-        for block in T.serial(tile.blocks):
-            step = opaque(member * tile.blocks + block)
+    for block in T.serial(tile.blocks):
+        for member in T.serial(work.group):
+            step = opaque(block * work.group + member)
             head = opaque(work.kv_head * work.group + member)
-            offset = opaque(tile.first_block + block) * BLOCK_M
+            offset = opaque(tile.first_block + tile.blocks - 1 - block) * BLOCK_M
             ring.wait_empty(step)
-            for tensor, slots in ((q, shared.q), (grad, shared.grad)):
-                rows = T.meta_var(
-                    head_rows(tensor, span.batch, span.queries.start + offset, head, slots.shape)
-                )
-                T.tma_copy(rows, slots[ring.slot(step), :, :], barrier=ring.barrier(step))
+            corner = (span.batch, span.queries.start + offset, head)
+            transfers.start_loading(ring, step, q, corner, shared.q)
+            transfers.start_loading(ring, step, grad, corner, shared.grad)
             first = opaque(work.first_stat + offset)
             T.tma_copy(
                 stats[head, LSE : DELTA + 1, first : first + BLOCK_M],
@@ -118,11 +126,11 @@ def consume(
     if variant.ragged_keys:
         transfers.zero_unused_rows(shared.k, (), tile.live_start, tile.live_end, consumer)
         transfers.zero_unused_rows(shared.v, (), tile.live_start, tile.live_end, consumer)
-    for member in T.serial(work.group):
-        for block in T.serial(tile.blocks):
-            step = opaque(member * tile.blocks + block)
+    for block in T.serial(tile.blocks):
+        for member in T.serial(work.group):
+            step = opaque(block * work.group + member)
             slot = ring.slot(step)
-            offset = opaque(tile.first_block + block) * BLOCK_M
+            offset = opaque(tile.first_block + tile.blocks - 1 - block) * BLOCK_M
             row = opaque(span.queries.start + offset)
             ring.wait_full(step)
             if variant.ragged_queries:
@@ -162,7 +170,7 @@ def consume(
     gradients.scale_tile(k_sums, scale)
     corner = (span.batch, work.key, work.kv_head)
     rows = tile.owned_rows if variant.varlen else None
-    transfers.store_tile(k_sums, shared.k, dk, corner, rows, consumer)
+    transfers.store_tile(k_sums, shared.dk, dk, corner, rows, consumer)
     transfers.store_tile(v_sums, shared.v, dv, corner, rows, consumer)
     query_accumulator.wait_until_read()
 
@@ -212,12 +220,16 @@ def hopper_attention_backward(
             assume_aligned(dk, dv)
             k_shared = T.alloc_shared((BLOCK_N, width), variant.dtype)
             v_shared = T.alloc_shared((BLOCK_N, v_width), variant.dtype)
+            # Halving 64 channels gives `k` a narrower swizzle than the store takes.
+            dk_shared = k_shared if width > 64 else T.alloc_shared((BLOCK_N, width), variant.dtype)
             q_shared = T.alloc_shared((_STAGES, BLOCK_M, width), variant.dtype)
             grad_shared = T.alloc_shared((_STAGES, BLOCK_M, v_width), variant.dtype)
             stats_shared = T.alloc_shared((_STAGES, 2, BLOCK_M), "float32")
-            T.annotate_layout({tile: make_swizzled_layout(tile) for tile in (k_shared, v_shared)})
+            T.annotate_layout({tile: make_swizzled_layout(tile) for tile in (dk_shared, v_shared)})
             rings = [pipeline.alloc_ring(count) for count in (1, _STAGES)]
-            shared = _Shared(k_shared, v_shared, q_shared, grad_shared, stats_shared, *rings)
+            shared = _Shared(
+                k_shared, v_shared, dk_shared, q_shared, grad_shared, stats_shared, *rings
+            )
 
             slot, kv_head = locate(schedule, item)
             span, key = sequences.find(KEYS, BLOCK_N, slot)

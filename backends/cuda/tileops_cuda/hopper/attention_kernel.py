@@ -12,6 +12,7 @@ from tileops_cuda.hopper.pipeline import needs_hopper
 from tileops_portable.attention.gradients import STAT_ROWS
 from tileops_portable.attention.kernel import statistics_shape
 from tileops_portable.attention.problem import (
+    PIECE,
     AttentionBackwardKernel,
     AttentionKernel,
     AttentionProblem,
@@ -21,7 +22,6 @@ from tileops_portable.target import ceil_div, round_up
 
 # The share of the 50 MB L2 that one section's keys and values may fill.
 _SECTION_BYTES = 16 << 20
-_MIN_PIECE = 16
 
 
 def _widths(problem: AttentionProblem) -> tuple[int, int]:
@@ -33,8 +33,8 @@ class HopperAttention(AttentionKernel):
 
     def decline(self, call: Call) -> str | None:
         if "block_table" in call.tensors:
-            if call.tensors["k"].shape[1] % _MIN_PIECE:
-                return f"TMA needs pages of a multiple of {_MIN_PIECE} keys"
+            if call.tensors["k"].shape[1] % PIECE:
+                return f"TMA needs pages of a multiple of {PIECE} keys"
             if "kv_start" in call.tensors:
                 return "its blocks of keys start on a page, so it takes no kv_start with pages"
         return needs_hopper(self.target_of(call.device)) or super().decline(call)
@@ -42,8 +42,10 @@ class HopperAttention(AttentionKernel):
     def configs(self, call: Call) -> Sequence[Config]:
         width, v_width = _widths(AttentionProblem(call))
         # The widest block of keys that registers and shared memory hold.
-        block_n = 128 if width <= 192 and v_width <= 128 else 96 if width + v_width <= 384 else 80
-        block_n = min(block_n, 80) if v_width > 192 else block_n
+        if width <= 192 and v_width <= 128:
+            block_n = 128
+        else:
+            block_n = 96 if v_width <= 192 and width + v_width <= 384 else 80
         return [{"block_n": block_n, "stages": 3 if width + v_width <= 128 else 2}]
 
     def launcher(self, call: Call, config: Config) -> Launcher:
@@ -85,10 +87,7 @@ class HopperAttentionBackward(AttentionBackwardKernel):
         accumulator = (problem.heads, problem.slots(STAT_ROWS), STAT_ROWS * width)
         program = with_scratch(program, 16, accumulator, call.device)
         program = with_scratch(program, 15, statistics_shape(problem), call.device)
-        # Two waves of blocks: the fewest whose long and short tiles even out.
-        heads = ceil_div(
-            config.get("waves", 2) * target.processors, ceil_div(problem.keys, BLOCK_N)
-        )
-        return problem.backward_launcher(
-            self, program, min(heads, problem.batches * problem.kv_heads)
-        )
+        # A section is one wave of blocks: more would push each other's queries out of L2.
+        wave = ceil_div(target.processors, ceil_div(problem.keys, BLOCK_N))
+        section_heads = min(wave, problem.batches * problem.kv_heads)
+        return problem.backward_launcher(self, program, section_heads)

@@ -5,8 +5,18 @@ import tilelang.language as T
 from tileops_cuda.hopper import pipeline
 from tileops_cuda.hopper.pipeline import SWIZZLE_BYTES, WARPGROUP, Ring
 from tileops_portable.attention.transfers import Corner, KeySource
-from tileops_portable.attention.variant import head_rows
 from tileops_portable.language import Buffer, Expr, divide, opaque
+
+
+def head_rows(tensor: Buffer, batch: Expr, row: Expr, head: Expr, shape: tuple[int, ...]) -> Buffer:
+    """A tile of one head of a `[batch, row, head, channel]` tensor."""
+    return tensor[batch, row : row + shape[-2], head, 0 : shape[-1]]
+
+
+@T.macro
+def start_loading(ring: Ring, step: Expr, tensor: Buffer, corner: Corner, slots: Buffer) -> None:
+    destination = T.meta_var(slots[ring.slot(step), :, :])
+    T.tma_copy(head_rows(tensor, *corner, slots.shape), destination, barrier=ring.barrier(step))
 
 
 @T.macro
@@ -29,8 +39,7 @@ def load_keys(
                     barrier=ring.barrier(step),
                 )
     else:
-        tile = head_rows(tensor, source.span.batch, key, source.head, slots.shape)
-        T.tma_copy(tile, slots[slot, :, :], barrier=ring.barrier(step))
+        start_loading(ring, step, tensor, (source.span.batch, key, source.head), slots)
     ring.commit(step)
 
 

@@ -80,6 +80,7 @@ def key_gradients(problem: _Problem, dk: Buffer, dv: Buffer) -> None:
                 head = opaque(kv_head * group + member)
                 offset = opaque(tile.first_block + block) * walked
                 row = opaque(span.queries.start + offset)
+                T.assume(T.And(row >= 0, head >= 0))
                 T.sync_threads()
                 transfers.start_loading(q, (span.batch, row, head), q_shared)
                 transfers.start_loading(grad, (span.batch, row, head), grad_shared)
@@ -144,6 +145,7 @@ def query_gradients(problem: _Problem, dq: Buffer) -> None:
         T.clear(sums)
         for block in T.serial(tile.blocks):
             key = opaque(tile.first_key + block * walked)
+            T.assume(T.And(key >= 0, kv_head >= 0))
             T.sync_threads()
             transfers.start_loading(k, (span.batch, key, kv_head), k_shared)
             transfers.start_loading(v, (span.batch, key, kv_head), v_shared)

@@ -82,13 +82,13 @@ def _cut(tile: QueryTile, index: Expr, count: Expr, block_n: int) -> QueryTile:
 
 @T.macro
 def merge_shares(
-    sequences: Sequences, tensors: tuple[Buffer, ...], kv_heads: Expr, at_once: int, threads: int
+    sequences: Sequences, tensors: tuple[Buffer, ...], kv_heads: Expr, at_once: int, overlap: bool
 ) -> None:
-    """One block for each query and head. Each of `at_once` rows of threads merges its own shares."""
+    """One block for each query and head, which takes `at_once` shares at a time."""
     partials, directory, sinks, out, lse = tensors
     variant, width = sequences.variant, partials.shape[3] - LSE_COLUMNS
     batches, queries, heads, _ = out.shape
-    with T.Kernel(batches * queries * heads, threads=threads) as item:
+    with T.Kernel(batches * queries * heads, threads=8 * at_once) as item:
         assume_aligned(partials, out)
         sums = T.alloc_fragment((at_once, width), "float32")
         peaks = T.alloc_fragment((at_once,), "float32")
@@ -106,6 +106,8 @@ def merge_shares(
         kv_head = divide(head, group)
         row = opaque(query * group + head - kv_head * group)
         even = divide(partials.shape[0], batches)
+        if overlap:
+            T.pdl_sync()
         first = opaque(directory[2 * batch] if variant.ragged_keys else batch * even)
         count = opaque(directory[2 * batch + 1] if variant.ragged_keys else even)
 
@@ -146,8 +148,15 @@ def merge_shares(
 
 
 def flash_decode(
-    variant: AttentionVariant, dim: int, v_dim: int, block_m: int, block_n: int, threads: int
+    variant: AttentionVariant,
+    dim: int,
+    v_dim: int,
+    block_m: int,
+    block_n: int,
+    threads: int,
+    overlap: bool,
 ) -> Any:
+    """With `overlap`, the second launch starts early, and waits on the device for the first."""
     Q, K, V, Out, Lse = variant.tensors(dim, v_dim)
     Sinks, QBounds, KBounds, KVLen, Table = variant.side_tensors()
     width, v_width = tile_width(dim), tile_width(v_dim)
@@ -178,6 +187,8 @@ def flash_decode(
         shares, kv_heads, rows, _ = partials.shape
         row_tiles = T.ceildiv(rows, block_m)
         with T.Kernel(shares * kv_heads * row_tiles, threads=threads) as item:
+            if overlap:
+                T.pdl_trigger()
             assume_aligned(q, k, v, partials)
             q_shared = T.alloc_shared((block_m, width), variant.dtype)
             queries = T.alloc_fragment((block_m,), "int32")
@@ -198,7 +209,7 @@ def flash_decode(
                     directory[2 * batch] = first
                     directory[2 * batch + 1] = count
             span = sequences.span(batch)
-            whole = query_tile(span, (behind, ahead), 0, q.shape[1], block_n)
+            whole = query_tile(span, (behind, ahead), 0, q.shape[1], block_n, variant.piece)
             tile = _cut(whole, share - first, count, block_n)
             T.assume(T.And(kv_head >= 0, kv_head < k.shape[2]))
 
@@ -206,7 +217,7 @@ def flash_decode(
             for i in T.Parallel(block_m):
                 query[i] = quotient(row + i, group)
                 head[i] = (kv_head - query[i]) * group + row + i
-            for i, d in transfers.gather(q_shared):
+            for i, d in transfers.gather(q_shared.shape):
                 q_shared[i, d] = q[batch, query[i], head[i], d]
             T.ptx_commit_group()
             for i in T.Parallel(block_m):
@@ -228,8 +239,8 @@ def flash_decode(
 
         tensors = (partials, directory, sinks, out, lse)
         if shares > 8 * q.shape[0]:
-            merge_shares(sequences, tensors, kv_heads, 32, 256)
+            merge_shares(sequences, tensors, kv_heads, 32, overlap)
         else:
-            merge_shares(sequences, tensors, kv_heads, 4, 32)
+            merge_shares(sequences, tensors, kv_heads, 4, overlap)
 
     return program

@@ -1,9 +1,10 @@
 """Attention for any GPU, on FlashAttention-2's schedule.
 
 The tensor cores are the bound: each loaded key serves `block_m` queries, and no score reaches
-memory. A block keeps one head's tile of queries and walks the keys that they see: values load
-during `q·k`, and the next keys during `p·v`. Each warp owns whole rows, so the softmax needs no
-exchange between warps and the weights stay in registers. Tiles with the most keys start first.
+memory. A block keeps one head's tile of queries and walks the keys that they see. The next keys
+load from the end of `q·k`, and the next values from the end of `p·v`. Each warp owns whole rows,
+so the softmax needs no exchange between warps and the weights stay in registers. Tiles with the
+most keys start first.
 """
 
 from typing import Any
@@ -16,7 +17,7 @@ from tileops_portable.attention.mask import QueryTile, query_tile
 from tileops_portable.attention.sequences import QUERIES, Sequences
 from tileops_portable.attention.softmax import Scales, Softmax
 from tileops_portable.attention.transfers import KeySource
-from tileops_portable.attention.variant import AttentionVariant, head_rows, tile_width
+from tileops_portable.attention.variant import AttentionVariant, tile_width
 from tileops_portable.language import Buffer, assume_aligned, divide, opaque
 
 BY_ROWS = T.GemmWarpPolicy.FullRow
@@ -39,32 +40,36 @@ def walk_keys(
     width = tile_width(int(source.k.shape[3]))
     k_shared = T.alloc_shared((block_n, width), variant.dtype)
     v_shared = T.alloc_shared((block_n, v_width), variant.dtype)
-    places = None
-    if variant.paged:
-        places = transfers.alloc_places(block_n)
+    places = transfers.alloc_page_places(source, block_n)
     scores = T.alloc_fragment((rows, block_n), "float32")
     weights = T.alloc_fragment((rows, block_n), variant.dtype)
 
     T.assume(tile.first_key >= 0)
     transfers.look_up_pages(source, tile.first_key, places)
     transfers.start_loading_keys(source, source.k, tile.first_key, places, k_shared)
+    transfers.start_loading_keys(source, source.v, tile.first_key, places, v_shared)
     T.clear(output)
     online.reset_softmax(softmax)
     for block in T.serial(tile.blocks):
         key = tile.first_key + block * block_n
-        transfers.finish_loading()
-        transfers.start_loading_keys(source, source.v, key, places, v_shared)
         transfers.look_up_pages(source, key + block_n, places)
+        transfers.finish_loading(in_flight=1)
         T.gemm(q_shared[:, 0:width], k_shared, scores, False, True, BY_ROWS, clear_accum=True)
-        transfers.finish_loading()
+        T.sync_threads()
         if block + 1 < tile.blocks:
             transfers.start_loading_keys(source, source.k, key + block_n, places, k_shared)
-        if variant.ragged_keys and not variant.paged:
-            transfers.zero_unused_rows(v_shared, 0, tile.key_end - key)
+        else:
+            T.ptx_commit_group()  # Keeps the count of loads in flight.
         online.softmax_step(variant, softmax, tile, scores, key, scales, queries)
         online.rescale_output(softmax, output)
         T.copy(scores, weights)
+        transfers.finish_loading(in_flight=1)
+        if variant.ragged_keys:
+            transfers.zero_unused_rows(v_shared, 0, tile.key_end - key)
         T.gemm(weights, v_shared, output, policy=BY_ROWS)
+        T.sync_threads()
+        if block + 1 < tile.blocks:
+            transfers.start_loading_keys(source, source.v, key + block_n, places, v_shared)
 
 
 def flash_attention(
@@ -104,14 +109,14 @@ def flash_attention(
             head = opaque(item - rank * heads)
             kv_head = divide(head, divide(heads, k.shape[2]))
             span, row = sequences.find(QUERIES, block_m, opaque(slots - 1 - rank))
-            tile = query_tile(span, (behind, ahead), row, block_m, block_n)
+            tile = query_tile(span, (behind, ahead), row, block_m, block_n, variant.piece)
             corner = (span.batch, row, head)
             T.assume(T.And(kv_head >= 0, kv_head < k.shape[2]))
             if not variant.paged:
                 T.assume(T.And(span.batch >= 0, span.batch < k.shape[0]))
 
             if tile.owned_rows > 0:
-                T.async_copy(head_rows(q, *corner, (block_m, width)), q_shared[:, 0:width])
+                transfers.start_loading(q, corner, q_shared)
                 source = KeySource(sequences, span, k, v, kv_head)
                 walk_keys(source, tile, q_shared, block_n, (scale_log2, cap_scale), softmax, output)
                 online.finish_softmax(variant, softmax, tile, sinks, lse, corner)

@@ -20,7 +20,7 @@ from tileops_portable.target import ceil_div
 
 FEW_QUERIES = 16
 # Warps that stream keys on each processor, and the fewest keys worth a share of their own.
-_STREAMS = 4
+_STREAMS = 2
 _MIN_SHARE = 128
 
 
@@ -76,8 +76,14 @@ class FlashDecode(AttentionKernel):
     def launcher(self, call: Call, config: Config) -> Launcher:
         problem, static = AttentionProblem(call), dict(config)
         shares = static.pop("shares") * problem.batches
-        program = self.target_of(call.device).load(
-            flash_decode, variant=problem.variant, dim=problem.dim, v_dim=problem.v_dim, **static
+        target = self.target_of(call.device)
+        program = target.load(
+            flash_decode,
+            overlap=target.overlaps_launches(),
+            variant=problem.variant,
+            dim=problem.dim,
+            v_dim=problem.v_dim,
+            **static,
         )
         rows = problem.queries * problem.heads // problem.kv_heads
         partials = (shares, problem.kv_heads, rows, tile_width(problem.v_dim) + LSE_COLUMNS)

@@ -15,6 +15,7 @@ OPTIONS = ("causal", "scale", "window", "softcap", "deterministic")
 PADDED = ("q_len", "kv_start", "kv_len")
 PACKED = ("cu_seqlens_q", "cu_seqlens_k", "kv_len")
 HINTS = ("max_seqlen_q", "max_seqlen_k")
+PIECE = 16
 # Positions are int32, and a position plus a window must fit.
 _MAX_LENGTH = 2**28
 _HEAD_TENSORS = ("grad", "q", "k", "v", "out", "dq", "dk", "dv")
@@ -25,12 +26,12 @@ class AttentionProblem:
         self._call = call
         varlen = "cu_seqlens_q" in call.tensors
         side = ("sinks", *(PACKED if varlen else PADDED), "block_table")
-        self.variant = AttentionVariant(
-            dtype_name(call.tensors["q"].dtype),
-            varlen,
-            call.options["softcap"] is not None,
-            *(optional_dtype(call, name) for name in side),
-        )
+        # Starting a block early is harmless only where all the keys before it are the sequence's.
+        paged = "block_table" in call.tensors and "kv_start" not in call.tensors
+        piece = PIECE if paged and call.tensors["k"].shape[1] % PIECE == 0 else 1
+        dtype, softcap = dtype_name(call.tensors["q"].dtype), call.options["softcap"] is not None
+        side_dtypes = [optional_dtype(call, name) for name in side]
+        self.variant = AttentionVariant._make((dtype, varlen, softcap, *side_dtypes, piece))
         self.batches, self.queries, self.heads, self.dim = self._shape("q")
         _, self.page, self.kv_heads, self.v_dim = self._shape("v")
         table = call.tensors.get("block_table")

@@ -7,13 +7,13 @@ from typing import Any
 import tilelang.language as T
 
 from tileops_portable.attention.sequences import Sequences, Span
-from tileops_portable.attention.variant import head_rows
-from tileops_portable.language import Buffer, Expr, quotient
+from tileops_portable.attention.variant import tile_width
+from tileops_portable.language import Buffer, Expr, copy_layout, opaque, quotient
 
 PASS_CONFIGS = {"tl.enable_fast_math": True, "tl.disable_thread_storage_sync": True}
-_NO_WAIT = {"parallel_async_without_async_commit_wait": True}
 # Threads that copy one gathered row: few, so that each looks up few rows.
 _LANES = 4
+_NO_WAIT = {"parallel_async_without_async_commit_wait": True}
 
 Corner = tuple[Expr, Expr, Expr]
 """A tile's batch, first row and head."""
@@ -21,13 +21,16 @@ Corner = tuple[Expr, Expr, Expr]
 
 @T.macro
 def start_loading(tensor: Buffer, corner: Corner, shared: Buffer) -> None:
-    T.async_copy(head_rows(tensor, *corner, shared.shape), shared)
+    batch, row, head = corner
+    for i, d in gather((shared.shape[0], tile_width(int(tensor.shape[3]))), None):
+        shared[i, d] = tensor[batch, row + i, head, d]
+    T.ptx_commit_group()
 
 
 @T.macro
-def finish_loading() -> None:
+def finish_loading(in_flight: int = 0) -> None:
     """Past this point the loads have landed, and every warp is done with the previous tile."""
-    T.ptx_wait_group(0)
+    T.ptx_wait_group(in_flight)
     T.sync_threads()
 
 
@@ -47,7 +50,7 @@ def store_tile(values: Buffer, shared: Buffer, tensor: Buffer, corner: Corner, r
     T.sync_threads()
     T.copy(values, shared[:, 0 : values.shape[1]])
     T.sync_threads()
-    for i, d in T.Parallel(*values.shape):
+    for i, d in T.Parallel(*values.shape, loop_layout=copy_layout(values.shape)):
         if i < rows:
             tensor[batch, row + i, head, d] = shared[i, d]
 
@@ -82,37 +85,53 @@ def _places_layout(rows: int) -> Buffer:
     )
 
 
-def gather(shared: Buffer) -> Any:
+def gather(shape: tuple[int, int], lanes: int | None = _LANES) -> Any:
     """A parallel loop over a tile, whose copies to it are asynchronous and not yet committed."""
-    (rows, width), at_once = map(int, shared.shape), T.get_thread_extent() // _LANES
-    layout = T.Fragment(
-        (rows, width),
-        forward_thread_fn=lambda j, d: j % at_once * _LANES + d // 8 % _LANES,
-        forward_index_fn=lambda j, d: (j // at_once * (width // 32) + d // 32) * 8 + d % 8,
-    )
-    return T.Parallel(rows, width, loop_layout=layout, prefer_async=True, annotations=_NO_WAIT)
+    layout = copy_layout(shape, lanes)
+    return T.Parallel(*shape, loop_layout=layout, prefer_async=True, annotations=_NO_WAIT)
+
+
+@T.macro
+def alloc_page_places(source: KeySource, rows: int) -> tuple[Buffer, Buffer] | None:
+    """A page and a row in it, for each piece of a block of keys."""
+    variant = source.sequences.variant
+    places = None
+    if variant.paged and variant.piece == 1:
+        places = alloc_places(rows)
+    elif variant.paged:
+        page = T.alloc_local((rows // variant.piece,), "int32")
+        row = T.alloc_local((rows // variant.piece,), "int32")
+        places = (page, row)
+    return places
 
 
 @T.macro
 def look_up_pages(source: KeySource, key: Expr, places: tuple[Buffer, Buffer]) -> None:
-    """Note each row's page and its row in that page. Rows past the end get a page of zeros."""
-    sequences, pages = source.sequences, source.k.shape[0]
+    sequences, piece = source.sequences, source.sequences.variant.piece
     if sequences.variant.paged:
         page, row = places
-        for j in T.Parallel(page.shape[0]):
-            page[j] = quotient(key + j, sequences.page)
-            row[j] = key + j - page[j] * sequences.page
-            found = sequences.page_of(source.span.sequence, page[j], pages)
-            page[j] = T.if_then_else(key + j < source.span.keys.end, found, pages)
+        for j in T.Parallel(page.shape[0]) if piece == 1 else T.unroll(page.shape[0]):
+            page[j] = quotient(key + j * piece, sequences.page)
+            row[j] = key + j * piece - page[j] * sequences.page
+            page[j] = sequences.page_of(source.span.sequence, page[j], source.k.shape[0])
 
 
 @T.macro
 def start_loading_keys(
     source: KeySource, tensor: Buffer, key: Expr, places: tuple[Buffer, Buffer], shared: Buffer
 ) -> None:
-    if source.sequences.variant.paged:
-        for j, d in gather(shared):
+    variant, (rows, width) = source.sequences.variant, shared.shape
+    if not variant.paged:
+        start_loading(tensor, (source.span.batch, key, source.head), shared)
+    elif variant.piece == 1:
+        for j, d in gather(shared.shape):
             shared[j, d] = tensor[places[0][j], places[1][j], source.head, d]
         T.ptx_commit_group()
     else:
-        start_loading(tensor, (source.span.batch, key, source.head), shared)
+        for part in T.unroll(rows // variant.piece):
+            page, row = opaque(places[0][part]), opaque(places[1][part])
+            T.assume(T.And(page >= 0, row >= 0))
+            T.assume(row + variant.piece <= tensor.shape[1])
+            for j, d in gather((variant.piece, width), None):
+                shared[part * variant.piece + j, d] = tensor[page, row + j, source.head, d]
+        T.ptx_commit_group()

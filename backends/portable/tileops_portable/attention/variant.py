@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import tilelang.language as T
 
-from tileops_portable.language import Buffer, Expr, in_vectors, optional, strided
+from tileops_portable.language import Buffer, in_vectors, optional, strided
 
 ALIGN = 8
 """Head sizes, and the strides of everything that has one, are multiples of this."""
@@ -26,6 +26,8 @@ class AttentionVariant(NamedTuple):
     k_bounds: str | None = None
     kv_len: str | None = None
     block_table: str | None = None
+    piece: int = 1
+    """Blocks of keys start on a multiple of this, and so many keys in a row share a page."""
 
     @property
     def paged(self) -> bool:
@@ -71,8 +73,3 @@ def like(name: str, tensor: Buffer) -> Buffer:
 def tile_width(dim: int) -> int:
     """Channels in a tile: the head size, padded with zeros to what a swizzled layout takes."""
     return -(-dim // 32) * 32
-
-
-def head_rows(tensor: Buffer, batch: Expr, row: Expr, head: Expr, shape: tuple[int, ...]) -> Buffer:
-    """A tile of one head of a `[batch, row, head, channel]` tensor."""
-    return tensor[batch, row : row + shape[-2], head, 0 : shape[-1]]

@@ -28,6 +28,8 @@ def tiled_gemm(
             product = T.alloc_fragment((block_m, block_n), "float32")
             layer, row, column = tiles.locate(item)
             first, k_blocks = tiles.k_range(layer)
+            for index in (row, column, first):  # Halves the bounds checks of each load.
+                T.assume(index >= 0)
 
             T.clear(product)
             for k in T.Pipelined(k_blocks, num_stages=stages):

@@ -134,7 +134,6 @@ class Statements:
             "tirx.ptx_commit_group": _already_done,
             "tirx.ptx_wait_group": _already_done,
             "tirx.tvm_storage_sync": _already_done,
-            "tl.tileop.async_copy": self._copy,
             "tl.tileop.copy": self._copy,
             "tl.tileop.fill": self._fill,
             "tl.tileop.gemm": self._gemm,

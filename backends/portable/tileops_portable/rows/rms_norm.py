@@ -12,9 +12,7 @@ from tileops_portable.rows.tiling import RowKernel, RowTile, alloc_rows, as_rows
 from tileops_portable.target import ceil_div, dtype_name, optional_dtype
 
 
-def rms_norm(
-    dtype: str, weight_dtype: str | None, width: int, tile: RowTile
-) -> Any:
+def rms_norm(dtype: str, weight_dtype: str | None, width: int, tile: RowTile) -> Any:
     count = T.dynamic("count")
     X, Out = strided("x", (count, width), dtype), strided("out", (count, width), dtype)
     Weight = optional(width, weight_dtype)
