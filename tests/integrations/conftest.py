@@ -1,17 +1,24 @@
 """Tiny Hugging Face models with random weights."""
 
+from collections import Counter
+from contextlib import contextmanager
+
 import pytest
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
+import tileops
+from tileops_core.plan import record_calls
+
 SIZES = {
     "vocab_size": 96,
+    # One width for heads and for every norm, so that a GPU compiles few kernels.
     "hidden_size": 64,
     "intermediate_size": 128,
     "num_hidden_layers": 2,
     "num_attention_heads": 4,
     "num_key_value_heads": 2,
-    "head_dim": 32,
+    "head_dim": 64,
     "pad_token_id": 0,
     "bos_token_id": None,
     "eos_token_id": None,
@@ -58,6 +65,32 @@ def tiny_model():
         return model.to(device).eval()
 
     return make
+
+
+@pytest.fixture
+def on_kernels():
+    """Inside it, each call of an attention, linear or norm module must reach a kernel."""
+
+    @contextmanager
+    def check(model, backend, attention="attention", training=False):
+        expected, found = Counter(), Counter()
+        ops = {"Attention": attention, "Linear": "gemm", "RMSNorm": "rms_norm"}
+        for module in model.modules():
+            for suffix, op in ops.items():
+                if type(module).__name__.endswith(suffix):
+                    module.register_forward_hook(lambda *_, op=op: expected.update([op]))
+        with tileops.use_backend(backend), record_calls() as calls:
+            yield
+        assert len(expected) == 3
+        if training:
+            expected["gemm"] *= 3  # One more for the input's gradient, and one for the weight's.
+            expected.update({f"{op}_backward": expected[op] for op in (attention, "rms_norm")})
+        for served, count in calls.items():
+            assert served.backend == backend and served.kernel not in ("reference", "empty")
+            found[served.op] += count
+        assert found == expected
+
+    return check
 
 
 @pytest.fixture

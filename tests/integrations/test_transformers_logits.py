@@ -1,20 +1,33 @@
 """Patched models give the logits of transformers' eager attention."""
 
-from collections import Counter
-
 import pytest
 import torch
-from transformers import DynamicCache, StaticCache
+from transformers import AutoModelForCausalLM, AutoTokenizer, DynamicCache, StaticCache
 
 import tileops
 from tileops.integrations.transformers import patch
-from tileops_core.plan import record_calls
 
 FAMILIES = ["llama", "mistral", "qwen3", "gemma2", "gemma3_text", "gpt_oss", "qwen2_moe"]
-KERNEL_BACKENDS = [
-    ("interpreter", "cpu"),
-    pytest.param("cuda", "cuda", marks=pytest.mark.gpu),
-    pytest.param("cuda-sm80", "cuda", marks=pytest.mark.gpu),
+# These share most of their kernels, each of which a GPU has to compile.
+SHARED_CASES = [
+    ("llama", torch.bfloat16, "left", "dynamic"),
+    ("mistral", torch.bfloat16, "left", "static"),
+    ("qwen3", torch.bfloat16, "right", None),
+    ("gemma2", torch.bfloat16, "left", None),
+    ("gemma3_text", torch.bfloat16, "left", "static"),
+    ("gpt_oss", torch.bfloat16, "left", None),
+]
+FURTHER_CASES = [
+    ("llama", torch.bfloat16, "none", "dynamic"),
+    ("llama", torch.float16, "right", None),
+    ("gemma2", torch.bfloat16, "left", "dynamic"),
+    ("gemma3_text", torch.bfloat16, "none", "static"),
+    ("gpt_oss", torch.bfloat16, "left", "dynamic"),
+]
+KERNEL_CASES = [("interpreter", "cpu", *case) for case in SHARED_CASES + FURTHER_CASES] + [
+    pytest.param(backend, "cuda", *case, marks=pytest.mark.gpu)
+    for backend in ("cuda", "cuda-sm80")
+    for case in SHARED_CASES
 ]
 # Two prefills and two decode steps. Only the first stays within the window.
 CHUNKS = (4, 8, 1, 1)
@@ -48,17 +61,6 @@ def token_logits(model, tokens, mask, cache):
     return torch.cat(logits, 1)[mask.bool()].cpu()
 
 
-def count_module_calls(model):
-    """Counts, by hooks on the stock modules, the calls that each op must serve."""
-    counts = Counter()
-    ops = {"Attention": "attention", "Linear": "gemm", "RMSNorm": "rms_norm"}
-    for module in model.modules():
-        for suffix, op in ops.items():
-            if type(module).__name__.endswith(suffix):
-                module.register_forward_hook(lambda *_, op=op: counts.update([op]))
-    return counts
-
-
 @pytest.mark.parametrize("cache", [None, "dynamic", "unbounded", "static"])
 @pytest.mark.parametrize("padding", ["none", "left", "right", "both"])
 @pytest.mark.parametrize("family", FAMILIES)
@@ -71,38 +73,20 @@ def test_float32_on_the_reference(tiny_model, tokens, family, padding, cache):
 
 
 @pytest.mark.parametrize(
-    ("family", "dtype", "padding", "cache"),
-    [
-        ("llama", torch.bfloat16, "none", "dynamic"),
-        ("llama", torch.float16, "right", None),
-        ("mistral", torch.bfloat16, "left", "static"),
-        ("qwen3", torch.bfloat16, "right", None),
-        ("gemma2", torch.bfloat16, "left", "dynamic"),
-        ("gemma3_text", torch.bfloat16, "none", "static"),
-        ("gpt_oss", torch.bfloat16, "left", "dynamic"),
-    ],
-    ids=str,
+    ("backend", "device", "family", "dtype", "padding", "cache"), KERNEL_CASES, ids=str
 )
-@pytest.mark.parametrize(("backend", "device"), KERNEL_BACKENDS)
 def test_every_call_reaches_a_kernel(
-    tiny_model, tokens, backend, device, family, dtype, padding, cache
+    tiny_model, tokens, on_kernels, backend, device, family, dtype, padding, cache
 ):
     mask = padding_mask(padding)
     expected = token_logits(tiny_model(family), tokens, mask, None)
     model = tiny_model(family, dtype, device)
-    module_calls = count_module_calls(model)
     eager = token_logits(model, tokens, mask, cache)
-    module_calls.clear()
-    with tileops.use_backend(backend), record_calls() as calls:
+    with on_kernels(model, backend):
         actual = token_logits(patch(model), tokens, mask, cache)
 
     assert (actual - expected).norm() <= 2 * (eager - expected).norm()
     assert (actual - expected).abs().max() <= 3 * (eager - expected).abs().max()
-    kernel_calls = Counter()
-    for served, count in calls.items():
-        assert served.backend == backend and served.kernel not in ("reference", "empty")
-        kernel_calls[served.op] += count
-    assert kernel_calls == module_calls and len(kernel_calls) == 3
 
 
 @pytest.mark.parametrize(
@@ -128,7 +112,12 @@ def test_generate(tiny_model, tokens, family, options):
 
 @pytest.mark.parametrize(
     ("family", "padding", "cache"),
-    [("llama", "none", "dynamic"), ("gemma2", "left", "static"), ("mistral", "right", None)],
+    [
+        ("llama", "none", "dynamic"),
+        ("llama", "none", "static"),
+        ("gemma2", "left", "static"),
+        ("mistral", "right", None),
+    ],
 )
 def test_compiles_as_one_graph(tiny_model, tokens, family, padding, cache):
     torch.compiler.reset()
@@ -158,3 +147,21 @@ def test_autocast(tiny_model, tokens, family):
         actual = token_logits(patch(tiny_model(family)), tokens, mask, "dynamic")
     assert actual.dtype == eager.dtype
     assert (actual - expected).norm() <= 2 * (eager - expected).norm()
+
+
+@pytest.mark.slow
+def test_a_trained_model_generates_the_same_tokens(missing_toolchain):
+    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    try:
+        tokenizer = AutoTokenizer.from_pretrained(name, padding_side="left")
+        model = AutoModelForCausalLM.from_pretrained(
+            name, dtype=torch.float32, attn_implementation="eager"
+        )
+    except OSError as error:
+        missing_toolchain(f"cannot load {name}: {error}")
+    prompts = ["Water boils at", "The three largest cities of Japan, from north to south, are", "A"]
+    inputs = tokenizer(prompts, padding=True, return_tensors="pt")
+    options = {**inputs, "max_new_tokens": 16, "do_sample": False}
+    expected = model.generate(**options)
+    assert torch.equal(patch(model).generate(**options), expected)
+    assert torch.equal(model.generate(**options, cache_implementation="static"), expected)

@@ -14,6 +14,9 @@ from tileops import UnsupportedError
 from tileops.integrations.transformers import _attention, patch, report
 from tileops_core.plan import record_calls
 
+BOUNDS = torch.tensor([0, 14, 28, 42])
+PADDED = torch.tensor([[0] + [1] * 13] * 3)
+
 
 def test_state_dict_and_ties_are_kept(tiny_model):
     model = tiny_model("llama")
@@ -103,8 +106,12 @@ def test_norms_keep_their_rule_for_mixed_dtypes(tiny_model, family, dtypes):
     [
         ({"attention_mask": torch.tensor([[1] * 5 + [0] + [1] * 8] * 3)}, "holes"),
         ({"attention_mask": torch.zeros(3, 1, 14, 14)}, "ready-made mask"),
-        ({"position_ids": torch.tensor([[*range(11), *range(3)]]), "use_cache": False}, "packed"),
-        ({"cu_seq_lens_q": torch.tensor([0, 7, 14])}, "cu_seq_lens_q"),
+        ({"cu_seq_lens_q": BOUNDS}, "without the other"),
+        (
+            {"cu_seq_lens_q": BOUNDS, "cu_seq_lens_k": BOUNDS, "attention_mask": PADDED},
+            "with an attention_mask",
+        ),
+        ({"position_bias": torch.zeros(14, 14)}, "position_bias"),
         ({"output_attentions": True}, "output_attentions"),
     ],
 )

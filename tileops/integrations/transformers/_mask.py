@@ -1,20 +1,26 @@
 """Transformers' mask hook: say a mask in `attention`'s terms, or refuse it."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.compiler import is_compiling
 from transformers.masking_utils import bidirectional_mask_function, causal_mask_function
-from transformers.utils.import_utils import is_tracing
+from transformers.utils.import_utils import is_cuda_stream_capturing, is_tracing
 
 from tileops_core.errors import UnsupportedError
 
 _HOLES = (
     "an attention_mask with holes (padding between a row's tokens); pad on the left to generate"
 )
-_PATTERN = "this attention pattern (packed sequences, chunks, image blocks or a custom function)"
+_PATTERN = "this attention pattern (chunks, image blocks or a custom function)"
+_CAPTURED_PACKING = (
+    "packing that only position_ids show, in a CUDA graph; pass cu_seq_lens_q and _k"
+)
+_TRACED_PACKING = "position_ids that restart, with a cache on, in a graph; pass use_cache=False"
 
 
 class Mask(NamedTuple):
@@ -26,6 +32,10 @@ class Mask(NamedTuple):
     q_len: Tensor | None = None
     kv_start: Tensor | None = None
     kv_len: Tensor | None = None
+    bounds: Tensor | None = None
+    """The cumulative lengths of packed sequences, with the batch's rows laid end to end."""
+    restarts: list[Tensor | None] | None = None
+    """A list if `position_ids` may yet show packing. The first layer leaves the bounds in it."""
 
     @property
     def ndim(self) -> int:
@@ -71,9 +81,17 @@ def describe_mask(
     skippable = allow_is_causal_skip or allow_is_bidirectional_skip
     plain = causal_mask_function if causal else bidirectional_mask_function
     chunked = getattr(config, "attention_chunk_size", None) is not None
+    first_step = not isinstance(q_offset, Tensor) and q_offset == 0 and q_length == kv_length
+    packable = first_step and causal and attention_mask is None and not chunked
     if mask_function is not plain and (chunked or not skippable):
-        queries = torch.arange(q_length, device=device) + q_offset
-        _check_pattern(mask, mask_function, batch_size, queries, kv_offset)
+        rows = torch.arange(batch_size, device=device)[:, None, None, None]
+        queries = (torch.arange(q_length, device=device) + q_offset)[None, None, :, None]
+        sees = partial(mask_function, rows, torch.zeros_like(rows[:1]))
+        if packable:
+            return _packed(mask, sees, queries, batch_size)
+        _check_pattern(mask, sees, queries, kv_offset)
+    elif packable:
+        return Mask(causal, window, kv_length, restarts=[])
 
     # From here, positions count from the first key passed. A static cache has unused keys at the
     # end, and an offset tensor that it changes later, which this subtraction copies.
@@ -90,6 +108,36 @@ def describe_mask(
         return mask
     kv_len = (torch.zeros(batch_size, dtype=torch.int32, device=device) + end).int()
     return Mask(causal, window, kv_length, kv_len=kv_len)
+
+
+def restart_bounds(found: list[Tensor | None], position_ids: Tensor, batch: int) -> Tensor | None:
+    """With a cache on, transformers makes no mask for packing, though `position_ids` show it."""
+    if not found:
+        starts = position_ids[:, 1:] == 0
+        if is_tracing(starts):  # Counting them here would break the graph inside a layer.
+            _require(~starts.any(), _TRACED_PACKING)
+            return None
+        found.append(_bounds(starts.expand(batch, -1)) if starts.any() else None)
+    return found[0]
+
+
+def _packed(mask: Mask, sees: Callable[..., Tensor], queries: Tensor, batch_size: int) -> Mask:
+    """A sequence starts at each query that cannot see the token before it."""
+    starts = ~sees(queries, (queries - 1).clamp(min=0)).expand(batch_size, 1, -1, 1)
+    _check_pattern(mask, sees, queries, 0, (queries * starts).cummax(2).values)
+    starts = starts[:, 0, 1:, 0]
+    if not is_compiling() and is_cuda_stream_capturing():  # Counting them is a host read.
+        _require(~starts.any(), _CAPTURED_PACKING)
+        return mask
+    return Mask(mask.causal, mask.window, mask.keys, bounds=_bounds(starts))
+
+
+def _bounds(starts: Tensor) -> Tensor:
+    """From `[B, S - 1]`, which says whether each token but a row's first starts a sequence."""
+    edges = F.pad(F.pad(starts, (1, 0), value=True).flatten(), (0, 1), value=True)
+    bounds = edges.nonzero()[:, 0].int()
+    torch._check(bounds.shape[0] > 1)  # The compiler cannot know.
+    return bounds
 
 
 def _token_keys(attention_mask: Tensor, kv_offset: int, kv_length: int) -> Tensor:
@@ -111,19 +159,21 @@ def _span(tokens: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def _check_pattern(
-    mask: Mask, function: Callable[..., Tensor], batch_size: int, queries: Tensor, kv_offset: int
+    mask: Mask,
+    sees: Callable[..., Tensor],
+    queries: Tensor,
+    kv_offset: int,
+    first: Tensor | int = 0,
 ) -> None:
-    """Compare `function` with `mask` on both sides of both ends of each query's keys.
+    """Compare `sees` with `mask` on both sides of both ends of each query's keys.
 
-    Transformers' own patterns give a query one run of keys, so its ends decide it.
+    Transformers' own patterns give a query one run of keys, so its ends decide it. `first` is
+    where each query's sequence starts.
     """
     left, right = mask.window or (mask.keys + kv_offset, 0 if mask.causal else mask.keys)
-    queries = queries[None, None, :, None]
-    low, high = queries - left, queries + right
+    low, high = torch.broadcast_tensors((queries - left).clamp(min=first), queries + right)
     keys = torch.cat([low - 1, low, high, high + 1], -1).clamp(kv_offset, kv_offset + mask.keys - 1)
-    rows = torch.arange(batch_size, device=queries.device)[:, None, None, None]
-    visible = function(rows, torch.zeros_like(rows[:1]), queries, keys)
-    _require((visible == ((keys >= low) & (keys <= high))).all(), _PATTERN)
+    _require((sees(queries, keys) == ((keys >= low) & (keys <= high))).all(), _PATTERN)
 
 
 def _require(condition: Tensor, what: str) -> None:
