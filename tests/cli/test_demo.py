@@ -1,10 +1,12 @@
 """`tileops demo`."""
 
 import json
+from collections import Counter
 
 import pytest
+from torch.fx.experimental.proxy_tensor import make_fx
 
-from tileops.cli import _demo, _random_llama, main
+from tileops.cli import _demo, _demo_phases, _random_llama, main
 from tileops.integrations.transformers import _attention
 
 # As deep as the real model, since depth is what makes two bfloat16 runs differ.
@@ -35,9 +37,13 @@ def test_a_random_model_agrees_with_stock(random_demo, capsys, backend, layers):
     status, found = random_demo("--backend", backend, "--layers", str(layers))
     assert (status, found["agrees"], found["layers"]) == (0, True, layers)
     assert {row["backend"] for row in found["kernels"]} == {backend}
-    steps = 1 + found["decode"]["tokens"]
-    attention = [row["calls"] for row in found["kernels"] if row["op"] == "attention"]
-    assert sum(attention) == layers * steps
+    assert all(found[phase]["ratio"] > 0 for phase in _demo_phases.PHASES)
+    calls = Counter()
+    for row in found["kernels"]:
+        calls[row["op"]] += row["calls"]
+    trained = min(layers, 4)
+    # Three prefills, and two phases of four decode steps.
+    assert (calls["attention"], calls["attention_backward"]) == (layers * 11 + trained, trained)
     assert "stock tok/s" in capsys.readouterr().out
 
 
@@ -46,16 +52,40 @@ def test_a_random_model_agrees_with_stock(random_demo, capsys, backend, layers):
     [
         ("prefill", lambda q, k: {"scale": 0.85 * q.shape[3] ** -0.5}),
         ("decode", lambda q, k: {"window": (k.shape[1] - 2, 0)} if q.shape[1] == 1 else {}),
+        ("graph_decode", lambda q, k: {"kv_len": None}),
+        ("training", lambda q, k: {"scale": 0.85 * q.shape[3] ** -0.5}),
     ],
-    ids=["wrong scale", "decode drops a key"],
+    ids=["wrong scale", "decode drops a key", "unused keys count", "wrong gradients"],
 )
 def test_slightly_wrong_attention_disagrees(random_demo, monkeypatch, phase, fault):
     attention = _attention.attention
     monkeypatch.setattr(
         _attention, "attention", lambda q, k, v, **o: attention(q, k, v, **o | fault(q, k))
     )
-    status, found = random_demo("--backend", "reference")
+    status, found = random_demo("--backend", "reference", "--phase", phase)
     assert (status, found[phase]["agrees"]) == (1, False)
+    assert "failure" not in found[phase] and found.keys() & _demo_phases.PHASES.keys() == {phase}
+
+
+def test_a_failed_phase_loses_no_other(random_demo, monkeypatch, tmp_path):
+    def fail(self):
+        written.update(json.loads((tmp_path / "demo.json").read_text()))
+        raise RuntimeError("out of luck")
+
+    written = {}
+    monkeypatch.setattr(_demo_phases.Training, "run", fail)
+    status, found = random_demo("--backend", "reference", "--layers", "1")
+    assert (status, found["training"]["failure"]) == (1, "RuntimeError: out of luck")
+    assert found["graph_decode"]["agrees"]
+    assert written["decode"]["agrees"] and not written["agrees"]
+    assert written.keys() >= {"card", "versions", "commit"}
+
+
+def test_a_recorded_decode_step_replays(random_demo, monkeypatch):
+    """As a CUDA graph does, a trace refuses host reads and freezes all that Python computes."""
+    monkeypatch.setattr(_demo_phases, "_captured", lambda step, device: make_fx(lambda: step())())
+    status, _ = random_demo("--backend", "reference", "--layers", "2", "--phase", "graph_decode")
+    assert status == 0
 
 
 def test_a_model_that_cannot_fit_is_refused(monkeypatch, capsys):

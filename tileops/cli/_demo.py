@@ -1,6 +1,7 @@
 """Run a language model on TileOPs, and show which kernel served each operator."""
 
 import argparse
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -21,6 +22,8 @@ from tileops_core.provenance import provenance
 FORMAT_VERSION = 1
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PROMPT = "What is the capital of France?"
+# Named here too, since their module needs transformers and the parser must not.
+PHASES = ("prefill", "decode", "training", "graph_decode")
 RANDOM_MODELS: dict[str, dict[str, Any]] = {
     "llama-3-8b": {
         "hidden_size": 4096,
@@ -49,6 +52,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         ("--prompt-tokens", "with --random: the prompt's length"),
     ):
         parser.add_argument(option, type=positive_int, metavar="N", help=meaning)
+    parser.add_argument(
+        "--phase", action="append", choices=PHASES, help="with --random: only this; repeatable"
+    )
     add_backend_option(parser)
     add_json_option(parser)
 
@@ -56,30 +62,35 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     if arguments.random and arguments.prompt is not None:
         raise CommandError("--random has no tokenizer, so it takes --prompt-tokens and no PROMPT")
-    if not arguments.random and (arguments.layers or arguments.prompt_tokens):
-        raise CommandError("--layers and --prompt-tokens need --random")
+    if not arguments.random and (arguments.layers or arguments.prompt_tokens or arguments.phase):
+        raise CommandError("--phase, --layers and --prompt-tokens need --random")
     require_extra("transformers", "hf")
     backend = choose_backend(arguments.backend)
     device = device_for(backend)
     print(f"backend {backend.name}, on {device.type}", flush=True)
     if backend.name == "reference":
         print("It is plain PyTorch. `tileops info` says what the faster backends lack.")
+    header = {"format": FORMAT_VERSION, **provenance(device), "backend": backend.name}
     with use_backend(backend.name), torch.no_grad():
         if arguments.random:
-            found = _compare_random(arguments, device)
+            progress = _compare_random(arguments, device)
         else:
             from tileops.cli._demo_text import generate
 
             # The reference computes in float32, and would widen bfloat16 weights at every call.
             dtype = torch.float32 if backend.name == "reference" else torch.bfloat16
             prompt = PROMPT if arguments.prompt is None else arguments.prompt
-            found = generate(arguments.model, prompt, arguments.new_tokens or 48, device, dtype)
-    header = {"format": FORMAT_VERSION, **provenance(device), "backend": backend.name}
-    write_json(arguments.json, {**header, "model": arguments.random or arguments.model, **found})
+            new_tokens = arguments.new_tokens or 48
+            progress = [generate(arguments.model, prompt, new_tokens, device, dtype)]
+        header["model"] = arguments.random or arguments.model
+        for found in progress:
+            write_json(arguments.json, header | found)
     return 0 if found.get("agrees", True) else 1
 
 
-def _compare_random(arguments: argparse.Namespace, device: torch.device) -> dict[str, Any]:
+def _compare_random(
+    arguments: argparse.Namespace, device: torch.device
+) -> Iterable[dict[str, Any]]:
     from tileops.cli._demo_random import compare
 
     sizes = dict(RANDOM_MODELS[arguments.random])
@@ -87,6 +98,7 @@ def _compare_random(arguments: argparse.Namespace, device: torch.device) -> dict
     prompt_tokens, new_tokens, repeats = (16, 2, 1) if device.type == "cpu" else (2048, 32, 5)
     return compare(
         sizes,
+        arguments.phase or PHASES,
         arguments.prompt_tokens or prompt_tokens,
         arguments.new_tokens or new_tokens,
         repeats,

@@ -1,104 +1,108 @@
-"""Compare TileOPs with stock PyTorch on a random Llama: the logits, and the speed.
+"""Compare TileOPs with stock PyTorch on a random Llama: the results, and the speed.
 
 Two correct bfloat16 runs of a deep model differ by several percent, so no fixed tolerance between
 them is sound. Both are measured against a float32 run, and ours may err twice as much as stock.
 """
 
+import gc
 import statistics
 import time
-from collections.abc import Mapping
-from typing import Any, NamedTuple
+import traceback
+from collections import Counter
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from tileops.cli._common import print_served, print_table, served_rows
-from tileops.cli._random_llama import float32_llama, llama, random_weights
+from tileops.cli._demo_phases import PHASES, Phase, Setting
+from tileops.cli._random_llama import llama, random_weights
 from tileops.integrations.transformers import patch
-from tileops_core.plan import record_calls
+from tileops_core.plan import Served, record_calls
 
 _ERROR_FACTOR = 2.0
 # Unrelated logits are 1.4 apart. Past this, twice stock's error would accept too much.
 _MAX_ERROR = 0.5
-_CHECKED_POSITIONS = 128
-_PHASES = ("prefill", "decode")
-
-
-class _Run(NamedTuple):
-    logits: dict[str, Tensor]
-    seconds: dict[str, float]
 
 
 def compare(
     sizes: Mapping[str, Any],
+    phases: Collection[str],
     prompt_tokens: int,
     new_tokens: int,
     repeats: int,
     device: torch.device,
-) -> dict[str, Any]:
+) -> Iterator[dict[str, Any]]:
+    """Yields all the results so far after each phase. `agrees` is false until the last ends."""
     layers, total = sizes["num_hidden_layers"], prompt_tokens + new_tokens
     weights = random_weights(sizes, total, device)
     print(f"{layers} layers, {prompt_tokens} prompt tokens, {new_tokens} decode steps", flush=True)
-    models = {"stock": llama(sizes, weights), "tileops": patch(llama(sizes, weights))}
     generator = torch.Generator().manual_seed(0)
     tokens = torch.randint(sizes["vocab_size"], (1, total), generator=generator).to(device)
+    setting = Setting(sizes, weights, tokens[:, :prompt_tokens], tokens[:, prompt_tokens:])
 
-    errors, calls = _errors(models, float32_llama(sizes, weights), tokens, prompt_tokens)
-    runs: dict[str, list[dict[str, float]]] = {name: [] for name in models}
-    for _ in range(repeats):  # Interleaved, and warm from the check above.
-        for name, model in models.items():
-            runs[name].append(_run(model, tokens, prompt_tokens, keep=1).seconds)
-
-    phases = {}
-    for phase, count in zip(_PHASES, (prompt_tokens, new_tokens), strict=True):
-        rates = {name: count / statistics.median(s[phase] for s in runs[name]) for name in models}
-        limit = min(_ERROR_FACTOR * errors[phase]["stock"], _MAX_ERROR)
-        phases[phase] = {
-            "tokens": count,
-            "tokens_per_second": rates,
-            "ratio": rates["tileops"] / rates["stock"],
-            "error": errors[phase],
-            "agrees": errors[phase]["tileops"] <= limit,
-        }
+    found: dict[str, dict[str, Any]] = {}
+    calls: Counter[Served] = Counter()
+    for name in (name for name in PHASES if name in phases):
+        start = time.perf_counter()
+        try:
+            found[name] = _measure(PHASES[name], setting, repeats, calls)
+        except Exception as error:  # Whatever it is, the other phases' results are still wanted.
+            traceback.print_exc()
+            found[name] = {"agrees": False, "failure": f"{type(error).__name__}: {error}"}
+        print(f"{name} took {time.perf_counter() - start:.1f} s", flush=True)
+        agrees = all(phase in found and found[phase]["agrees"] for phase in phases)
+        yield {"layers": layers, **found, "agrees": agrees, "kernels": served_rows(calls)}
     print()
     print_served(calls)
     print()
-    _print_phases(phases)
-    agrees = all(found["agrees"] for found in phases.values())
-    return {"layers": layers, **phases, "agrees": agrees, "kernels": served_rows(calls)}
+    _print_phases(found)
 
 
-def _errors(
-    models: Mapping[str, Any], exact: Any, tokens: Tensor, prompt_tokens: int
-) -> tuple[dict[str, dict[str, float]], Any]:
-    """The worst position's relative distance from the float32 logits, by phase and model."""
-    step = -(-prompt_tokens // _CHECKED_POSITIONS)
-    sampled = torch.arange((prompt_tokens - 1) % step, prompt_tokens, step, device=tokens.device)
-    decoded = torch.arange(prompt_tokens, tokens.shape[1], device=tokens.device)
-    logits = exact(tokens, use_cache=False, logits_to_keep=torch.cat([sampled, decoded])).logits[0]
-    expected = dict(zip(_PHASES, logits.split([len(sampled), len(decoded)]), strict=True))
-    errors: dict[str, dict[str, float]] = {phase: {} for phase in _PHASES}
-    with record_calls() as calls:
-        for name, model in models.items():
-            for phase, actual in _run(model, tokens, prompt_tokens, sampled).logits.items():
-                distance = (actual - expected[phase]).norm(dim=-1) / expected[phase].norm(dim=-1)
-                errors[phase][name] = distance.max().item()
-    return errors, calls
+def _measure(
+    kind: type[Phase], setting: Setting, repeats: int, calls: Counter[Served]
+) -> dict[str, Any]:
+    device = setting.prompt.device
+    gc.collect()  # The last phase's models.
+    if device.type == "cuda":
+        torch.cuda.empty_cache()
+    setting = kind.adapt(setting)
+    expected = kind.expected(setting)
+    with record_calls() as checked_calls:
+        contenders = {
+            "stock": kind(llama(setting.sizes, setting.weights), setting),
+            "tileops": kind(patch(llama(setting.sizes, setting.weights)), setting),
+        }
+        errors = {name: _error(phase.results(), expected) for name, phase in contenders.items()}
+    calls.update(checked_calls)
+
+    seconds: dict[str, list[float]] = {name: [] for name in contenders}
+    for _ in range(repeats):  # Interleaved. The median drops a first run that is still cold.
+        for name, phase in contenders.items():
+            phase.rewind()
+            start = _now(device)
+            phase.run()
+            seconds[name].append(_now(device) - start)
+    count = kind.tokens(setting)
+    rates = {name: count / statistics.median(times) for name, times in seconds.items()}
+    return {
+        "layers": setting.sizes["num_hidden_layers"],
+        "tokens": count,
+        "tokens_per_second": rates,
+        "ratio": rates["tileops"] / rates["stock"],
+        "error": errors,
+        "agrees": errors["tileops"] <= min(_ERROR_FACTOR * errors["stock"], _MAX_ERROR),
+    }
 
 
-def _run(model: Any, tokens: Tensor, prompt_tokens: int, keep: int | Tensor) -> _Run:
-    """Prefill, then decode the given tokens, so that a near tie cannot make two models diverge."""
-    prompt, steps = tokens[:, :prompt_tokens], tokens[:, prompt_tokens:].split(1, dim=1)
-    start = _now(tokens.device)
-    prefill = model(prompt, use_cache=True, logits_to_keep=keep)
-    middle = _now(tokens.device)
-    cache = prefill.past_key_values
-    decoded = [model(token, past_key_values=cache, use_cache=True).logits for token in steps]
-    end = _now(tokens.device)
-    return _Run(
-        {"prefill": prefill.logits[0], "decode": torch.cat(decoded, dim=1)[0]},
-        {"prefill": middle - start, "decode": end - middle},
-    )
+def _error(actual: Iterable[Tensor], expected: Iterable[Tensor]) -> float:
+    """The worst relative distance: of a position's logits, or of a parameter's gradient."""
+    distances = [
+        (ours - exact).norm(dtype=torch.float32) / exact.norm(dtype=torch.float32)
+        for ours, exact in zip(actual, expected, strict=True)
+    ]
+    return torch.stack(distances).max().item()
 
 
 def _now(device: torch.device) -> float:
@@ -107,11 +111,14 @@ def _now(device: torch.device) -> float:
 
 
 def _print_phases(phases: Mapping[str, Any]) -> None:
-    rows = [["", "TileOPs tok/s", "stock tok/s", "ratio", "TileOPs error", "stock error", "logits"]]
+    rows = [["", "TileOPs tok/s", "stock tok/s", "ratio", "TileOPs error", "stock error", "check"]]
     for phase, found in phases.items():
+        if "failure" in found:
+            rows.append([phase, *"-----", "FAILED"])
+            continue
         rates = [f"{found['tokens_per_second'][name]:,.1f}" for name in ("tileops", "stock")]
         errors = [f"{found['error'][name]:.4f}" for name in ("tileops", "stock")]
         verdict = "agree" if found["agrees"] else "DISAGREE"
         rows.append([phase, *rates, f"{found['ratio']:.2f}×", *errors, verdict])
     print_table(rows)
-    print(f"Errors are relative to float32 logits; TileOPs may have {_ERROR_FACTOR:g}× stock's.")
+    print(f"Errors are relative to a float32 run; TileOPs may have {_ERROR_FACTOR:g}× stock's.")

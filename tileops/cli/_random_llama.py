@@ -21,7 +21,10 @@ def random_weights(
 ) -> dict[str, Tensor]:
     """bfloat16 weights, made on the device, under which every layer's output is of order 1."""
     skeleton = _skeleton(sizes)
-    _require_memory(skeleton, tokens, device)
+    counts = [weight.numel() for weight in skeleton.parameters()]
+    # The float32 run is the peak: one widened weight, and one layer's activations.
+    needed = 2 * sum(counts) + 4 * (max(counts) + _activations(skeleton.config, tokens))
+    _require_memory(needed, skeleton.config, tokens, device)
     generator = torch.Generator(device).manual_seed(0)
     weights = {}
     for name, meta in skeleton.state_dict().items():
@@ -37,9 +40,9 @@ def random_weights(
 
 
 def llama(sizes: Mapping[str, Any], weights: Mapping[str, Tensor]) -> Any:
-    """A stock model that uses `weights` in place."""
+    """A stock model that uses `weights` in place. It may have fewer layers than they do."""
     model = _skeleton(sizes)
-    model.load_state_dict(weights, assign=True)
+    model.load_state_dict({name: weights[name] for name in model.state_dict()}, assign=True)
     rotary = type(model.model.rotary_emb)  # Its buffers are not in the state dict.
     model.model.rotary_emb = rotary(model.config).to(model.device)
     return model.eval().requires_grad_(False)
@@ -55,6 +58,14 @@ def float32_llama(sizes: Mapping[str, Any], weights: Mapping[str, Tensor]) -> An
     return model
 
 
+def require_training_memory(sizes: Mapping[str, Any], tokens: int, device: torch.device) -> None:
+    skeleton = _skeleton(sizes)
+    config = skeleton.config
+    # The float32 run keeps every widened weight and activation; two sets of gradients are compared.
+    kept = config.num_hidden_layers * _activations(config, tokens) + 3 * tokens * config.vocab_size
+    _require_memory(8 * skeleton.num_parameters() + 4 * kept, config, tokens, device)
+
+
 def _float32_linear(weight: Tensor, x: Tensor) -> Tensor:
     return F.linear(x, weight.float())
 
@@ -64,12 +75,12 @@ def _skeleton(sizes: Mapping[str, Any]) -> Any:
         return LlamaForCausalLM(LlamaConfig(**sizes, attn_implementation="sdpa"))
 
 
-def _require_memory(skeleton: Any, tokens: int, device: torch.device) -> None:
-    config = skeleton.config
-    counts = [weight.numel() for weight in skeleton.parameters()]
-    # The float32 run is the peak: one widened weight, the MLP's activations, and the scores.
-    per_token = 4 * config.intermediate_size + 3 * config.num_attention_heads * tokens
-    needed = 2 * sum(counts) + 4 * (max(counts) + tokens * per_token)
+def _activations(config: Any, tokens: int) -> int:
+    """The elements in a layer's MLP and scores."""
+    return tokens * (4 * config.intermediate_size + 3 * config.num_attention_heads * tokens)
+
+
+def _require_memory(needed: int, config: Any, tokens: int, device: torch.device) -> None:
     free = _free_bytes(device)
     if needed > free:
         raise CommandError(
