@@ -40,27 +40,28 @@ class HopperAttention(AttentionKernel):
         return needs_hopper(self.target_of(call.device)) or super().decline(call)
 
     def configs(self, call: Call) -> Sequence[Config]:
-        width, v_width = _widths(AttentionProblem(call))
+        problem = AttentionProblem(call)
+        width, v_width = _widths(problem)
         # The widest block of keys that registers and shared memory hold.
         if width <= 192 and v_width <= 128:
             block_n = 128
         else:
             block_n = 96 if v_width <= 192 and width + v_width <= 384 else 80
-        return [{"block_n": block_n, "stages": 3 if width + v_width <= 128 else 2}]
+        stages = 3 if width + v_width <= 128 else 2
+        fitting = max(1, _SECTION_BYTES // (2 * problem.keys * (width + v_width)))
+        section_heads = fitting * problem.heads // problem.kv_heads
+        return [{"block_n": block_n, "stages": stages, "section_heads": section_heads}]
 
     def launcher(self, call: Call, config: Config) -> Launcher:
         problem, target = AttentionProblem(call), self.target_of(call.device)
         widths, variant = _widths(problem), problem.variant
         piece = math.gcd(problem.page, config["block_n"]) if variant.paged else 1
-        tiling = Tiling(*widths, piece=piece, **config)
+        tiling = Tiling(*widths, config["block_n"], config["stages"], piece)
         program = target.load(hopper_attention, variant=variant, tiling=tiling)
         counter = (1,) if uses_counter(variant) else None
         program = with_scratch(program, 10, counter, call.device, torch.int32)
         blocks = min(problem.slots(BLOCK_M) * problem.heads, target.processors)
-        fitting = max(1, _SECTION_BYTES // (2 * problem.keys * sum(widths)))
-        section_heads = min(
-            fitting * problem.heads // problem.kv_heads, problem.batches * problem.heads
-        )
+        section_heads = min(config["section_heads"], problem.batches * problem.heads)
         return problem.forward_launcher(self, program, blocks, section_heads)
 
 

@@ -41,9 +41,10 @@ def _work(sequences: Sequences, sequence: Expr, reach: Reach) -> Expr:
 
 @T.macro
 def find_share(sequences: Sequences, reach: Reach, share: Expr, shares: Expr) -> tuple[Expr, ...]:
-    """The share's sequence, that sequence's first share, and how many it has.
+    """The share's sequence, that sequence's first share, and how many it uses.
 
-    Each has one, and the spare ones are dealt out in proportion to the running sum of work.
+    Each is given one, and the spare ones are dealt out by the running sum of work. It uses only
+    its proportion of the spare ones, so that equal sequences are cut no finer than was asked for.
     """
     found = T.alloc_local((3,), "int32")
     even = divide(shares, sequences.count)
@@ -67,7 +68,8 @@ def find_share(sequences: Sequences, reach: Reach, share: Expr, shares: Expr) ->
                     sums[2] = before
                     sums[3] = sums[1]
             found[1] = T.cast(sums[2] * spare // sums[0], "int32") + found[0]
-            found[2] = T.cast(sums[3] * spare // sums[0], "int32") + found[0] + 1 - found[1]
+            nearest = ((sums[3] - sums[2]) * spare * 2 + sums[0]) // (sums[0] * 2)
+            found[2] = T.max(T.cast(nearest, "int32"), 1)
     return opaque(found[0]), opaque(found[1]), opaque(found[2])
 
 
@@ -208,34 +210,42 @@ def flash_decode(
                 if T.And(share == first, kv_head + row == 0):
                     directory[2 * batch] = first
                     directory[2 * batch + 1] = count
-            span = sequences.span(batch)
-            whole = query_tile(span, (behind, ahead), 0, q.shape[1], block_n, variant.piece)
-            tile = _cut(whole, share - first, count, block_n)
-            T.assume(T.And(kv_head >= 0, kv_head < k.shape[2]))
+            if share - first < count:
+                span = sequences.span(batch)
+                whole = query_tile(span, (behind, ahead), 0, q.shape[1], block_n, variant.piece)
+                tile = _cut(whole, share - first, count, block_n)
+                T.assume(T.And(kv_head >= 0, kv_head < k.shape[2]))
 
-            query, head = transfers.alloc_places(block_m)
-            for i in T.Parallel(block_m):
-                query[i] = quotient(row + i, group)
-                head[i] = (kv_head - query[i]) * group + row + i
-            for i, d in transfers.gather(q_shared.shape):
-                q_shared[i, d] = q[batch, query[i], head[i], d]
-            T.ptx_commit_group()
-            for i in T.Parallel(block_m):
-                queries[i] = quotient(row + i, group)
-            source = KeySource(sequences, span, k, v, kv_head)
-            walk_keys(
-                source, tile, q_shared, block_n, (scale_log2, cap_scale), softmax, output, queries
-            )
-            T.ptx_wait_group(0)  # A share with no block has not waited for its loads.
+                query, head = transfers.alloc_places(block_m)
+                for i in T.Parallel(block_m):
+                    query[i] = quotient(row + i, group)
+                    head[i] = (kv_head - query[i]) * group + row + i
+                for i, d in transfers.gather(q_shared.shape):
+                    q_shared[i, d] = q[batch, query[i], head[i], d]
+                T.ptx_commit_group()
+                for i in T.Parallel(block_m):
+                    queries[i] = quotient(row + i, group)
+                source = KeySource(sequences, span, k, v, kv_head)
+                walk_keys(
+                    source,
+                    tile,
+                    q_shared,
+                    block_n,
+                    (scale_log2, cap_scale),
+                    softmax,
+                    output,
+                    queries,
+                )
+                T.ptx_wait_group(0)  # A share with no block has not waited for its loads.
 
-            T.reduce_sum(softmax.lane_totals, total, dim=1)
-            for i in T.Parallel(block_m):
-                softmax.rescale[i] = T.if_then_else(total[i] == 0, T.float32(0), 1 / total[i])
-                total[i] = softmax.shift[i] + T.log2(total[i])
-            online.rescale_output(softmax, output)
-            T.copy(output, partials[share, kv_head, row : row + block_m, 0:v_width])
-            for i in T.Parallel(block_m):
-                partials[share, kv_head, row + i, v_width] = total[i]
+                T.reduce_sum(softmax.lane_totals, total, dim=1)
+                for i in T.Parallel(block_m):
+                    softmax.rescale[i] = T.if_then_else(total[i] == 0, T.float32(0), 1 / total[i])
+                    total[i] = softmax.shift[i] + T.log2(total[i])
+                online.rescale_output(softmax, output)
+                T.copy(output, partials[share, kv_head, row : row + block_m, 0:v_width])
+                for i in T.Parallel(block_m):
+                    partials[share, kv_head, row + i, v_width] = total[i]
 
         tensors = (partials, directory, sinks, out, lse)
         if shares > 8 * q.shape[0]:

@@ -20,8 +20,9 @@ from tileops_portable.target import ceil_div
 
 FEW_QUERIES = 16
 # Warps that stream keys on each processor, and the fewest keys worth a share of their own.
-_STREAMS = 2
+_STREAMS = 3
 _MIN_SHARE = 128
+_MAX_BALANCED = 512
 
 
 def _forward_bytes(problem: AttentionProblem, block_m: int, block_n: int) -> int:
@@ -67,8 +68,6 @@ class FlashDecode(AttentionKernel):
         block_n = 64 if problem.dim + problem.v_dim <= 256 else 32
         blocks_per_share = problem.kv_heads * ceil_div(rows, block_m)
         wanted = ceil_div(target.processors * _STREAMS, blocks_per_share * problem.batches)
-        if problem.variant.ragged_keys and wanted * problem.batches < target.processors * _STREAMS:
-            wanted = max(wanted, 2)  # Spare shares, for the longest sequences to take.
         seen = min(problem.keys, problem.behind + problem.queries)
         shares = min(wanted, ceil_div(seen, _MIN_SHARE))
         return [{"block_m": block_m, "block_n": block_n, "threads": 2 * block_m, "shares": shares}]
@@ -76,6 +75,10 @@ class FlashDecode(AttentionKernel):
     def launcher(self, call: Call, config: Config) -> Launcher:
         problem, static = AttentionProblem(call), dict(config)
         shares = static.pop("shares") * problem.batches
+        # Room for long sequences to take more. Each block reads every length to find its share,
+        # so a batch that fills the device many times over does without.
+        if problem.variant.ragged_keys and problem.batches <= _MAX_BALANCED:
+            shares += problem.batches
         target = self.target_of(call.device)
         program = target.load(
             flash_decode,
