@@ -1,7 +1,7 @@
 """TileOPs for NVIDIA GPUs from Ampere on."""
 
 from tileops.backend import Backend, hookimpl
-from tileops_cuda.probe import describe_devices, probe
+from tileops_cuda.probe import describe_devices, missing_requirement
 from tileops_portable import kernel_paths
 
 __version__ = "0.1.0+tl"
@@ -30,7 +30,7 @@ def tileops_backends() -> list[Backend]:
             interface_version=1,
             device_type="cuda",
             kernels=kernels,
-            probe=probe,
+            probe=missing_requirement,
             devices=describe_devices,
             auto=name == "cuda",
         )

@@ -12,7 +12,7 @@ from tileops_portable import missing_tilelang
 OLDEST_CAPABILITY = (8, 0)
 
 
-def probe() -> str | None:
+def missing_requirement() -> str | None:
     if torch.version.cuda is None:
         return f"PyTorch {torch.__version__} was built without CUDA; install a CUDA build of it"
     if not torch.cuda.is_available():

@@ -1,0 +1,62 @@
+"""Compile the CUDA kernels for cards that are not here."""
+
+import os
+import subprocess
+from dataclasses import dataclass, field
+from importlib import metadata
+from pathlib import Path
+
+import pytest
+
+from tileops_cuda.probe import missing_nvcc
+
+
+@pytest.fixture(scope="session")
+def nvcc(missing_toolchain):
+    if reason := missing_nvcc():
+        missing_toolchain(reason)
+
+
+@pytest.fixture
+def disassemble(nvcc, missing_toolchain, tmp_path):
+    """Turns a cubin into its instructions."""
+    tools = [
+        file.locate()
+        for package in ("nvidia-cuda-cuobjdump", "nvidia-cuda-nvdisasm")
+        for distribution in metadata.distributions(name=package)
+        for file in distribution.files
+        if file.parent.name == "bin"
+    ]
+    if len(tools) < 2:
+        missing_toolchain('cuobjdump is not installed; run pip install -e ".[dev]"')
+
+    def run(cubin):
+        path = tmp_path / "kernel.cubin"
+        path.write_bytes(cubin)
+        search = os.pathsep.join(str(Path(tool).parent) for tool in tools)
+        command = ["cuobjdump", "-sass", path]
+        return subprocess.check_output(command, env={"PATH": search}, text=True)
+
+    return run
+
+
+@pytest.fixture
+def compiling_target(nvcc, monkeypatch):
+    """Makes a target that compiles each program afresh, keeps its cubin, and launches nothing."""
+    from tilelang.cache.cuda_binary_cache import CUDABinaryCache
+
+    from tileops_cuda.target import CudaTarget
+
+    cubins = []
+    monkeypatch.setattr(CUDABinaryCache, "load", lambda *_: None)
+    monkeypatch.setattr(CUDABinaryCache, "save", lambda key, form, binary: cubins.append(binary))
+
+    @dataclass(frozen=True)
+    class Compiling(CudaTarget):
+        binaries: list = field(default_factory=lambda: cubins)
+
+        def load(self, factory, **static):
+            self.compile(factory(**static))
+            return lambda *arguments: None
+
+    return Compiling
