@@ -51,11 +51,16 @@ def find_share(sequences: Sequences, reach: Reach, share: Expr, shares: Expr) ->
     found[0] = divide(share, even)
     found[1] = found[0] * even
     found[2] = even
+    if sequences.variant.paged:
+        # Where the share starts if all sequences are full: this miss then overlaps the lengths'.
+        pages = sequences.block_table.shape[1]
+        guess = opaque(T.min((share - found[1]) * divide(pages + even - 1, even), pages - 1))
+        T.prefetch_l2(sequences.block_table[found[0], guess])
     if sequences.variant.ragged_keys:
         sums = T.alloc_local((4,), "int64")  # In all; so far; before and through the one found.
         spare = T.cast(shares - sequences.count, "int64")
         T.clear(sums)
-        if spare > 0:
+        if T.And(spare > 0, sequences.count > 1):
             for sequence in T.serial(sequences.count):
                 sums[0] += _work(sequences, sequence, reach)
         if sums[0] > 0:
@@ -249,7 +254,7 @@ def flash_decode(
 
         tensors = (partials, directory, sinks, out, lse)
         if shares > 8 * q.shape[0]:
-            merge_shares(sequences, tensors, kv_heads, 32, overlap)
+            merge_shares(sequences, tensors, kv_heads, 64, overlap)
         else:
             merge_shares(sequences, tensors, kv_heads, 4, overlap)
 

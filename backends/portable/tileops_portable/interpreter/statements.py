@@ -134,6 +134,7 @@ class Statements:
             "tirx.ptx_commit_group": _already_done,
             "tirx.ptx_wait_group": _already_done,
             "tirx.tvm_storage_sync": _already_done,
+            "tl.prefetch_l2": _already_done,
             "tl.tileop.copy": self._copy,
             "tl.tileop.fill": self._fill,
             "tl.tileop.gemm": self._gemm,
