@@ -46,8 +46,8 @@ def key_gradients(problem: _Problem, dk: Buffer, dv: Buffer) -> None:
     kv_heads = k.shape[2]
     with T.Kernel(sequences.slots(KEYS, OWNED) * kv_heads, threads=_THREADS) as item:
         assume_aligned(grad, q, k, v, stats, *[d for d in (dk, dv) if d is not None])
-        k_shared = T.alloc_shared((OWNED, width), variant.dtype)
-        v_shared = T.alloc_shared((OWNED, v_width), variant.dtype)
+        k_shared = T.alloc_shared((OWNED, max(width, v_width)), variant.dtype)
+        v_shared = None if dk is None else T.alloc_shared((OWNED, v_width), variant.dtype)
         q_shared = T.alloc_shared((walked, width), variant.dtype)
         grad_shared = T.alloc_shared((walked, v_width), variant.dtype)
         lse = T.alloc_shared((walked,), "float32")
@@ -67,14 +67,16 @@ def key_gradients(problem: _Problem, dk: Buffer, dv: Buffer) -> None:
         corner = (span.batch, key, kv_head)
 
         transfers.start_loading(k, corner, k_shared)
-        transfers.start_loading(v, corner, v_shared)
+        if dk is not None:
+            transfers.start_loading(v, corner, v_shared)
         for sums in (k_sums, v_sums):
             if sums is not None:
                 T.clear(sums)
         transfers.finish_loading()
         if variant.ragged_keys:
             transfers.zero_unused_rows(k_shared, tile.live_start, tile.live_end)
-            transfers.zero_unused_rows(v_shared, tile.live_start, tile.live_end)
+            if dk is not None:
+                transfers.zero_unused_rows(v_shared, tile.live_start, tile.live_end)
         for member in T.serial(group):
             for block in T.serial(tile.blocks):
                 head = opaque(kv_head * group + member)
@@ -92,7 +94,9 @@ def key_gradients(problem: _Problem, dk: Buffer, dv: Buffer) -> None:
                     transfers.zero_unused_rows(q_shared, 0, span.queries.end - row)
                     transfers.zero_unused_rows(grad_shared, 0, span.queries.end - row)
 
-                T.gemm(k_shared, q_shared, weights, False, True, BY_ROWS, clear_accum=True)
+                T.gemm(
+                    k_shared[:, 0:width], q_shared, weights, False, True, BY_ROWS, clear_accum=True
+                )
                 gradients.recompute_weights(variant, weights, slopes, lse, 1, problem.scales)
                 mask_queries(tile, weights, row)
                 if dv is not None:
@@ -107,7 +111,7 @@ def key_gradients(problem: _Problem, dk: Buffer, dv: Buffer) -> None:
             gradients.scale_tile(k_sums, problem.scale)
             transfers.store_tile(k_sums, k_shared, dk, corner, tile.owned_rows)
         if dv is not None:
-            transfers.store_tile(v_sums, v_shared, dv, corner, tile.owned_rows)
+            transfers.store_tile(v_sums, k_shared, dv, corner, tile.owned_rows)
 
 
 @T.macro
