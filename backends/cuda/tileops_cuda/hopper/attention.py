@@ -131,24 +131,6 @@ def _pass_turn(consumer: Expr) -> Expr:
 
 
 @T.macro
-def _start_tile(
-    shared: _Shared, turn: Expr, step: Expr, q_held: Buffer, scores: Buffer, consumer: Expr
-) -> None:
-    """Issue a tile's first `q·k`. After the last tile it multiplies stale memory, for a WGMMA
-    under a branch would make ptxas wait for every other one."""
-    queries = T.meta_var(shared.q[:, 0 : shared.k.shape[2]])
-    shared.q_ring.wait_full(turn)
-    if q_held is not None:
-        T.copy(queries, q_held)
-    if pipeline.uniform(shared.posted[_BLOCKS]) > 0:
-        shared.k_ring.wait_full(step)
-    _take_turn(consumer)
-    keys = T.meta_var(shared.k[shared.k_ring.slot(step), :, :])
-    T.wgmma_gemm(queries if q_held is None else q_held, keys, scores, False, True, BY_ROWS, True)
-    _pass_turn(consumer)
-
-
-@T.macro
 def consume(
     variant: AttentionVariant,
     tiling: Tiling,
@@ -171,16 +153,22 @@ def consume(
 
     if consumer == 1:
         _pass_turn(consumer)
-    _start_tile(shared, turn, step, q_held, scores, consumer)
-    pipeline.finish_wgmma(0, scores)
+    q_ring.wait_full(turn)
     while pipeline.uniform(shared.posted[_BLOCKS]) > 0:
         corner, tile = _read_posted(shared.posted)
         last = opaque(tile.first_key + (tile.blocks - 1) * block_n)
+        if tiling.narrow:
+            T.copy(shared.q[:, 0:width], q_held)
+        k_ring.wait_full(step)
+        _take_turn(consumer)
+        T.wgmma_gemm(queries, shared.k[k_ring.slot(step), :, :], scores, False, True, BY_ROWS, True)
+        _pass_turn(consumer)
+        online.reset_softmax(softmax)
+        T.clear(output)
+        pipeline.finish_wgmma(0, scores)
         k_ring.release(step)
         if tiling.narrow:
             q_ring.release(turn)
-        online.reset_softmax(softmax)
-        T.clear(output)
         online.softmax_step(variant, softmax, tile, scores, last, scales)
         T.copy(scores, weights)
         if variant.ragged_keys:
@@ -213,11 +201,9 @@ def consume(
         online.rescale_output(softmax, output)
         v_ring.wait_full(step)
         T.wgmma_gemm(weights, shared.v[v_ring.slot(step), :, :], output, policy=BY_ROWS)
-        if tiling.narrow:  # The next tile's first product runs while this tile is stored.
-            _start_tile(shared, turn + 1, step + 1, q_held, scores, consumer)
         online.finish_softmax(variant, softmax, tile, sinks, lse, corner)
         pipeline.wait_for_store(consumer)
-        pipeline.finish_wgmma(1 if tiling.narrow else 0, output)
+        pipeline.finish_wgmma(0, output)
         v_ring.release(step)
         step += 1
         online.rescale_output(softmax, output)
@@ -228,9 +214,8 @@ def consume(
             T.tma_store_wait(0)
             T.sync_warp()
             q_ring.release(turn)
-            _start_tile(shared, turn + 1, step, q_held, scores, consumer)
-        pipeline.finish_wgmma(0, scores)
         turn += 1
+        q_ring.wait_full(turn)
     T.tma_store_wait(0)
 
 

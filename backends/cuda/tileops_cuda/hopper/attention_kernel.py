@@ -20,8 +20,8 @@ from tileops_portable.attention.problem import (
 from tileops_portable.operands import with_scratch
 from tileops_portable.target import ceil_div, round_up
 
-# The share of the 50 MB L2 that one section's keys and values may fill.
-_SECTION_BYTES = 16 << 20
+# One section's keys and values fill at most half of L2, which keeps a copy for each partition.
+_SECTION_BYTES = 24 << 20
 
 
 def _widths(problem: AttentionProblem) -> tuple[int, int]:

@@ -204,11 +204,12 @@ def flash_decode(
             softmax = online.alloc_softmax(block_m)
 
             rank = divide(item, row_tiles)
-            share = divide(rank, kv_heads)
-            row, kv_head = (
-                opaque(item - rank * row_tiles) * block_m,
-                opaque(rank - share * kv_heads),
-            )
+            turn = divide(rank, kv_heads)
+            row, kv_head = opaque(item - rank * row_tiles) * block_m, opaque(rank - turn * kv_heads)
+            # Every sequence's first share, then every second one: unused shares come last, and
+            # the used ones spread evenly over the processors.
+            lap = divide(turn, sequences.count)
+            share = opaque((turn - lap * sequences.count) * divide(shares, sequences.count) + lap)
             group = divide(q.shape[2], kv_heads)
             batch, first, count = find_share(sequences, (behind, ahead), share, shares)
             if variant.ragged_keys:
