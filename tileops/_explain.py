@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from tileops import functional
-from tileops.ops import _Op
+from tileops.ops._base import _Op
 from tileops_core.dispatch import OPERATORS
 from tileops_core.explain import Explanation, explain_call
 

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+FP8 = torch.float8_e4m3fn
 INDICES = (torch.int32, torch.int64)
 
 
@@ -26,6 +27,22 @@ def check_shape(name: str, tensor: Tensor, shape: tuple[int, ...], meaning: str)
     if tuple(tensor.shape) != shape:
         raise ValueError(
             f"{name} must have shape {list(shape)} ({meaning}), got {list(tensor.shape)}"
+        )
+
+
+def check_axes(name: str, tensor: Tensor, axes: tuple[str, ...]) -> None:
+    if tensor.dim() != len(axes):
+        raise ValueError(f"{name} must be [{', '.join(axes)}], got shape {list(tensor.shape)}")
+
+
+def check_dim(dim: object, name: str, tensor: Tensor) -> None:
+    dims = max(tensor.dim(), 1)  # PyTorch lets a scalar stand for a vector.
+    if not isinstance(dim, int | torch.SymInt):
+        raise TypeError(f"dim must be a Python int, got {type(dim).__name__}")
+    if dim < -dims or dim >= dims:
+        raise ValueError(
+            f"dim must be within {-dims}..{dims - 1} for {name} of shape "
+            f"{list(tensor.shape)}, got {dim}"
         )
 
 

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from tileops_core.checks import FP8
 from tileops_core.plugin import INTERFACE_VERSION, Backend, Call, Config, Kernel, Launcher
 from tileops_core.spec import Spec
 from tileops_core.specs import SPECS
@@ -38,7 +39,7 @@ class ReferenceKernel(Kernel):
 
 
 def _widen(tensor: Tensor | None) -> Tensor | None:
-    if tensor is None or tensor.dtype not in (torch.float16, torch.bfloat16):
+    if tensor is None or tensor.dtype not in (torch.float16, torch.bfloat16, FP8):
         return tensor
     return tensor.float()
 

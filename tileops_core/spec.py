@@ -102,7 +102,10 @@ class Spec:
 
     def split(self, arguments: Mapping[str, Any]) -> tuple[Tensors, Options]:
         """Order named arguments as the operator takes them, filling in defaults."""
-        values = tuple(arguments.get(name, p.default) for name, p in self.parameters.items())
+        values = tuple(
+            arguments.get(name, None if p.default is p.empty else p.default)
+            for name, p in self.parameters.items()
+        )
         return values[: len(self.tensor_names)], values[len(self.tensor_names) :]
 
     def named(self, tensors: Tensors, options: Options) -> dict[str, Any]:

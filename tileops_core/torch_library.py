@@ -16,6 +16,7 @@ _SCHEMA_TYPES: dict[object, str] = {
     Tensor | None: "Tensor?",
     bool: "bool",
     int: "SymInt",  # A plain int would compile a graph for each value.
+    int | None: "SymInt?",
     float: "float",
     float | None: "float?",
     str: "str",

@@ -17,6 +17,7 @@ def assert_close(
 
     It must hold for the largest magnitudes, which finds one wrong element, and for the root mean
     squares, which finds a small error in many. Infinities must match, and NaN never does.
+    Integers must be equal.
 
     Args:
         exact: the float64 result.
@@ -25,6 +26,10 @@ def assert_close(
     __tracebackhide__ = True
     assert actual.shape == exact.shape, f"{label} has shape {actual.shape}, not {exact.shape}"
     if actual.numel() == 0:
+        return
+    if not actual.is_floating_point():
+        error = _distance(actual, exact.double())
+        assert not error.any(), f"{label} must be exact; {_locate(error, 0, actual, exact)}"
         return
     rounding = _rounding(actual.dtype)
     if actual.numel() < _FEW:

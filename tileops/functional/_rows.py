@@ -6,6 +6,8 @@ from tileops_core.dispatch import OPERATORS
 
 _RMS_NORM = OPERATORS["rms_norm"]
 _ROPE = OPERATORS["rope"]
+_SOFTMAX = OPERATORS["softmax"]
+_GATED_ACTIVATION = OPERATORS["gated_activation"]
 
 
 def rms_norm(
@@ -31,3 +33,21 @@ def rope(x: Tensor, cos: Tensor, sin: Tensor, *, interleaved: bool = False) -> T
             as Hugging Face's Llama does.
     """
     return _ROPE((x, cos, sin), (interleaved, False))[0]
+
+
+def softmax(x: Tensor, dim: int = -1) -> Tensor:
+    """`exp(x) / Σ exp(x)` along `dim`, computed in float32. Differentiable.
+
+    As in PyTorch, a row is NaN if it holds NaN or +inf, or only -inf.
+    """
+    return _SOFTMAX((x,), (dim,))[0]
+
+
+def gated_activation(gate: Tensor, up: Tensor, activation: str = "silu") -> Tensor:
+    """`activation(gate) * up`, computed in float32. Differentiable.
+
+    Args:
+        gate, up: of one shape and dtype. They may be the halves of a fused projection.
+        activation: `"relu"`, `"silu"`, `"gelu"` or `"gelu_tanh"`.
+    """
+    return _GATED_ACTIVATION((gate, up), (activation,))[0]

@@ -32,15 +32,7 @@ class AttentionSpec(Spec):
         return None if arguments.get("block_table") is None else f"{self.name} with a block_table"
 
     def gradients(self, backward: Backward) -> Mapping[str, Tensor]:
-        grad, grad_lse = backward.grads
-        found = backward.run(
-            f"{self.name}_backward",
-            grad=torch.zeros_like(backward.outputs["out"]) if grad is None else grad,
-            grad_lse=grad_lse,
-            **backward.outputs,
-            **backward.arguments,
-        )
-        return dict(zip(("q", "k", "v", "sinks"), found, strict=True))
+        return dict(zip(("q", "k", "v", "sinks"), run_backward(self, backward), strict=True))
 
     def flops(self, **arguments: Any) -> int:
         """Counts the mask's area, so a causal square is half of a full one."""
@@ -62,6 +54,18 @@ class AttentionSpec(Spec):
         whole = total_bytes(*(arguments[name] for name in self.tensor_names if name not in rows))
         row_bytes = {n: arguments[n].shape[-2:].numel() * arguments[n].element_size() for n in rows}
         return whole + sum(count * row_bytes[name] for name, count in rows.items())
+
+
+def run_backward(forward: Spec, backward: Backward) -> tuple[Tensor, ...]:
+    """For a spec that gives `out` and `lse`, either of which may be unused."""
+    grad, grad_lse = backward.grads
+    return backward.run(
+        f"{forward.name}_backward",
+        grad=torch.zeros_like(backward.outputs["out"]) if grad is None else grad,
+        grad_lse=grad_lse,
+        **backward.outputs,
+        **backward.arguments,
+    )
 
 
 def _twice_area_up_to(ahead: int, extent: Extent) -> int:

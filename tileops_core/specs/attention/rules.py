@@ -6,6 +6,7 @@ from torch import Tensor
 from tileops_core.checks import (
     FLOATS,
     INDICES,
+    check_axes,
     check_dtype,
     check_flag,
     check_number,
@@ -27,11 +28,7 @@ def check_tensors(
     check_dtype("q", q, FLOATS)
     for name, tensor in (("q", q), ("k", k), ("v", v)):
         check_same_dtype(name, tensor, "q", q)
-        layout = _PAGED if paged and name != "q" else axes
-        if tensor.dim() != len(layout):
-            raise ValueError(
-                f"{name} must be [{', '.join(layout)}], got shape {list(tensor.shape)}"
-            )
+        check_axes(name, tensor, _PAGED if paged and name != "q" else axes)
         check_head_size(f"{name}'s", tensor.shape[-1])
     if axes == DENSE and not paged:
         check_shape("k", k, (q.shape[0], *k.shape[1:3], q.shape[3]), "q's batch and head size")

@@ -1,6 +1,7 @@
 """Write rows into a paged cache, in place."""
 
 from collections.abc import Iterable, Iterator, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -20,6 +21,7 @@ from tileops_core.cases import (
 )
 from tileops_core.checks import (
     FLOATS,
+    FP8,
     INDICES,
     check_dtype,
     check_same_dtype,
@@ -39,7 +41,7 @@ class WriteCache(Spec):
     checked = ("slots",)
 
     def infer(self, cache: Tensor, values: Tensor, slots: Tensor) -> tuple[Output, ...]:
-        check_dtype("cache", cache, FLOATS)
+        check_dtype("cache", cache, (*FLOATS, FP8, torch.uint8))
         check_same_dtype("values", values, "cache", cache)
         check_dtype("slots", slots, INDICES)
         if cache.dim() < 2:
@@ -107,6 +109,10 @@ def _sizes(
     return arguments
 
 
+def _as_codes(dtype: torch.dtype, random: Tensor) -> Tensor:
+    return (random * 100).long().to(torch.uint8).view(dtype)
+
+
 def _cases() -> Iterator[Case]:
     small = _sizes(5, 16, 37, (3, 64))
     exact = Check.IN_PLACE
@@ -116,6 +122,9 @@ def _cases() -> Iterator[Case]:
     for row in ((576,), (), (3, 5), (2, 3, 8), (1, 7000)):
         name = "x".join(map(str, row)) or "scalars"
         yield Case("ragged", f"rows_of_{name}", _sizes(3, 7, 11, row), exact)
+    for name, dtype, width in (("packed", torch.uint8, 656), ("fp8", FP8, 128)):
+        codes = viewed(_sizes(3, 7, 11, (width,)), partial(_as_codes, dtype), "cache", "values")
+        yield Case("basic", f"{name}_rows", codes, exact)
     yield Case("ragged", "70001_rows", _sizes(5000, 16, 70001, (2, 64)), exact, hardware=True)
     yield Case("basic", "skipped", _sizes(2, 4, [-1, 7, -1, 0, -1]), exact)
     yield Case("empty", "no_rows", _sizes(2, 4, 0), exact)

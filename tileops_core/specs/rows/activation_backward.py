@@ -44,7 +44,7 @@ class ActivationBackward(Spec):
         return (Output(x.shape, grad.dtype),)
 
     def reference(self, grad: Tensor, x: Tensor, kind: str) -> tuple[Tensor, ...]:
-        return (grad * _slope(x, kind).to(grad.dtype),)
+        return (grad * slope(x, kind).to(grad.dtype),)
 
     def flops(self, x: Tensor, **_: Any) -> int:
         return x.numel()
@@ -83,7 +83,7 @@ class ActivationBackward(Spec):
         yield Case("huge", "rows", huge, batched=("grad", "x"))
 
 
-def _slope(x: Tensor, kind: str) -> Tensor:
+def slope(x: Tensor, kind: str) -> Tensor:
     if kind == "relu":
         return (x > 0).to(x.dtype)
     if kind == "gelu":

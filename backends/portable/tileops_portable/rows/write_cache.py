@@ -4,6 +4,7 @@ import math
 from typing import Any
 
 import tilelang.language as T
+import torch
 from torch import Tensor
 
 from tileops.backend import Call, Config, Launcher
@@ -52,7 +53,7 @@ def write_cache(dtype: str, slot_dtype: str, vector: int) -> Any:
 class WriteCache(TileKernel):
     name = "scatter_rows"
     arguments = ("cache", "values", "slots")
-    dtypes = RowKernel.dtypes
+    dtypes = (*RowKernel.dtypes, torch.float8_e4m3fn, torch.uint8)
 
     def decline(self, call: Call) -> str | None:
         cache, values, _ = call.tensors.values()
@@ -70,9 +71,10 @@ class WriteCache(TileKernel):
         shape, vector = (*cache.shape[:2], *row), vector_of(cache, row[1])
         if view_strides(cache, shape, vector) is None:
             vector = 1
+        as_bytes = cache.dtype == torch.float8_e4m3fn  # Not every card has the type.
         program = self.target_of(call.device).load(
             write_cache,
-            dtype=dtype_name(cache.dtype),
+            dtype="uint8" if as_bytes else dtype_name(cache.dtype),
             slot_dtype=dtype_name(slots.dtype),
             vector=vector,
         )
@@ -84,7 +86,13 @@ class WriteCache(TileKernel):
         )
         blocks = ceil_div(math.prod(values.shape) // vector, RowTile(1, 1, vector).shape[0])
         launch = adapted(program, adapters, blocks)
-        return launch if in_place else _through_a_copy(launch)
+        if not in_place:
+            launch = _through_a_copy(launch)
+        return adapted(launch, [_bytes] * 2) if as_bytes else launch
+
+
+def _bytes(tensor: Tensor) -> Tensor:
+    return tensor.view(torch.uint8)
 
 
 def _through_a_copy(launch: Launcher) -> Launcher:

@@ -1,0 +1,48 @@
+"""Operators over rows and elements."""
+
+from typing import Any
+
+from torch import Tensor
+
+from tileops import functional
+from tileops.ops._base import _Op
+
+
+class RopeOp(_Op):
+    """`tileops.functional.rope` with its option bound."""
+
+    def __init__(self, *, interleaved: bool = False) -> None:
+        super().__init__(functional.rope, interleaved=interleaved)
+
+    def __call__(self, x: Tensor, cos: Tensor, sin: Tensor) -> Any:
+        return self._call(x=x, cos=cos, sin=sin)
+
+
+class RMSNormOp(_Op):
+    """`tileops.functional.rms_norm` with its options bound."""
+
+    def __init__(self, eps: float = 1e-6, *, weight_offset: float = 0.0) -> None:
+        super().__init__(functional.rms_norm, eps=eps, weight_offset=weight_offset)
+
+    def __call__(self, x: Tensor, weight: Tensor | None = None) -> Any:
+        return self._call(x=x, weight=weight)
+
+
+class SoftmaxOp(_Op):
+    """`tileops.functional.softmax` with its option bound."""
+
+    def __init__(self, dim: int = -1) -> None:
+        super().__init__(functional.softmax, dim=dim)
+
+    def __call__(self, x: Tensor) -> Any:
+        return self._call(x=x)
+
+
+class GatedActivationOp(_Op):
+    """`tileops.functional.gated_activation` with its option bound."""
+
+    def __init__(self, activation: str = "silu") -> None:
+        super().__init__(functional.gated_activation, activation=activation)
+
+    def __call__(self, gate: Tensor, up: Tensor) -> Any:
+        return self._call(gate=gate, up=up)
