@@ -54,3 +54,48 @@ def test_an_unknown_operation_is_named():
 
     with pytest.raises(NotImplementedError, match="sin"):
         InterpretedProgram(program)
+
+
+def test_float8_saturates_and_its_bits_can_be_read():
+    @T.prim_func
+    def program(
+        x: T.Tensor((4,), "float32"),
+        narrow: T.Tensor((4,), "float8_e4m3fn"),
+        swapped: T.Tensor((4,), "uint8"),
+    ):
+        with T.Kernel(1):
+            for i in T.Parallel(4):
+                narrow[i] = x[i]
+                bits = T.reinterpret(narrow[i], "uint8")
+                swapped[i] = (bits << 4) | (bits >> 4)
+
+    narrow, swapped = torch.empty(4, dtype=torch.float8_e4m3fn), torch.empty(4, dtype=torch.uint8)
+    InterpretedProgram(program)(torch.tensor([1.0, -0.0, 1e3, -17.0]), narrow, swapped)
+    assert narrow.float().tolist() == [1, 0, 448, -16]
+    assert swapped.tolist() == [0x83, 0x08, 0xE7, 0x8D]
+
+
+def test_atomic_adds_to_one_place_all_count():
+    @T.prim_func
+    def program(places: T.Tensor((6,), "int32"), counts: T.Tensor((3,), "int32")):
+        with T.Kernel(1):
+            for i in T.Parallel(6):
+                if i > 0:
+                    T.atomic_add(counts[places[i]], 1)
+
+    counts = torch.zeros(3, dtype=torch.int32)
+    InterpretedProgram(program)(torch.tensor([1, 2, 2, -1, 3, 0], dtype=torch.int32), counts)
+    assert counts.tolist() == [1, 0, 2]
+
+
+def test_a_loop_inside_a_parallel_one_has_an_extent_for_each_index():
+    @T.prim_func
+    def program(words: T.Tensor((3,), "uint32"), out: T.Tensor((3, 4), "int32")):
+        with T.Kernel(1):
+            for i in T.Parallel(3):
+                for j in T.serial(T.cast(T.popcount(words[i]), "int32")):
+                    out[i, j] = 1
+
+    out = torch.zeros(3, 4, dtype=torch.int32)
+    InterpretedProgram(program)(torch.tensor([0, 2**31 + 5, 8], dtype=torch.uint32), out)
+    assert out.tolist() == [[0, 0, 0, 0], [1, 1, 1, 0], [1, 0, 0, 0]]

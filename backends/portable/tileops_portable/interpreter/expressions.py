@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from tileops_portable.interpreter.memory import Array, Region, gather, numpy_dtype
+from tileops_portable.interpreter.memory import Array, Region, convert, gather, numpy_dtype
 
 Node = Any
 Scope = dict[int, Array]
@@ -32,14 +32,22 @@ _BINARY: dict[str, Callable[[Array, Array], Array]] = {
     "Or": np.logical_or,
 }
 _FUNCTIONS: dict[str, Callable[..., Array]] = {
+    "tirx.bitwise_and": operator.and_,
+    "tirx.bitwise_not": operator.invert,
+    "tirx.bitwise_or": operator.or_,
+    "tirx.bitwise_xor": operator.xor,
     "tirx.erf": lambda x: torch.erf(torch.tensor(x)).numpy(),
     "tirx.exp2": np.exp2,
     "tirx.fabs": np.abs,
     "tirx.if_then_else": np.where,
     "tirx.log2": np.log2,
+    "tirx.popcount": lambda x: sum((x >> bit) & 1 for bit in range(8 * x.itemsize)),
     "tirx.rsqrt": lambda x: np.reciprocal(np.sqrt(x)),
+    "tirx.shift_left": operator.lshift,
+    "tirx.shift_right": operator.rshift,
     "tirx.tanh": np.tanh,
 }
+_ON_BITS = ("tirx.bitwise", "tirx.popcount", "tirx.shift")
 
 
 def unsupported(what: str) -> NotImplementedError:
@@ -71,7 +79,7 @@ class Expressions:
             return lambda scope: np.logical_not(operand(scope))
         if kind == "Cast":
             value, dtype = self.compile(node.value), numpy_dtype(node.dtype)
-            return lambda scope: np.asarray(value(scope)).astype(dtype)[()]
+            return lambda scope: convert(value(scope), dtype)
         if kind == "BufferLoad":
             return self._load(node)
         if kind == "Call":
@@ -103,7 +111,16 @@ class Expressions:
             return lambda scope: infinity
         if name == "tl.launch_thread_idx":
             return lambda scope: None  # Every launch binds these; using one is then an error.
+        if name == "tirx.reinterpret":
+            bits, dtype = self._typed(node.args[0]), numpy_dtype(node.dtype)
+            return lambda scope: bits(scope).view(dtype)
         if name not in _FUNCTIONS:
             raise unsupported(name)
-        function, arguments = _FUNCTIONS[name], [self.compile(argument) for argument in node.args]
+        operand = self._typed if name.startswith(_ON_BITS) else self.compile
+        function, arguments = _FUNCTIONS[name], [operand(argument) for argument in node.args]
         return lambda scope: function(*[argument(scope) for argument in arguments])
+
+    def _typed(self, node: Node) -> Evaluator:
+        """For work on bits. Elsewhere, an integer may be held in a wider type than its own."""
+        value, dtype = self.compile(node), numpy_dtype(node.dtype)
+        return lambda scope: np.asarray(value(scope)).astype(dtype, copy=False)

@@ -11,21 +11,31 @@ import torch
 
 Array = Any
 
+_EXTRA_DTYPES = {"bfloat16": ml_dtypes.bfloat16, "float8_e4m3fn": ml_dtypes.float8_e4m3fn}
+
 
 def numpy_dtype(dtype: object) -> np.dtype[Any]:
-    return np.dtype(ml_dtypes.bfloat16 if str(dtype) == "bfloat16" else str(dtype))
+    return np.dtype(_EXTRA_DTYPES.get(str(dtype), str(dtype)))
+
+
+def convert(value: Array, dtype: np.dtype[Any]) -> Array:
+    if dtype == ml_dtypes.float8_e4m3fn:  # A GPU saturates, where NumPy would give NaN.
+        value = np.clip(np.asarray(value, np.float32), -448, 448)
+    return np.asarray(value).astype(dtype)[()]
 
 
 def share_with_numpy(tensor: torch.Tensor) -> Array:
     tensor = tensor.detach()
-    if tensor.dtype == torch.bfloat16:
-        return tensor.view(torch.int16).numpy().view(ml_dtypes.bfloat16)
+    if extra := _EXTRA_DTYPES.get(str(tensor.dtype).removeprefix("torch.")):
+        return tensor.view(torch.int16 if tensor.itemsize == 2 else torch.int8).numpy().view(extra)
     return tensor.numpy()
 
 
 def uninitialised(shape: Sequence[int], dtype: np.dtype[Any]) -> Array:
     """On-chip memory, filled so that a read before a write spoils the result."""
-    return np.full(shape, np.iinfo(dtype).min if dtype.kind in "iu" else np.nan, dtype)
+    if dtype.kind in "iu":
+        return np.full(shape, np.iinfo(dtype).min or np.iinfo(dtype).max, dtype)
+    return np.full(shape, np.nan, dtype)
 
 
 def _inside(array: Array, indices: Sequence[Array]) -> Array:
@@ -43,10 +53,16 @@ def gather(array: Array, indices: Sequence[Array]) -> Array:
     return np.where(inside, array[tuple(clipped)], array.dtype.type(0))
 
 
-def scatter(array: Array, indices: Sequence[Array], values: Array, guards: Sequence[Array]) -> None:
+def scatter(
+    array: Array, indices: Sequence[Array], values: Array, guards: Sequence[Array], add: bool
+) -> None:
     allowed = reduce(np.logical_and, guards, _inside(array, indices))
     inside, values, *spread = np.broadcast_arrays(allowed, values, *indices)
-    array[tuple(index[inside] for index in spread)] = values[inside]
+    places = tuple(index[inside] for index in spread)
+    if add:
+        np.add.at(array, places, values[inside].astype(array.dtype))
+    else:
+        array[places] = values[inside]
 
 
 class Region:

@@ -104,14 +104,19 @@ class Statements:
         slot = self._expressions.slot(node.loop_var)
         start, extent = self._value(node.min), self._value(node.extent)
         parallel = node.kind == tvm.tirx.ForKind.PARALLEL
+        if self._parallel_depth and not parallel:
+            # Each parallel index may have an extent of its own.
+            self._guards.append(lambda scope: scope[slot] < start(scope) + extent(scope))
         # Each nested index gets an axis of its own, so that indices broadcast to the whole nest.
         axis = (-1,) + (1,) * self._parallel_depth
         self._parallel_depth += parallel
         body = self.compile(node.body)
         self._parallel_depth -= parallel
+        if self._parallel_depth and not parallel:
+            self._guards.pop()
 
         def run(scope: Scope) -> None:
-            indices = range(start(scope), start(scope) + extent(scope))
+            indices = range(start(scope), start(scope) + np.max(extent(scope)))
             for index in [np.array(indices).reshape(axis)] if parallel else indices:
                 scope[slot] = index
                 body(scope)
@@ -119,13 +124,19 @@ class Statements:
         return run
 
     def _store(self, node: Node) -> Runner:
-        slot, indices = self._expressions.slot(node.buffer.data), self._expressions.indices(node)
-        value = self._value(node.value)
+        return self._write(node, node.value, add=False)
+
+    def _atomic_add(self, pointer: Node, value: Node) -> Runner:
+        return self._write(pointer.args[0], value, add=True)
+
+    def _write(self, place: Node, source: Node, add: bool) -> Runner:
+        slot, indices = self._expressions.slot(place.buffer.data), self._expressions.indices(place)
+        value = self._value(source)
         guards = [*self._guards]
-        if not guards and node.buffer.scope() != "global":
+        if not guards and not add and place.buffer.scope() != "global":
             return lambda scope: scope[slot].__setitem__(indices(scope), value(scope))
         return lambda scope: scatter(
-            scope[slot], indices(scope), value(scope), [guard(scope) for guard in guards]
+            scope[slot], indices(scope), value(scope), [guard(scope) for guard in guards], add
         )
 
     def _evaluate(self, node: Node) -> Runner:
@@ -134,8 +145,10 @@ class Statements:
             "tirx.ptx_commit_group": _already_done,
             "tirx.ptx_wait_group": _already_done,
             "tirx.tvm_storage_sync": _already_done,
+            "tl.atomic_add_elem_op": self._atomic_add,
             "tl.prefetch_l2": _already_done,
             "tl.tileop.copy": self._copy,
+            "tl.tileop.cumsum": self._cumsum,
             "tl.tileop.fill": self._fill,
             "tl.tileop.gemm": self._gemm,
             "tl.tileop.reduce": self._reduce,
@@ -158,6 +171,14 @@ class Statements:
     def _copy(self, source: Node, destination: Node) -> Runner:
         read, write = map(self._expressions.region, (source, destination))
         return lambda scope: write(scope).write(read(scope).read())
+
+    def _cumsum(self, source: Node, destination: Node, dim: Node, reverse: Node) -> Runner:
+        read, write = map(self._expressions.region, (source, destination))
+        axis = dim.value
+        flip = (axis,) if reverse.value else ()
+        return lambda scope: write(scope).write(
+            np.flip(np.flip(read(scope).read(), flip).cumsum(axis), flip)
+        )
 
     def _fill(self, destination: Node, value: Node) -> Runner:
         region, filler = self._expressions.region(destination), self._value(value)
