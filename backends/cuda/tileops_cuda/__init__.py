@@ -2,16 +2,20 @@
 
 from tileops.backend import Backend, hookimpl
 from tileops_cuda.probe import describe_devices, missing_requirement
-from tileops_portable import kernel_paths
+from tileops_portable import kernel_paths, kernel_table
 
 __version__ = "0.1.0+tl"
 
-_HOPPER_OPS = (
-    "gemm",
-    "attention",
-    "attention_backward",
-    "attention_varlen",
-    "attention_varlen_backward",
+HOPPER_OPS = kernel_table(
+    "tileops_cuda.hopper",
+    gemm="gemm_kernel:HopperGemm",
+    attention="attention_kernel:HopperAttention",
+    attention_backward="attention_kernel:HopperAttentionBackward",
+    attention_varlen="attention_kernel:PackedHopperAttention",
+    attention_varlen_backward="attention_kernel:PackedHopperAttentionBackward",
+    mla_decode="latent_kernel:HopperMLADecode",
+    sparse_mla="latent_kernel:HopperSparseMLA",
+    index_scores="index_scores:HopperIndexScores",
 )
 
 
@@ -21,8 +25,8 @@ def tileops_backends() -> list[Backend]:
     portable = kernel_paths("tileops_cuda.kernels:portable")
     # A Hopper kernel goes before the op's last, general one, and after any for special shapes.
     hopper = {
-        op: [*portable[op][:-1], f"tileops_cuda.kernels:hopper.{op}", portable[op][-1]]
-        for op in _HOPPER_OPS
+        op: [*portable[op][:-1], *paths, portable[op][-1]]
+        for op, paths in kernel_paths("tileops_cuda.kernels:hopper", HOPPER_OPS).items()
     }
     return [
         Backend(

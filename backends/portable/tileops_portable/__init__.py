@@ -6,27 +6,50 @@ from tileops.backend import Backend, hookimpl
 
 __version__ = "0.1.0+tl"
 
-OPS: dict[str, tuple[str, ...]] = {
-    "gemm": ("gemm",),
-    "activation_backward": ("activation_backward",),
-    "attention": ("decode", "attention"),
-    "attention_backward": ("attention_backward",),
-    "attention_varlen": ("attention_varlen",),
-    "attention_varlen_backward": ("attention_varlen_backward",),
-    "merge_attention": ("merge_attention",),
-    "merge_attention_backward": ("merge_attention_backward",),
-    "write_cache_": ("write_cache",),
-    "rope": ("rope",),
-    "rope_table_backward": ("rope_table_backward",),
-    "rms_norm": ("rms_norm",),
-    "rms_norm_backward": ("rms_norm_backward",),
-}
-"""Each op's keys in `kernels.KERNELS`, in the order to try. Listing them imports no TileLang."""
+KernelTable = dict[str, list[str]]
+"""Each op's kernel classes as `"module:Class"`, in the order to try. Listing imports nothing."""
 
 
-def kernel_paths(namespace: str) -> dict[str, list[str]]:
-    """A `Backend.kernels` for the result of `kernels.bind`, which lies at `"module:name"`."""
-    return {op: [f"{namespace}.{key}" for key in keys] for op, keys in OPS.items()}
+def kernel_table(package: str, **ops: str) -> KernelTable:
+    """From each op's classes, named within the package and apart by spaces."""
+    return {op: [f"{package}.{path}" for path in paths.split()] for op, paths in ops.items()}
+
+
+OPS = kernel_table(
+    "tileops_portable",
+    gemm="gemm.kernel:TiledGemm",
+    activation_backward="rows.activation_backward:ActivationBackward",
+    attention="attention.kernel:FlashDecode attention.kernel:FlashAttention",
+    attention_backward="attention.kernel:FlashAttentionBackward",
+    attention_varlen="attention.kernel:PackedFlashAttention",
+    attention_varlen_backward="attention.kernel:PackedFlashAttentionBackward",
+    merge_attention="rows.merge_attention:MergeAttention",
+    merge_attention_backward="rows.merge_attention:MergeAttentionBackward",
+    write_cache_="rows.write_cache:WriteCache",
+    mla_decode="latent.kernel:MLADecode",
+    sparse_mla="latent.kernel:SparseMLA",
+    sparse_mla_backward="latent.backward:SparseMLABackward",
+    pack_mla_cache="latent.pack:PackMLACache",
+    index_scores="indexer.scores:IndexScores",
+    topk_indices="indexer.topk:TopKIndices",
+    rope="rows.rope:Rope",
+    rope_table_backward="rows.rope:RopeTableBackward",
+    rms_norm="rows.rms_norm:RMSNorm",
+    rms_norm_backward="rows.rms_norm_backward:RMSNormBackward",
+    softmax="rows.softmax:Softmax",
+    softmax_backward="rows.softmax:SoftmaxBackward",
+    gated_activation="rows.gated_activation:GatedActivation",
+    gated_activation_backward="rows.gated_activation:GatedActivationBackward",
+)
+
+
+def class_name(path: str) -> str:
+    return path.partition(":")[2]
+
+
+def kernel_paths(bound: str, ops: KernelTable = OPS) -> KernelTable:
+    """A `Backend.kernels` for the `BoundKernels` that lie at `"module:name"`."""
+    return {op: [f"{bound}.{class_name(path)}" for path in paths] for op, paths in ops.items()}
 
 
 def missing_tilelang() -> str | None:

@@ -16,6 +16,7 @@ from tileops_portable.attention.problem import (
     AttentionBackwardKernel,
     AttentionKernel,
     AttentionProblem,
+    packed,
 )
 from tileops_portable.operands import with_scratch
 from tileops_portable.target import ceil_div, round_up
@@ -92,3 +93,7 @@ class HopperAttentionBackward(AttentionBackwardKernel):
         wave = ceil_div(target.processors, ceil_div(problem.keys, BLOCK_N))
         section_heads = min(wave, problem.batches * problem.kv_heads)
         return problem.backward_launcher(self, program, section_heads)
+
+
+PackedHopperAttention = packed(HopperAttention)
+PackedHopperAttentionBackward = packed(HopperAttentionBackward)

@@ -13,6 +13,7 @@ from tileops_portable.attention.problem import (
     AttentionBackwardKernel,
     AttentionKernel,
     AttentionProblem,
+    packed,
 )
 from tileops_portable.attention.variant import tile_width
 from tileops_portable.operands import with_scratch
@@ -119,3 +120,7 @@ class FlashAttentionBackward(AttentionBackwardKernel):
         )
         program = with_scratch(program, 15, statistics_shape(problem), call.device)
         return problem.backward_launcher(self, program)
+
+
+PackedFlashAttention = packed(FlashAttention)
+PackedFlashAttentionBackward = packed(FlashAttentionBackward)

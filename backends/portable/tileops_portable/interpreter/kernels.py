@@ -5,7 +5,7 @@ from typing import Any
 
 from tileops.backend import Launcher
 from tileops_portable.interpreter.program import InterpretedProgram
-from tileops_portable.kernels import bind
+from tileops_portable.kernels import BoundKernels
 from tileops_portable.target import ProgramFactory, Target
 
 
@@ -22,4 +22,4 @@ def _trace(factory: ProgramFactory, static: tuple[tuple[str, Any], ...]) -> Laun
 # A small GPU, so that test-sized calls reach the configurations that large calls get on a real one.
 TARGET = InterpreterTarget(processors=8, shared_bytes=99 << 10)
 
-interpreted = bind(lambda device: TARGET)
+interpreted = BoundKernels(lambda device: TARGET)
