@@ -10,6 +10,7 @@ from torch import Tensor
 
 from tileops_core import timing
 from tileops_core.cases import Inputs, Workload
+from tileops_core.checks import FP8
 from tileops_core.plan import record_calls
 from tileops_core.selection import use_backend
 from tileops_core.spec import Spec
@@ -40,6 +41,7 @@ class Result:
     backend: str
     host: bool
     floor: float | None
+    floor_unit: str
     kernels: list[str] = field(default_factory=list)
     failure: str | None = None
     error: float | None = None
@@ -48,6 +50,8 @@ class Result:
     peer_failures: dict[str, str] = field(default_factory=dict)
     best_peer: str | None = None
     ratio: float | None = None
+    speed: float | None = None
+    """In `floor_unit`."""
     floor_met: bool | None = None
     flops: int | None = None
     nbytes: int | None = None
@@ -81,15 +85,16 @@ def measure_peaks(device: torch.device) -> Peaks:
 
 def run_job(job: Job, function: Callable[..., Any], device: torch.device, peaks: Peaks) -> Result:
     """Measure `function`, the op's public form. A failure spoils only this result."""
-    floor = job.workload.floor if job.backend == job.workload.backend else None
-    result = Result(job.spec.name, job.workload.name, job.backend, job.workload.host, floor)
+    work = job.workload
+    floor = work.floor if job.backend == work.backend else None
+    result = Result(job.spec.name, work.name, job.backend, work.host, floor, work.floor_unit)
     try:
         with use_backend(job.backend), torch.no_grad():
             _measure(job, function, device, result)
     except Exception as error:
         result.failure = _describe(error)
     else:
-        _compare(result, peaks)
+        _compare(result, peaks, work.fp8)
     return result
 
 
@@ -99,6 +104,8 @@ def _measure(job: Job, function: Callable[..., Any], device: torch.device, resul
     result.flops, result.nbytes = spec.roofline(*spec.split(arguments))
     check: Callable[[Any, Any], float]
     bind, check = _bind_call, _checked_error
+    if workload.compared is not None:
+        check = partial(_checked_part, partial(workload.compared, arguments))
     if workload.backward:
         bind, check = _bind_backward, _checked_gradients
         # It reads all that the forward pass touched, and touches a gradient for each.
@@ -140,7 +147,7 @@ def _measure(job: Job, function: Callable[..., Any], device: torch.device, resul
 
 
 def _is_data(value: object) -> bool:
-    return isinstance(value, Tensor) and value.dtype == DTYPE
+    return isinstance(value, Tensor) and value.dtype in (DTYPE, FP8)
 
 
 def _bind_call(function: Callable[..., Any], arguments: dict[str, Any]) -> Callable[[], Any]:
@@ -170,6 +177,10 @@ def _checked_gradients(found: Sequence[Tensor], expected: Sequence[Tensor]) -> f
     return max(errors)
 
 
+def _checked_part(part: Callable[[Tensor], Tensor], output: Tensor, expected: Tensor) -> float:
+    return _checked_error(part(output), part(expected))
+
+
 def _checked_error(
     output: Tensor | tuple[Tensor, ...], expected: Tensor, least_size: float = 0.0
 ) -> float:
@@ -177,6 +188,12 @@ def _checked_error(
     actual = output[0] if isinstance(output, tuple) else output
     if actual.shape != expected.shape:
         raise ArithmeticError(f"wrong shape: {list(actual.shape)} for {list(expected.shape)}")
+    if not expected.is_floating_point():
+        if wrong := int((actual != expected).sum()):
+            raise ArithmeticError(f"wrong result: {wrong} of {expected.numel()} integers differ")
+        return 0.0
+    if (masked := expected.isinf() & (actual == expected)).any():
+        actual, expected = actual.masked_fill(masked, 0), expected.masked_fill(masked, 0)
     size = expected.abs() + expected.square().mean(-1, keepdim=True).sqrt() + least_size
     error = ((actual - expected).abs() / size.clamp_min(torch.finfo(DTYPE).tiny)).max().item()
     if not error <= ERROR_LIMIT:
@@ -184,15 +201,20 @@ def _checked_error(
     return error
 
 
-def _compare(result: Result, peaks: Peaks) -> None:
+def _compare(result: Result, peaks: Peaks, fp8: bool) -> None:
     assert result.seconds is not None and result.flops is not None and result.nbytes is not None
     if result.peer_seconds:
         result.best_peer = min(result.peer_seconds, key=result.peer_seconds.__getitem__)
         result.ratio = result.peer_seconds[result.best_peer] / result.seconds
-        if result.floor is not None:
-            result.floor_met = result.ratio >= result.floor
+    result.speed = {
+        "peer": result.ratio,
+        "copy": result.nbytes / result.seconds / peaks.bytes_per_second,
+        "TFLOP/s": result.flops / result.seconds / 1e12,
+    }[result.floor_unit]
+    if result.floor is not None and result.speed is not None:
+        result.floor_met = result.speed >= result.floor
     if not result.host:
-        compute = result.flops / peaks.flops_per_second
+        compute = result.flops / peaks.flops_per_second / (2 if fp8 else 1)
         memory = result.nbytes / peaks.bytes_per_second
         result.bound = "compute" if compute > memory else "memory"
         result.roofline_share = max(compute, memory) / result.seconds

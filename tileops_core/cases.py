@@ -1,7 +1,7 @@
 """The calls that a spec offers to the conformance suite and to the benchmark."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from enum import Flag, auto
 from functools import cache
 from typing import Any, Literal, NamedTuple
@@ -129,8 +129,24 @@ class Case:
     """Takes the place of `batched` where a slice of the first dimension will not do."""
     unused: tuple[str, ...] = ()
     """The outputs that no gradient flows back through."""
+    constant_sum: bool = False
+    """The gradient of the outputs' sum is nothing but rounding, and so is not compared."""
+    gives_nan: bool = False
+    """The outputs must be NaN just where the reference's are. Otherwise NaN always fails."""
     hardware: bool = False
     """Too large for a CPU. A `huge` case always is."""
+
+
+def backward_only(cases: Iterable[Case], after: Callable[[Arguments], Arguments]) -> Iterator[Case]:
+    """A forward's cases for its backward spec, with the checks that gradients do not reach.
+
+    `after` turns a forward call into the backward call that follows it.
+    """
+    direct = Check.CONFIGS | Check.COMPILE_STORM | Check.STREAMS | Check.TRACING
+    for case in cases:
+        if checks := case.checks & direct:
+            later = [after(call) for call in case.then]
+            yield replace(case, arguments=after(case.arguments), then=later, checks=checks)
 
 
 def compiled_peer(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -148,7 +164,9 @@ class Workload:
     peers: Mapping[str, Callable[..., Any]] = field(default_factory=dict)
     """Other libraries' versions, called with the same arguments; each returns the first output."""
     floor: float | None = None
-    """The least acceptable ratio of the best peer's time to ours."""
+    """The least acceptable speed, in `floor_unit`."""
+    floor_unit: Literal["peer", "copy", "TFLOP/s"] = "peer"
+    """The best peer's time over ours, a share of the copy bandwidth, or a rate."""
     backend: str = "cuda"
     """The backend that the peers and the floor are meant for."""
     host: bool = False
@@ -157,3 +175,7 @@ class Workload:
     """Time the gradients of the first output, eagerly, instead of the call."""
     for_peers: Callable[[dict[str, Any]], dict[str, Any]] = dict
     """Puts the arguments in the form that the peers need, off the clock."""
+    compared: Callable[[dict[str, Any], Tensor], Tensor] | None = None
+    """From the arguments and an output, what must agree, if peers may differ in the rest."""
+    fp8: bool = False
+    """Its products are in FP8, whose peak is twice that of bfloat16."""

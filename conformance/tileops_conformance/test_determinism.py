@@ -27,7 +27,8 @@ def _deterministic_algorithms() -> Iterator[None]:
 def _results(trial: Trial, arguments: Named, upstream: Upstream) -> Named:
     """The outputs, and each input's gradient under the input's name."""
     found = dict(zip(trial.spec.outputs, trial.run(arguments), strict=True))
-    if trial.spec.without_gradient(arguments) is None:
+    used = any(grad is not None for grad in upstream.values())
+    if used and trial.spec.without_gradient(arguments) is None:
         found |= gradients(trial.run, arguments, upstream)
     return found
 

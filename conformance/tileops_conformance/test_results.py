@@ -31,7 +31,7 @@ def test_gradients(trial: Trial) -> None:
     arguments = trial.arguments()
     random = trial.upstream(arguments)
     of_a_sum = {n: g if g is None else g.new_ones(()).expand_as(g) for n, g in random.items()}
-    for upstream in (random, of_a_sum):
+    for upstream in (random,) if trial.case.constant_sum else (random, of_a_sum):
         incoming = {f"d{name}": grad for name, grad in upstream.items()}
         with unchanged(arguments | incoming), poisoned_allocations():
             found = gradients(trial.run, arguments, upstream)

@@ -78,7 +78,12 @@ class Trial:
             if described:
                 assert out.dtype == described[i].dtype, f"{label} has dtype {out.dtype}"
                 assert out.is_contiguous(), f"{label} has strides {out.stride()}"
-            assert_close(label, out.detach(), exact[i], plain[i], self.dtype)
+            found, right, usual = out.detach(), exact[i], plain[i]
+            if self.case.gives_nan:
+                nan = right.isnan()
+                assert found[nan].isnan().all(), f"{label} is a number where it must be NaN"
+                found, right, usual = (t.masked_fill(nan, 0) for t in (found, right, usual))
+            assert_close(label, found, right, usual, self.dtype)
 
     def assert_known(self, arguments: Named, outputs: Outputs) -> None:
         for name, value, index in self.case.known:
@@ -88,11 +93,13 @@ class Trial:
             assert_close(f"the known part of {name}", part, exact, exact, self.dtype)
 
     def upstream(self, arguments: Named) -> Upstream:
-        """A random gradient for each output that the case uses."""
+        """A random gradient for each float output that the case uses."""
         make = Inputs(self.dtype, self.device, seed=1)
         outputs = self.spec.validate(*self.spec.split(arguments))
         return {
-            name: None if name in self.case.unused else make.randn(*out.shape, dtype=out.dtype)
+            name: make.randn(*out.shape, dtype=out.dtype)
+            if out.dtype.is_floating_point and name not in self.case.unused
+            else None
             for name, out in zip(self.spec.outputs, outputs, strict=True)
         }
 

@@ -21,7 +21,8 @@ from tileops_core.provenance import provenance
 from tileops_core.specs import SPECS
 
 FORMAT_VERSION = 1
-_ROW = "{:<40} {:>10} {:>24} {:<11} {:>13} {:>8}  {}"
+_FLOORS = {"peer": "{:.2f}", "copy": "{:.2f} copy", "TFLOP/s": "{:.0f} TFLOP/s"}
+_ROW = "{:<46} {:>10} {:>24} {:<18} {:>13} {:>8}  {}"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -77,11 +78,15 @@ def _gpu_for(backend: Backend) -> torch.device:
 def _format(result: Result) -> str:
     name = f"{result.op} {result.workload}"
     if result.seconds is None:
-        lines = [f"{name:<40} FAILED {result.failure}"]
+        lines = [f"{name:<46} FAILED {result.failure}"]
     else:
         ratio = "-" if result.ratio is None else f"{result.ratio:.3f}× {result.best_peer}"
         verdict = {True: "met", False: "MISSED", None: "unknown"}[result.floor_met]
-        floor = "-" if result.floor is None else f"{result.floor:.2f} {verdict}"
+        floor = (
+            "-"
+            if result.floor is None
+            else f"{_FLOORS[result.floor_unit].format(result.floor)} {verdict}"
+        )
         share = "-" if result.roofline_share is None else f"{result.roofline_share:.0%}"
         time, kernels = f"{result.seconds * 1e6:,.1f} µs", ", ".join(result.kernels)
         lines = [_ROW.format(name, time, ratio, floor, _rate(result), share, kernels)]
@@ -90,8 +95,10 @@ def _format(result: Result) -> str:
 
 
 def _rate(result: Result) -> str:
-    if result.seconds and result.flops and result.bound == "compute":
+    # A floor is read against the rate in its own unit, whatever the bound.
+    bound = {"copy": "memory", "TFLOP/s": "compute"}.get(result.floor_unit, result.bound)
+    if result.seconds and result.flops and bound == "compute":
         return f"{result.flops / result.seconds / 1e12:,.0f} TFLOP/s"
-    if result.seconds and result.nbytes and result.bound == "memory":
+    if result.seconds and result.nbytes and bound == "memory":
         return f"{result.nbytes / result.seconds / 1e9:,.0f} GB/s"
     return "-"

@@ -61,18 +61,21 @@ def fused(make: Inputs) -> dict[str, Any]:
     return {**dict(zip(QKV, parts, strict=True)), "causal": True}
 
 
-def paged(unpaged: Arguments, page: int, reverse: bool = False) -> Arguments:
+def paged(
+    unpaged: Arguments, page: int, reverse: bool = False, names: Sequence[str] = "kv"
+) -> Arguments:
     """The same call on shuffled or reversed pages. An entry with no owned key is -1, and the
     pool's first and last pages belong to nobody."""
 
     def arguments(make: Inputs) -> dict[str, Any]:
         given = unpaged(make)
-        batch, keys = given["k"].shape[:2]
+        batch, keys = given[names[0]].shape[:2]
         width = -(-keys // page)
         order = make.shuffled(batch * width, given["kv_len"].dtype)
         table = 1 + (order.sort(descending=True).values if reverse else order).view(batch, width)
-        for name in "kv":
-            rows = F.pad(given[name], (0, 0, 0, 0, 0, width * page - keys), value=torch.nan)
+        for name in names:
+            margins = (0, 0) * (given[name].dim() - 2) + (0, width * page - keys)
+            rows = F.pad(given[name], margins, value=torch.nan)
             given[name] = rows.new_full((batch * width + 2, page, *rows.shape[2:]), torch.nan)
             given[name][table] = rows.unflatten(1, (width, page))
         first_row = torch.arange(width, device=make.device) * page
@@ -160,7 +163,9 @@ def for_backward(forward: Spec, base: Arguments, grad_lse: bool = False) -> Argu
 
     def arguments(make: Inputs) -> dict[str, Any]:
         given = base(make)
-        wide = {n: x.double() if n in (*QKV, "sinks") else x for n, x in _present(given).items()}
+        wide = {
+            n: x.double() if n in (*QKV, "kv", "sinks") else x for n, x in _present(given).items()
+        }
         out, lse = forward.reference(**forward.named(*forward.split(wide)))
         return {
             **given,

@@ -40,6 +40,10 @@ def attention_workloads() -> Iterator[Workload]:
     yield Workload("backward 1x16384 32/8 D128", long, peers, backward=True)
     yield Workload("backward 1x131072 4/1 D128", longest, peers, backward=True)
 
+    mla, cudnn = _square(1, 4096, (128, 128), 192, v_dim=128), {"cuDNN": peers["cuDNN"]}
+    yield Workload("MLA prefill 1x4096 128 D192/128", mla, cudnn, 0.95)
+    yield Workload("backward MLA 1x4096 128 D192/128", mla, cudnn, backward=True)
+
     gemma = _square(2, 8192, (32, 16), 128, window=(1023, 0), softcap=50.0)
     yield Workload("window softcap 2x8192 32/16", gemma, {"FlexAttention": _flex}, 1.5)
 

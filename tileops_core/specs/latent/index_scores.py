@@ -1,10 +1,12 @@
 """The lightning indexer of DeepSeek's sparse attention: how much each token wants each key."""
 
+from collections.abc import Iterable
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from tileops_core.cases import Case, Workload
 from tileops_core.checks import (
     FLOATS,
     FP8,
@@ -18,6 +20,8 @@ from tileops_core.checks import (
 from tileops_core.spec import Output, Spec, total_bytes
 from tileops_core.specs.attention import rules
 from tileops_core.specs.attention.formula import unpaged
+from tileops_core.specs.latent.index_scores_cases import index_scores_cases
+from tileops_core.specs.latent.workloads import index_scores_workloads
 
 # This many products or gathered values exist at a time, so memory follows the result's size.
 _VALUES_PER_CHUNK = 1 << 26
@@ -110,6 +114,12 @@ class IndexScores(Spec):
         pool = total_bytes(arguments["k"], arguments["k_scale"])
         rows = arguments["k"].shape[:2].numel()
         return whole - pool + int(pool // max(rows, 1) * min(_pairs(**arguments), rows))
+
+    def cases(self) -> Iterable[Case]:
+        return index_scores_cases()
+
+    def workloads(self) -> Iterable[Workload]:
+        return index_scores_workloads()
 
 
 def check_token_table(block_table: Tensor | None, tokens: int) -> None:

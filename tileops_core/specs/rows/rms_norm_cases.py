@@ -1,7 +1,6 @@
 """Conformance cases for `rms_norm` and its backward. Each new width costs a compile."""
 
 from collections.abc import Iterator
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -15,6 +14,7 @@ from tileops_core.cases import (
     Inputs,
     Known,
     amid_poison,
+    backward_only,
     every_other,
     misaligned,
     viewed,
@@ -108,15 +108,7 @@ def rms_norm_backward_cases() -> Iterator[Case]:
 
         return arguments
 
-    direct = Check.CONFIGS | Check.COMPILE_STORM | Check.STREAMS | Check.TRACING
-    for case in rms_norm_cases():
-        if case.checks & direct:
-            yield replace(
-                case,
-                arguments=with_grad(case.arguments),
-                then=[with_grad(later) for later in case.then],
-                checks=case.checks & direct,
-            )
+    yield from backward_only(rms_norm_cases(), with_grad)
     for view in (amid_poison, misaligned, every_other):
         yield Case(
             "views", f"{view.__name__}_grad", viewed(with_grad(_sizes(9, 128)), view, "grad")
