@@ -13,6 +13,9 @@ Expr = Any
 
 LOG2_E = 1.4426950408889634
 VECTOR_BYTES = 16
+QUICK_PROVER = {"arith.z3_rlimit": 1}
+"""Pass settings for a program with many run-time indices. Z3 would spend most of the compile on
+them, and remove hardly a bounds check."""
 
 
 def strided(name: str, shape: Sequence[Expr], dtype: str) -> Buffer:
@@ -66,13 +69,13 @@ def quotient(dividend: Expr, divisor: Expr) -> Expr:
     return T.cast(T.cast(dividend, "uint32") // T.cast(divisor, "uint32"), "int32")
 
 
-def copy_layout(shape: Sequence[int], lanes: int | None = None) -> Buffer:
-    """Spread a tile of 16-bit elements over the block, `lanes` threads to a row and a vector to a
-    thread; None if it does not divide. Left to find this itself, the compiler takes many seconds
-    for each copy with run-time strides."""
+def copy_layout(shape: Sequence[int], lanes: int | None = None, threads: int = 0) -> Buffer:
+    """Spread a tile of 16-bit elements over the block, or so many of its `threads`: `lanes` to a
+    row and a vector to each; None if it does not divide. Left to find this itself, the compiler
+    takes many seconds for each copy with run-time strides."""
     rows, width = map(int, shape)
     lanes = lanes or math.gcd(width // 8, 16)
-    at_once = T.get_thread_extent() // lanes
+    at_once = (threads or T.get_thread_extent()) // lanes
     if rows % at_once:
         return None
     per_row = width // (8 * lanes)

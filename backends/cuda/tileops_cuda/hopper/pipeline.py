@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import tilelang.language as T
 
 from tileops_cuda.target import HOPPER, CudaTarget
-from tileops_portable.language import Buffer, Expr
+from tileops_portable.language import QUICK_PROVER, Buffer, Expr
 from tileops_portable.target import Target
 
 WARP = 32
@@ -21,6 +21,7 @@ THREADS = WARPGROUP * (1 + CONSUMERS)
 SWIZZLE_BYTES = 128
 # These programs place every barrier themselves.
 PASS_CONFIGS = {
+    **QUICK_PROVER,
     "tl.disable_wgmma": False,
     "tl.disable_tma_lower": False,
     "tl.disable_thread_storage_sync": True,
@@ -94,6 +95,10 @@ class Ring:
         """Every load of this step has been issued."""
         return T.barrier_arrive(self.barrier(step))
 
+    def commit_copies(self, step: Expr) -> Expr:
+        """Commit once this thread's asynchronous copies so far have landed."""
+        return T.cp_async_barrier_noinc(self.barrier(step))
+
     def wait_full(self, step: Expr) -> Expr:
         return T.barrier_wait(self.barrier(step), self._lap(step))
 
@@ -109,9 +114,10 @@ def _arrive_once_per_warp(barriers: Buffer, slot: Expr) -> None:
 
 
 @T.macro
-def alloc_ring(slots: int) -> Ring:
-    full = T.alloc_barrier([WARP] * slots)
-    empty = T.alloc_barrier([CONSUMERS * WARPGROUP // WARP] * slots)
+def alloc_ring(slots: int, writers: int = WARP, readers: int = CONSUMERS * WARPGROUP) -> Ring:
+    """For so many threads on each side."""
+    full = T.alloc_barrier([writers] * slots)
+    empty = T.alloc_barrier([readers // WARP] * slots)
     return Ring(full, empty, slots)
 
 
@@ -130,9 +136,10 @@ def finish_wgmma(in_flight: int, result: Buffer) -> None:
     pin(result)
 
 
-def pin(accumulator: Buffer) -> None:
-    """Keep the compiler from moving work on the accumulator across this point."""
-    T.warpgroup_fence_operand(accumulator, num_regs=accumulator.shape[1] // 2)
+def pin(accumulator: Buffer, abreast: int = 1) -> None:
+    """Keep the compiler from moving work on the accumulator across this point. So many warpgroups
+    split its columns."""
+    T.warpgroup_fence_operand(accumulator, num_regs=accumulator.shape[1] // (2 * abreast))
 
 
 @T.macro

@@ -15,6 +15,7 @@ from tileops_portable.language import (
     Buffer,
     Expr,
     assume_aligned,
+    copy_layout,
     divide,
     in_vectors,
     opaque,
@@ -23,6 +24,7 @@ from tileops_portable.language import (
 )
 
 STAT_ROWS = 64
+_CHUNK = 32
 LSE, DELTA, SINK = PLANES = range(3)
 """The planes of the statistics: the lse in base 2, delta, and the row's share of `dsinks`."""
 
@@ -58,22 +60,25 @@ def write_statistics(
     heads = out.shape[2]
     with T.Kernel(sequences.slots(QUERIES, STAT_ROWS) * heads, threads=256) as item:
         assume_aligned(grad, out)
-        grads = T.alloc_fragment((STAT_ROWS, v_width), grad.dtype)
-        outs = T.alloc_fragment((STAT_ROWS, v_width), out.dtype)
-        products = T.alloc_fragment((STAT_ROWS, v_width), "float32")
+        grads = T.alloc_fragment((STAT_ROWS, _CHUNK), grad.dtype)
+        outs = T.alloc_fragment((STAT_ROWS, _CHUNK), out.dtype)
+        products = T.alloc_fragment((STAT_ROWS, _CHUNK), "float32")
         dots = T.alloc_fragment((STAT_ROWS,), "float32")
-        T.annotate_layout({tile: row_layout(v_width) for tile in (grads, outs, products)})
+        T.annotate_layout({tile: copy_layout(tile.shape) for tile in (grads, outs, products)})
         slot = divide(item, heads)
         head = opaque(item - slot * heads)
         span, row = sequences.find(QUERIES, STAT_ROWS, slot)
 
-        T.copy(grad[span.batch, row : row + STAT_ROWS, head, 0:v_width], grads)
-        T.copy(out[span.batch, row : row + STAT_ROWS, head, 0:v_width], outs)
+        T.clear(products)
+        for chunk in T.unroll(v_width // _CHUNK):
+            column = chunk * _CHUNK
+            T.copy(grad[span.batch, row : row + STAT_ROWS, head, column : column + _CHUNK], grads)
+            T.copy(out[span.batch, row : row + STAT_ROWS, head, column : column + _CHUNK], outs)
+            for i, d in T.Parallel(STAT_ROWS, _CHUNK):
+                products[i, d] += T.cast(grads[i, d], "float32") * T.cast(outs[i, d], "float32")
         if accumulator is not None:
             assume_aligned(accumulator)
             T.clear(accumulator[head, slot, :])
-        for i, d in T.Parallel(STAT_ROWS, v_width):
-            products[i, d] = T.cast(grads[i, d], "float32") * T.cast(outs[i, d], "float32")
         T.reduce_sum(products, dots, dim=1)
         for i in T.Parallel(STAT_ROWS):
             owned, live = row + i < span.queries.limit, row + i < span.queries.end

@@ -2,11 +2,9 @@
 
 from collections.abc import Sequence
 
-import torch
-
 from tileops.backend import Call, Config, Launcher
 from tileops_portable.attention.backward import OWNED, flash_attention_backward
-from tileops_portable.attention.decode import LSE_COLUMNS, flash_decode
+from tileops_portable.attention.decode import flash_decode
 from tileops_portable.attention.forward import flash_attention
 from tileops_portable.attention.gradients import PLANES, STAT_ROWS
 from tileops_portable.attention.problem import (
@@ -16,14 +14,13 @@ from tileops_portable.attention.problem import (
     packed,
 )
 from tileops_portable.attention.variant import tile_width
+from tileops_portable.attention.workers import count_workers, too_many_keys, with_share_scratch
 from tileops_portable.operands import with_scratch
 from tileops_portable.target import ceil_div
 
 FEW_QUERIES = 16
-# Warps that stream keys on each processor, and the fewest keys worth a share of their own.
-_STREAMS = 3
-_MIN_SHARE = 128
-_MAX_BALANCED = 512
+# Blocks that stream keys on each processor.
+_STREAMS = 4
 
 
 def _forward_bytes(problem: AttentionProblem, block_m: int, block_n: int) -> int:
@@ -60,40 +57,33 @@ class FlashDecode(AttentionKernel):
             return f"it takes up to {FEW_QUERIES} queries"
         if call.options["deterministic"]:
             return "how it cuts a sequence's keys depends on the rest of the batch"
-        return super().decline(call)
+        problem = AttentionProblem(call)
+        return super().decline(call) or too_many_keys(problem.batches, problem.keys)
 
     def configs(self, call: Call) -> Sequence[Config]:
         problem, target = AttentionProblem(call), self.target_of(call.device)
         rows = problem.queries * problem.heads // problem.kv_heads
         block_m = 16 if rows <= 16 else 64
         block_n = 64 if problem.dim + problem.v_dim <= 256 else 32
-        blocks_per_share = problem.kv_heads * ceil_div(rows, block_m)
-        wanted = ceil_div(target.processors * _STREAMS, blocks_per_share * problem.batches)
-        seen = min(problem.keys, problem.behind + problem.queries)
-        shares = min(wanted, ceil_div(seen, _MIN_SHARE))
-        return [{"block_m": block_m, "block_n": block_n, "threads": 2 * block_m, "shares": shares}]
+        most = target.processors * _STREAMS // (problem.kv_heads * ceil_div(rows, block_m))
+        seen = ceil_div(min(problem.keys, problem.behind + problem.queries), block_n)
+        workers = count_workers(problem.batches, seen, most, spare=most // 4)
+        return [{"block_m": block_m, "block_n": block_n, "workers": workers}]
 
     def launcher(self, call: Call, config: Config) -> Launcher:
-        problem, static = AttentionProblem(call), dict(config)
-        shares = static.pop("shares") * problem.batches
-        # Room for long sequences to take more. Each block reads every length to find its share,
-        # so a batch that fills the device many times over does without.
-        if problem.variant.ragged_keys and problem.batches <= _MAX_BALANCED:
-            shares += problem.batches
-        target = self.target_of(call.device)
+        problem, target = AttentionProblem(call), self.target_of(call.device)
         program = target.load(
             flash_decode,
-            overlap=target.overlaps_launches(),
             variant=problem.variant,
             dim=problem.dim,
             v_dim=problem.v_dim,
-            **static,
+            block_m=config["block_m"],
+            block_n=config["block_n"],
+            overlap=target.overlaps_launches(),
         )
-        rows = problem.queries * problem.heads // problem.kv_heads
-        partials = (shares, problem.kv_heads, rows, tile_width(problem.v_dim) + LSE_COLUMNS)
-        directory = (2 * problem.batches,) if problem.variant.ragged_keys else None
-        program = with_scratch(program, 11, directory, call.device, torch.int32)
-        return problem.forward_launcher(self, with_scratch(program, 10, partials, call.device))
+        out = (problem.batches, problem.queries, problem.heads, tile_width(problem.v_dim))
+        program = with_share_scratch(program, 10, config["workers"], out, call.device)
+        return problem.forward_launcher(self, program)
 
 
 def statistics_shape(problem: AttentionProblem) -> tuple[int, ...]:

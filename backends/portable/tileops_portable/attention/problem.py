@@ -1,6 +1,6 @@
 """Read any of the four attention ops as the one problem that the programs solve."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from torch import Tensor
@@ -17,7 +17,7 @@ PACKED = ("cu_seqlens_q", "cu_seqlens_k", "kv_len")
 HINTS = ("max_seqlen_q", "max_seqlen_k")
 PIECE = 16
 # Positions are int32, and a position plus a window must fit.
-_MAX_LENGTH = 2**28
+MAX_LENGTH = 2**28
 _HEAD_TENSORS = ("grad", "q", "k", "v", "out", "dq", "dk", "dv")
 
 
@@ -60,11 +60,8 @@ class AttentionProblem:
 
     def forward_launcher(self, kernel: TileKernel, program: Launcher, *constants: int) -> Launcher:
         """Wrap `program(*tensors, scale_log2, cap_scale, behind, ahead, *constants)`."""
-        adapters, scale = self._adapters(kernel.arguments), self.scale
-        if scale <= 0:
-            # The online softmax folds the scale into its exponent, which needs it positive.
-            adapters[0] = _times(-1.0 if scale else 0.0, adapters[0])
-            scale = -scale or 1.0
+        adapters = self._adapters(kernel.arguments)
+        scale, adapters[0] = positive_scale(self.scale, adapters[0])
         return adapted(program, adapters, *self._score_options(scale), *constants)
 
     def backward_launcher(self, kernel: TileKernel, program: Launcher, *constants: int) -> Launcher:
@@ -90,12 +87,16 @@ class AttentionProblem:
         return *scales, self.behind, self.ahead
 
 
-def _times(factor: float, read: Adapter) -> Callable[[Tensor], Tensor]:
-    def scaled(tensor: Tensor) -> Tensor:
-        tensor = read(tensor) if read else tensor
-        return tensor.new_empty(tensor.shape).copy_(tensor.detach()).mul_(factor)
+def positive_scale(scale: float, read_q: Adapter) -> tuple[float, Adapter]:
+    """The online softmax folds the scale into its exponent, so its sign must move to `q`."""
+    if scale > 0:
+        return scale, read_q
 
-    return scaled
+    def signed(q: Tensor) -> Tensor:
+        q = read_q(q) if read_q else q
+        return q.new_empty(q.shape).copy_(q.detach()).mul_(-1.0 if scale else 0.0)
+
+    return -scale or 1.0, signed
 
 
 class AttentionKernel(TileKernel):
@@ -105,8 +106,8 @@ class AttentionKernel(TileKernel):
 
     def decline(self, call: Call) -> str | None:
         problem = AttentionProblem(call)
-        if (longest := max(problem.queries, problem.keys)) > _MAX_LENGTH:
-            return f"it takes up to {_MAX_LENGTH} rows, not {longest}"
+        if (longest := max(problem.queries, problem.keys)) > MAX_LENGTH:
+            return f"it takes up to {MAX_LENGTH} rows, not {longest}"
         return super().decline(call)
 
 

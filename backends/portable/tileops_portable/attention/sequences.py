@@ -69,6 +69,12 @@ class Sequences:
             Rows(k_first, k_first, k_end, k_limit),
         )
 
+    def key_count(self, sequence: Expr) -> Expr:
+        """Of a padded batch; at most 0 if it has none. Unlike `span`, it suits a parallel loop."""
+        variant, keys = self.variant, self.sizes[KEYS]
+        start = _clamped(self.k_bounds, variant.k_bounds, sequence, 0, keys)
+        return _clamped(self.kv_len, variant.kv_len, sequence, keys, keys) - start
+
     def slots(self, axis: int, tile: int) -> Expr:
         """How many tiles of that size cover the axis. A packed sequence may leave one unused,
         which is what lets the host count them without reading a length."""
@@ -105,10 +111,14 @@ class Sequences:
         return T.if_then_else(good, T.cast(entry, "int32"), pages)
 
 
-def _read(lengths: Buffer, dtype: str | None, index: Expr, default: Expr, limit: Expr) -> Expr:
+def _clamped(lengths: Buffer, dtype: str | None, index: Expr, default: Expr, limit: Expr) -> Expr:
     if dtype is None:
         return default
-    return opaque(T.cast(T.max(T.min(lengths[index], T.cast(limit, dtype)), 0), "int32"))
+    return T.cast(T.max(T.min(lengths[index], T.cast(limit, dtype)), 0), "int32")
+
+
+def _read(lengths: Buffer, dtype: str | None, index: Expr, default: Expr, limit: Expr) -> Expr:
+    return default if dtype is None else opaque(_clamped(lengths, dtype, index, default, limit))
 
 
 @T.macro

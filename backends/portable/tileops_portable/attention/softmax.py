@@ -64,8 +64,10 @@ def softmax_step(
     key: Expr,
     scales: Scales,
     queries: Buffer = None,
+    slack: float = 0.0,
 ) -> None:
-    """Turn the block of scores at `key` into unnormalised weights. The scale is positive."""
+    """Turn the block of scores at `key` into unnormalised weights. The scale is positive. With
+    `slack`, weights may reach `2**slack` before a row is rescaled, so that most steps need none."""
     apply_softcap(variant, scores, scales)
     mask_keys(tile, scores, key, -T.infinity("float32"), queries)
     scale_log2 = scales[0]
@@ -82,6 +84,8 @@ def softmax_step(
         empty = peak[i] == -T.infinity("float32")
         previous = T.if_then_else(rescale[i] == -T.infinity("float32"), rescale[i], shift[i])
         shift[i] = T.if_then_else(empty, T.float32(0), peak[i] * scale_log2)
+        if slack:
+            shift[i] = T.if_then_else(shift[i] - previous < slack, previous, shift[i])
         rescale[i] = T.exp2(previous - shift[i])
     for i, j in T.Parallel(rows, columns):
         scores[i, j] = T.exp2(scores[i, j] * scale_log2 - shift[i])
@@ -137,8 +141,11 @@ def finish_softmax(
 
 
 @T.macro
-def clear_padding(variant: AttentionVariant, tile: QueryTile, output: Buffer) -> None:
+def clear_padding(
+    variant: AttentionVariant, tile: QueryTile, output: Buffer, queries: Buffer = None
+) -> None:
     """A padding query may hold NaN, which a factor of 0 would keep."""
     if variant.ragged_queries:
         for i, j in T.Parallel(*output.shape):
-            output[i, j] = T.if_then_else(i < tile.live_rows, output[i, j], T.float32(0))
+            live = (i if queries is None else queries[i]) < tile.live_rows
+            output[i, j] = T.if_then_else(live, output[i, j], T.float32(0))

@@ -2,27 +2,37 @@
 place their own barriers."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import tilelang.language as T
 
 from tileops_portable.attention.sequences import Sequences, Span
 from tileops_portable.attention.variant import tile_width
-from tileops_portable.language import Buffer, Expr, copy_layout, opaque, quotient
+from tileops_portable.language import QUICK_PROVER, Buffer, Expr, copy_layout, opaque, quotient
 
-PASS_CONFIGS = {"tl.enable_fast_math": True, "tl.disable_thread_storage_sync": True}
-# Threads that copy one gathered row: few, so that each looks up few rows.
-_LANES = 4
+PASS_CONFIGS = {**QUICK_PROVER, "tl.enable_fast_math": True, "tl.disable_thread_storage_sync": True}
 _NO_WAIT = {"parallel_async_without_async_commit_wait": True}
 
 Corner = tuple[Expr, Expr, Expr]
 """A tile's batch, first row and head."""
 
 
+class Team(NamedTuple):
+    """The threads that gather a tile: the block's first so many, and `lanes` of them to a row."""
+
+    threads: int
+    lanes: int | None
+
+
+def _whole_block(lanes: int | None = 4) -> Team:
+    """By default few lanes, so that each thread looks up few rows."""
+    return Team(T.get_thread_extent(), lanes)
+
+
 @T.macro
 def start_loading(tensor: Buffer, corner: Corner, shared: Buffer) -> None:
     batch, row, head = corner
-    for i, d in gather((shared.shape[0], tile_width(int(tensor.shape[3]))), None):
+    for i, d in gather((shared.shape[0], tile_width(int(tensor.shape[3]))), _whole_block(None)):
         shared[i, d] = tensor[batch, row + i, head, d]
     T.ptx_commit_group()
 
@@ -67,27 +77,30 @@ class KeySource:
 
 
 @T.macro
-def alloc_places(rows: int) -> tuple[Buffer, Buffer]:
+def alloc_places(rows: int, team: Team | None = None) -> tuple[Buffer, Buffer]:
     """Two indices for each row of a gathered tile, held by the threads that copy the row."""
     outer = T.alloc_fragment((rows,), "int32")
     inner = T.alloc_fragment((rows,), "int32")
-    T.annotate_layout(dict.fromkeys((outer, inner), _places_layout(rows)))
+    T.annotate_layout(dict.fromkeys((outer, inner), _places_layout(rows, team)))
     return outer, inner
 
 
-def _places_layout(rows: int) -> Buffer:
-    at_once = T.get_thread_extent() // _LANES
+def _places_layout(rows: int, team: Team | None) -> Buffer:
+    threads, lanes = team or _whole_block()
+    assert lanes
+    at_once = threads // lanes
     return T.Fragment(
         (rows,),
-        forward_thread_fn=lambda j, lane: j % at_once * _LANES + lane,
+        forward_thread_fn=lambda j, lane: j % at_once * lanes + lane,
         forward_index_fn=lambda j: j // at_once,
-        replicate=_LANES,
+        replicate=lanes,
     )
 
 
-def gather(shape: tuple[int, int], lanes: int | None = _LANES) -> Any:
+def gather(shape: tuple[int, int], team: Team | None = None) -> Any:
     """A parallel loop over a tile, whose copies to it are asynchronous and not yet committed."""
-    layout = copy_layout(shape, lanes)
+    threads, lanes = team or _whole_block()
+    layout = copy_layout(shape, lanes, threads)
     return T.Parallel(*shape, loop_layout=layout, prefer_async=True, annotations=_NO_WAIT)
 
 
@@ -132,6 +145,6 @@ def start_loading_keys(
             page, row = opaque(places[0][part]), opaque(places[1][part])
             T.assume(T.And(page >= 0, row >= 0))
             T.assume(row + variant.piece <= tensor.shape[1])
-            for j, d in gather((variant.piece, width), None):
+            for j, d in gather((variant.piece, width), _whole_block(None)):
                 shared[part * variant.piece + j, d] = tensor[page, row + j, source.head, d]
         T.ptx_commit_group()

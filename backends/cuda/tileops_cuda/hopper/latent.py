@@ -1,0 +1,295 @@
+"""Latent attention on Hopper, dense or sparse.
+
+With 64 heads or more the tensor cores are the bound, and with fewer, reading the cache. A tile of
+64 queries and two blocks of 64 keys fill shared memory, and the tile's output fills the registers
+of two warpgroups. So four warpgroups form an assembly line, on which the two blocks alternate:
+
+- The loader gathers a block of keys row by row, and asks L2 for the one after.
+- The scorer takes `q·k` and the softmax, and posts the weights.
+- Two accumulators each add `p·v` to half of the output's columns, and free the block. Their
+  products fill the tensor cores while the scorer is at its next softmax.
+
+Each walks the same shares of `shares.py`, and counts the blocks that have passed.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+import tilelang.language as T
+
+from tileops_cuda.hopper import pipeline
+from tileops_cuda.hopper.pipeline import WARP, WARPGROUP, Ring
+from tileops_portable.attention import shares, transfers
+from tileops_portable.attention import softmax as online
+from tileops_portable.attention.forward import BY_ROWS
+from tileops_portable.attention.merge import merge_shares
+from tileops_portable.attention.sequences import Sequences
+from tileops_portable.attention.shares import Share, Split
+from tileops_portable.attention.transfers import Team
+from tileops_portable.language import Buffer, Expr, assume_aligned, opaque
+from tileops_portable.latent import keys as gathering
+from tileops_portable.latent.keys import LANES, Keys, Places
+from tileops_portable.latent.program import BY_COLUMNS, scale_rows
+from tileops_portable.latent.variant import LatentVariant
+
+BLOCK = 64
+"""Rows in a tile of queries, and keys in a block."""
+WIDTHS = (576, 512)
+_HALF = WIDTHS[1] // 2
+_LOADER = Team(WARPGROUP, LANES)
+_ACCUMULATORS = 2 * WARPGROUP
+_STEP, _TURN = range(2)
+
+_PRELUDE = """
+__device__ __forceinline__ void prefetch_row(const void* row, int bytes) {
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(row), "r"(bytes));
+}
+"""
+
+
+@dataclass(frozen=True)
+class _Shared:
+    q: Buffer
+    k: Buffer
+    weights: Buffer
+    rescale: Buffer
+    factors: Buffer
+    """What normalises the output, posted with a share's last weights."""
+    q_ring: Ring
+    k_rings: list[Ring]
+    """One for each part of the channels, so that `q·k` starts before all have landed. The first
+    one's release frees them all."""
+    weights_ring: Ring
+    lazy: bool
+
+    def parts(self) -> list[tuple[Ring, range]]:
+        size = int(self.k.shape[2]) // len(self.k_rings)
+        return [(ring, range(i * size, (i + 1) * size)) for i, ring in enumerate(self.k_rings)]
+
+
+@T.macro
+def _prefetch(keys: Keys, places: Places) -> None:
+    page, row = places
+    row_bytes = 656 if keys.variant.packed else 2 * keys.variant.dim
+    layout = T.Fragment(
+        (BLOCK, LANES),
+        forward_thread_fn=lambda j, lane: j % (WARPGROUP // LANES) * LANES + lane,
+        forward_index_fn=lambda j, lane: j // (WARPGROUP // LANES),
+    )
+    for j, lane in T.Parallel(BLOCK, LANES, loop_layout=layout):
+        if T.And(lane == 0, page[j] < keys.cache.shape[0]):
+            T.call_extern(
+                "handle", "prefetch_row", T.address_of(keys.cache[page[j], row[j], 0]), row_bytes
+            )
+
+
+@T.macro
+def load(shared: _Shared, share: Share, count: Buffer, q: Buffer, keys: Keys, far: Expr) -> None:
+    places = transfers.alloc_places(BLOCK, _LOADER)
+    gathering.look_up(keys, share, share.tile.first_key, places)
+    for block in T.serial(share.tile.blocks):
+        step = opaque(count[_STEP])
+        slot = shared.k_rings[0].slot(step)
+        if keys.variant.packed:
+            packed = gathering.read_packed(keys, places, _LOADER)
+            shared.k_rings[0].wait_empty(step)
+            gathering.write_unpacked(packed, shared.k, slot)
+            T.fence_proxy_async()
+            for ring in tuple(shared.k_rings):
+                ring.commit(step)
+        else:
+            shared.k_rings[0].wait_empty(step)
+            for ring, columns in tuple(shared.parts()):
+                gathering.start_copying(keys, places, shared.k, slot, columns, _LOADER)
+                ring.commit_copies(step)
+        if block == 0:
+            shared.q_ring.wait_empty(count[_TURN])
+            shares.start_loading_rows(share, q, shared.q, _LOADER)
+            shared.q_ring.commit_copies(count[_TURN])
+        if block + 1 < share.tile.blocks:
+            gathering.look_up(keys, share, share.tile.first_key + (block + 1) * BLOCK, places)
+            if far > 0:
+                _prefetch(keys, places)
+        count[_STEP] += 1
+    count[_TURN] += 1
+
+
+@T.macro
+def score(
+    shared: _Shared, share: Share, count: Buffer, split: Split, keys: Keys, scale: Expr
+) -> None:
+    scores = T.alloc_fragment((BLOCK, BLOCK), "float32")
+    queries = T.alloc_fragment((BLOCK,), "int32")
+    pages = T.alloc_fragment((BLOCK,), "int32")
+    softmax = online.alloc_softmax(BLOCK)
+    tile = share.tile
+
+    shares.find_queries(share.worker, queries)
+    online.reset_softmax(softmax)
+    shared.q_ring.wait_full(count[_TURN])
+    for block in T.serial(tile.blocks):
+        step, key = opaque(count[_STEP]), opaque(tile.first_key + block * BLOCK)
+        gathering.find_ignored(keys, share, key, pages)
+        for ring, columns in tuple(shared.parts()):
+            ring.wait_full(step)
+            T.fence_proxy_async()
+            T.wgmma_gemm(
+                shared.q[:, columns.start : columns.stop],
+                shared.k[ring.slot(step), :, columns.start : columns.stop],
+                scores,
+                transpose_B=True,
+                policy=BY_ROWS,
+                clear_accum=columns.start == 0,
+            )
+        pipeline.finish_wgmma(0, scores)
+        if block + 1 == tile.blocks:
+            shared.q_ring.release(count[_TURN])
+        gathering.hide_ignored(keys, pages, scores)
+        slack = 6.0 if shared.lazy else 0.0
+        online.softmax_step(keys.variant.attention, softmax, tile, scores, key, (scale, 0), queries, slack)
+        shared.weights_ring.wait_empty(step)
+        T.copy(scores, shared.weights)
+        T.copy(softmax.rescale, shared.rescale)
+        if block + 1 == tile.blocks:
+            shares.finish_rows(split, share, softmax, queries)
+            T.copy(softmax.rescale, shared.factors)
+        T.fence_proxy_async()
+        shared.weights_ring.commit(step)
+        count[_STEP] += 1
+    count[_TURN] += 1
+
+
+@T.macro
+def accumulate(shared: _Shared, share: Share, count: Buffer, split: Split) -> None:
+    # In a block of 512 threads, ptxas takes no WGMMA over 128 columns wide.
+    left = T.alloc_fragment((BLOCK, _HALF), "float32")
+    right = T.alloc_fragment((BLOCK, _HALF), "float32")
+    k_ring, thread = shared.k_rings[0], T.get_thread_binding()
+
+    T.clear(left)
+    T.clear(right)
+    for block in T.serial(share.tile.blocks):
+        step = opaque(count[_STEP])
+        slot = k_ring.slot(step)
+        shared.weights_ring.wait_full(step)
+        row = thread % WARPGROUP // WARP * 16 + thread % 16
+        if T.any_sync(shared.rescale[row] != 1) != 0 if shared.lazy else True:
+            scale_rows(left, shared.rescale)
+            scale_rows(right, shared.rescale)
+        pipeline.pin(right, abreast=2)
+        T.wgmma_gemm(shared.weights, shared.k[slot, :, 0:_HALF], left, policy=BY_COLUMNS)
+        T.wgmma_gemm(shared.weights, shared.k[slot, :, _HALF : 2 * _HALF], right, policy=BY_COLUMNS)
+        T.wait_wgmma(0)
+        pipeline.pin(left, abreast=2)
+        pipeline.pin(right, abreast=2)
+        if block + 1 < share.tile.blocks:
+            k_ring.release(step)
+            shared.weights_ring.release(step)
+        count[_STEP] += 1
+
+    last = opaque(count[_STEP] - 1)
+    scale_rows(left, shared.factors)
+    scale_rows(right, shared.factors)
+    T.sync_warp()
+    shared.weights_ring.release(last)
+    if share.whole:
+        _store_through((left, right), shared.k, k_ring.slot(last), share, split.out)
+        T.sync_warp()
+        k_ring.release(last)
+    else:
+        k_ring.release(last)
+        shares.store_rows(share.worker, left, split.partials, opaque(share.slot))
+        shares.store_rows(share.worker, right, split.partials, opaque(share.slot), _HALF)
+
+
+@T.macro
+def _store_through(
+    halves: tuple[Buffer, Buffer], slots: Buffer, slot: Expr, share: Share, out: Buffer
+) -> None:
+    """Write whole lines, by way of the last block of keys."""
+    pipeline.named_sync(1, _ACCUMULATORS)
+    T.copy(halves[0], slots[slot, :, 0:_HALF])
+    T.copy(halves[1], slots[slot, :, _HALF : 2 * _HALF])
+    pipeline.named_sync(1, _ACCUMULATORS)
+    thread, at_once = T.get_thread_binding() % _ACCUMULATORS, _ACCUMULATORS // LANES
+    for turn in T.serial(BLOCK // at_once):
+        i = turn * at_once + thread // LANES
+        query = opaque(share.worker.query(i))
+        head = opaque(share.worker.head(i, query))
+        for panel in T.unroll(2 * _HALF // (8 * LANES)):
+            for d in T.vectorized(8):
+                column = (panel * LANES + thread % LANES) * 8 + d
+                out[share.span.batch, query, head, column] = slots[slot, i, column]
+
+
+def hopper_latent_attention(variant: LatentVariant, parts: int, lazy: bool) -> Any:
+    Q, Cache, Scales, Rotary, KVLen, Table, Out, Lse, Partials, Directory = variant.signature()
+    width = WIDTHS[0]
+    loader_registers, scorer_registers, accumulator_registers = (
+        (104, 88, 160) if variant.packed else (72, 104, 168)
+    )
+
+    @T.prim_func
+    def program(
+        q: Q,
+        cache: Cache,
+        scales: Scales,
+        rotary: Rotary,
+        kv_len: KVLen,
+        block_table: Table,
+        out: Out,
+        lse: Lse,
+        partials: Partials,
+        directory: Directory,
+        scale_log2: T.float32,
+        behind: T.int32,
+        ahead: T.int32,
+        far: T.int32,
+    ) -> None:
+        T.annotate_pass_configs({**pipeline.PASS_CONFIGS, "tl.enable_fast_math": True})
+        sequences = Sequences(variant.attention, q, cache, (None, None, kv_len, block_table))
+        split = Split(
+            sequences, (behind, ahead), BLOCK, 1, None, out, lse, partials, directory, setup=1
+        )
+        keys = Keys(variant, sequences, cache, scales, rotary)
+        prelude = pipeline.PRELUDE + _PRELUDE
+        with T.Kernel(split.grid(BLOCK), threads=4 * WARPGROUP, prelude=prelude) as item:
+            T.pdl_trigger()
+            assume_aligned(q, cache, scales, rotary, out, partials)
+            q_shared = T.alloc_shared((BLOCK, width), variant.dtype)
+            k_shared = T.alloc_shared((2, BLOCK, width), variant.dtype)
+            weights = T.alloc_shared((BLOCK, BLOCK), variant.dtype)
+            rescale = T.alloc_shared((BLOCK,), "float32", scope="shared")
+            factors = T.alloc_shared((BLOCK,), "float32", scope="shared")
+            shared = _Shared(
+                *(q_shared, k_shared, weights, rescale, factors),
+                pipeline.alloc_ring(1, WARPGROUP, WARPGROUP),
+                [pipeline.alloc_ring(2, WARPGROUP, _ACCUMULATORS) for _ in range(parts)],
+                pipeline.alloc_ring(1, WARPGROUP, _ACCUMULATORS),
+                lazy,
+            )
+            worker = shares.find_worker(split, item, BLOCK)
+            count = T.alloc_local((2,), "int32")
+            T.clear(count)
+
+            thread = T.get_thread_binding()
+            if thread < WARPGROUP:
+                T.dec_max_nreg(loader_registers)
+                shares.for_each_share(
+                    split, worker, lambda share: load(shared, share, count, q, keys, far)
+                )
+                T.ptx_commit_group()
+                T.ptx_wait_group(0)
+            elif thread < 2 * WARPGROUP:
+                T.dec_max_nreg(scorer_registers)
+                shares.for_each_share(
+                    split, worker, lambda share: score(shared, share, count, split, keys, scale_log2)
+                )
+            else:
+                T.inc_max_nreg(accumulator_registers)
+                shares.for_each_share(
+                    split, worker, lambda share: accumulate(shared, share, count, split)
+                )
+        merge_shares(split, overlap=True)
+
+    return program

@@ -1,0 +1,46 @@
+"""Choose a configuration of the Hopper program for latent attention, and launch it."""
+
+from collections.abc import Sequence
+
+from tileops.backend import Call, Config, Launcher
+from tileops_cuda.hopper.latent import BLOCK, WIDTHS, hopper_latent_attention
+from tileops_cuda.hopper.pipeline import needs_hopper
+from tileops_portable.attention.workers import count_workers
+from tileops_portable.latent.problem import (
+    DENSE_ARGUMENTS,
+    SPARSE_ARGUMENTS,
+    LatentKernel,
+    LatentProblem,
+)
+from tileops_portable.target import ceil_div
+
+_L2_BYTES = 24 << 20
+
+
+class HopperMLADecode(LatentKernel):
+    name = "hopper_latent_attention"
+    arguments: tuple[str, ...] = DENSE_ARGUMENTS
+
+    def decline(self, call: Call) -> str | None:
+        if LatentProblem(call).variant.widths != WIDTHS:
+            return "its warpgroups are laid out for keys 576 wide and values 512 wide"
+        return needs_hopper(self.target_of(call.device)) or super().decline(call)
+
+    def configs(self, call: Call) -> Sequence[Config]:
+        problem = LatentProblem(call)
+        most = self.target_of(call.device).processors // ceil_div(problem.rows, BLOCK)
+        blocks = ceil_div(problem.keys, BLOCK)
+        workers = count_workers(problem.sequences, blocks, most, spare=most // 16)
+        far = problem.cache_bytes > _L2_BYTES
+        return [{"workers": workers, "parts": 3, "lazy": True, "prefetch": far}]
+
+    def launcher(self, call: Call, config: Config) -> Launcher:
+        problem = LatentProblem(call)
+        program = self.target_of(call.device).load(
+            hopper_latent_attention, variant=problem.variant, parts=config["parts"], lazy=config["lazy"]
+        )
+        return problem.launcher(program, config["workers"], int(config["prefetch"]))
+
+
+class HopperSparseMLA(HopperMLADecode):
+    arguments = SPARSE_ARGUMENTS

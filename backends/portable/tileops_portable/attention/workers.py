@@ -1,0 +1,36 @@
+"""The host's side of `shares.py`: how many workers to start, and their scratch."""
+
+from collections.abc import Sequence
+
+import torch
+
+from tileops.backend import Launcher
+from tileops_portable.attention.shares import LSE_COLUMNS
+from tileops_portable.operands import with_scratch
+
+# The blocks of a whole batch are counted in int32.
+_MAX_KEYS = 2**35
+_MAX_SEQUENCES = 2**26
+
+
+def too_many_keys(sequences: int, keys: int) -> str | None:
+    if sequences * keys > _MAX_KEYS or sequences > _MAX_SEQUENCES:
+        return f"it takes up to {_MAX_KEYS} keys in {_MAX_SEQUENCES} sequences"
+    return None
+
+
+def count_workers(sequences: int, blocks: int, most: int, spare: int) -> int:
+    """For sequences of up to so many blocks. It gives up as many as `spare` workers if that puts
+    the cuts on the ends of equal sequences, which saves their merge."""
+    most = max(1, min(most, sequences * blocks))
+    counts = range(most, max(most - spare - 1, 0), -1)
+    return next((n for n in counts if n % sequences == 0 or sequences % n == 0), most)
+
+
+def with_share_scratch(
+    program: Launcher, after: int, workers: int, out: Sequence[int], device: torch.device
+) -> Launcher:
+    """Insert `partials` and `directory`, for an output of that shape with its width padded."""
+    sequences, queries, heads, width = out
+    program = with_scratch(program, after + 1, (sequences, 2), device, torch.int32)
+    return with_scratch(program, after, (2 * workers, queries, heads, width + LSE_COLUMNS), device)
