@@ -1,6 +1,7 @@
 """Turn TileLang's statements and tile operators into Python closures."""
 
 from collections.abc import Callable
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
@@ -86,10 +87,11 @@ class Statements:
         """In a parallel loop, a branch runs for every index, and its condition masks the stores."""
         if node.else_case is not None:
             raise unsupported("else inside T.Parallel")
-        self._guards.append(self._value(node.condition))
+        slot, condition = self._expressions.slot(node), self._value(node.condition)
+        self._guards.append(itemgetter(slot))
         body = self.compile(node.then_case)
         self._guards.pop()
-        return body
+        return lambda scope: (scope.update({slot: condition(scope)}), body(scope))
 
     def _branch(self, node: Node) -> Runner:
         if self._parallel_depth:
