@@ -1,6 +1,7 @@
 """The benchmark's selection, checks and arithmetic, on the CPU under a made-up clock."""
 
 import json
+from dataclasses import replace
 
 import pytest
 import torch
@@ -10,6 +11,7 @@ from tileops.cli import _bench, main
 from tileops_core import benchmark, timing
 from tileops_core.cases import Workload
 from tileops_core.specs import SPECS
+from tileops_core.specs.latent.inputs import causal_indexer
 
 SECONDS = {"TileOPs": 2e-6, "fast": 1e-6, "slow": 8e-6, "wrong": 1e-9}
 PEAKS = benchmark.Peaks(bytes_per_second=4e9, flops_per_second=1e12)
@@ -135,3 +137,34 @@ def test_a_backward_workload_checks_every_gradient(bench, monkeypatch, flaw):
         flaw == "ours",
         flaw == "peer",
     )
+
+
+def test_a_floor_may_be_a_rate_or_a_share_of_the_copy_bandwidth(bench, capsys):
+    # 8192 operations and 1792 bytes in 2 µs.
+    floors = [(0.004, "TFLOP/s"), (0.005, "TFLOP/s"), (0.22, "copy"), (0.23, "copy")]
+    _, found = bench(
+        *(Workload("w", operands, {}, *floor, backend="reference") for floor in floors)
+    )
+    assert [result["floor_met"] for result in found["results"]] == [True, False, True, False]
+    assert found["results"][2]["speed"] == pytest.approx(0.224)
+    assert "0.23 copy MISSED" in capsys.readouterr().out
+
+
+def run_spoilt(monkeypatch, op, workload, spoil):
+    monkeypatch.setattr(timing, "device_seconds", lambda runs, **_: dict.fromkeys(runs, 1.0))
+
+    def function(**arguments):
+        return spoil(getattr(functional, op)(**arguments))
+
+    job = benchmark.Job(SPECS[op], workload, "reference")
+    return benchmark.run_job(job, function, torch.device("cpu"), PEAKS).failure
+
+
+def test_masked_scores_and_indices_are_checked(monkeypatch):
+    masked = Workload("w", causal_indexer(3, 40, fp8=True), fp8=True)
+    assert run_spoilt(monkeypatch, "index_scores", masked, torch.clone) is None
+    assert "wrong result" in run_spoilt(monkeypatch, "index_scores", masked, torch.nan_to_num)
+    (host,) = (workload for workload in SPECS["topk_indices"].workloads() if workload.host)
+    picks = replace(host, host=False)
+    assert run_spoilt(monkeypatch, "topk_indices", picks, torch.fliplr) is None
+    assert "integers differ" in run_spoilt(monkeypatch, "topk_indices", picks, lambda i: i | 1)

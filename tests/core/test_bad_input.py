@@ -5,10 +5,24 @@ from contextlib import nullcontext
 import pytest
 import torch
 
-from tileops.functional import attention, gemm, rms_norm
+from tileops.functional import (
+    attention,
+    gated_activation,
+    gemm,
+    index_scores,
+    mla_decode,
+    pack_mla_cache,
+    rms_norm,
+    softmax,
+    sparse_mla,
+    topk_indices,
+)
 
 A = torch.ones(2, 8)
 Q = torch.ones(2, 3, 4, 8)
+ROWS, W = torch.ones(2, 3, 16), torch.ones(2, 3)
+N, TABLE = torch.ones(2).int(), torch.ones(2, 1).int()
+MLA = {"scale": 1.0, "v_dim": 8}
 
 BAD_CALLS = [
     (lambda: gemm(A, [[1.0]]), TypeError, "b must be a torch.Tensor, got list"),
@@ -44,6 +58,28 @@ BAD_CALLS = [
     (lambda: attention(Q, Q, Q, softcap=0.0), ValueError, "softcap must be above 0"),
     (lambda: attention(Q, Q, Q, window=4), TypeError, "window must be a pair"),
     (lambda: attention(Q, Q, Q, window=(-2, 0)), ValueError, "-1 for no limit"),
+    (lambda: mla_decode(Q, Q[:, 0], N, scale=1.0), ValueError, "up to q's width, 8, got 512"),
+    (lambda: mla_decode(Q[..., :4], Q[:, 0], N, **MLA), ValueError, "multiple of 8, got 4"),
+    (lambda: mla_decode(Q, Q, N, **MLA), ValueError, r"cache must be \[batch, sequence, channel"),
+    (lambda: mla_decode(Q, ROWS, N, TABLE, **MLA), ValueError, r"\[2, 3, 8\] \(q's width"),
+    (lambda: mla_decode(Q, Q[:, 0], None, **MLA), TypeError, "kv_len must be a torch.Tensor"),
+    (lambda: sparse_mla(Q[0], A, TABLE, **MLA), ValueError, r"indices must have shape \[3, 1\]"),
+    (lambda: sparse_mla(Q[:, 0], A, W, **MLA), TypeError, "indices must have dtype"),
+    (lambda: sparse_mla(Q[:, 0], A.byte(), TABLE, **MLA), ValueError, "from pack_mla_cache"),
+    (lambda: sparse_mla(Q[:, 0], A.half(), TABLE, **MLA), TypeError, "kv must have dtype .*uint8"),
+    (lambda: index_scores(Q[:, 0], A, W, N, N), ValueError, "multiple of 16, got 8"),
+    (lambda: index_scores(ROWS, ROWS, W, N, N), ValueError, r"k must be \[key, channel\]"),
+    (lambda: index_scores(ROWS, ROWS[0], W.half(), N, N), TypeError, "weights must have dtype"),
+    (lambda: index_scores(ROWS, ROWS[0], W, N, N[:1]), ValueError, "end must .* for each token"),
+    (lambda: topk_indices(A.half(), 1), TypeError, "scores must have dtype torch.float32"),
+    (lambda: topk_indices(A, 0), ValueError, "k must be at least 1, got 0"),
+    (lambda: topk_indices(A, 1, block_table=TABLE), ValueError, "got only block_table"),
+    (lambda: topk_indices(A, 1, block_table=TABLE, page_size=4), ValueError, "cover the 8 col"),
+    (lambda: pack_mla_cache(A), ValueError, r"kv must be \[..., 576\]"),
+    (lambda: softmax(A, 2), ValueError, r"dim must be within -2..1 for x of shape \[2, 8\]"),
+    (lambda: softmax(A, None), TypeError, "dim must be a Python int"),
+    (lambda: gated_activation(A, A[0]), ValueError, r"up must have shape \[2, 8\]"),
+    (lambda: gated_activation(A, A, "swish"), ValueError, "activation must be one of 'relu'"),
 ]
 
 

@@ -44,3 +44,10 @@ def test_plain_pytorchs_luck_on_a_few_elements_is_not_demanded():
     check(exact.float() + 2**-9, exact)
     with pytest.raises(AssertionError):
         check(exact.float() + 2**-9, exact, working=torch.float32)
+
+
+def test_integers_must_be_equal():
+    exact = torch.arange(2**24, 2**24 + 100, dtype=torch.int32)
+    check(exact.clone(), exact)
+    with pytest.raises(AssertionError, match=r"must be exact; 1 of .* within \[7..7\]"):
+        check(exact + (torch.arange(100) == 7), exact)

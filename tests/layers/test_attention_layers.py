@@ -55,25 +55,6 @@ def like(llama, kind=GroupedQueryAttention, sizes=(2,), **options):
     return layer.to(llama.attention.q_proj.weight)
 
 
-@pytest.fixture(autouse=True)
-def seeded():
-    torch.manual_seed(0)
-    torch.compiler.reset()
-
-
-@pytest.fixture(params=["interpreter", pytest.param("cuda", marks=pytest.mark.gpu)])
-def on_kernels(request):
-    """Gives the device, and a function that names the ops that have reached kernels."""
-    with tileops.use_backend(request.param), record_calls() as served:
-
-        def ops():
-            assert {call.backend for call in served} == {request.param}
-            assert {"reference", "empty"}.isdisjoint(call.kernel for call in served)
-            return {call.op for call in served}
-
-        yield ("cuda" if request.param == "cuda" else "cpu"), ops
-
-
 def assert_as_exact_as_llama(found, results, llama, x):
     """`results(module, x)` lists tensors; ours may err twice as much as bfloat16 Llama's."""
     exact = results(copy.deepcopy(llama).double(), x.double())
@@ -95,21 +76,6 @@ def test_training_on_kernels(on_kernels):
     assert ops() == {"gemm", "rope", "attention", "attention_backward"}
 
 
-@torch.no_grad()
-def serve(layer, x, schedule, cache):
-    """Feed `x [B, S, hidden]` in steps of so many tokens for each sequence."""
-    ids, outs = [cache.allocate() for _ in x], [[] for _ in x]
-    for counts in schedule:
-        starts = map(cache.length, ids)
-        new = [row[at : at + n] for row, at, n in zip(x, starts, counts, strict=True)]
-        tokens = torch.stack(new) if len(set(counts)) == 1 else torch.cat(new)
-        out = layer(tokens, cache.append(dict(zip(ids, counts, strict=True))))
-        assert out.shape == tokens.shape
-        for own, part in zip(outs, out.flatten(0, -2).split(counts), strict=True):
-            own.append(part)
-    return torch.stack([torch.cat(parts) for parts in outs])
-
-
 def poisoned_cache(x, layers=1):
     cache = PagedKVCache(8, 16, 2, DIM, num_layers=layers).to(x)
     for pool in (*cache.keys, *cache.values):
@@ -121,7 +87,7 @@ def poisoned_cache(x, layers=1):
 SCHEDULE = [(14, 14), (1, 1), (1, 1), (1, 1), (19, 1), (0, 18), (3, 3), (1, 1)]
 
 
-def test_prefill_and_decode_on_kernels(on_kernels):
+def test_prefill_and_decode_on_kernels(on_kernels, serve):
     device, ops = on_kernels
     llama = Llama().to(device, torch.bfloat16)
     x = torch.randn(2, 40, HIDDEN).to(device, torch.bfloat16)
@@ -135,7 +101,7 @@ def test_prefill_and_decode_on_kernels(on_kernels):
 
 
 @pytest.mark.parametrize("compiled", [False, True])
-def test_layers_share_one_cache(compiled):
+def test_layers_share_one_cache(compiled, serve):
     llamas = [Llama(), Llama(behind=5)]
     first, second = like(llamas[0]), like(llamas[1], window=(5, 0), layer_idx=1)
 

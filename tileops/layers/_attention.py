@@ -7,11 +7,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from tileops.functional import attention, attention_varlen, rope
+from tileops.functional import rope
 from tileops.layers._kv_cache import CacheStep
 from tileops.layers._linear import Linear
+from tileops.layers._rotary import check_theta, rotary_tables
+from tileops.layers._sequences import Sequences
 from tileops.layers._sizes import check_sizes
-from tileops_core.checks import check_count, check_number
+from tileops_core.checks import check_count
 from tileops_core.specs.attention.rules import check_head_size, check_options
 
 
@@ -61,9 +63,7 @@ class GroupedQueryAttention(nn.Module):
         check_count("layer_idx", layer_idx)
         check_options(causal, scale, window, softcap, deterministic=False)
         if rope_theta is not None:
-            check_number("rope_theta", rope_theta)
-            if rope_theta <= 0:
-                raise ValueError(f"rope_theta must be above 0, or None, got {rope_theta}")
+            check_theta(rope_theta)
         self.hidden_size, self.head_dim, self.layer_idx = hidden_size, head_dim, layer_idx
         self.num_heads, self.num_kv_heads, self.rope_theta = num_heads, num_kv_heads, rope_theta
         self._options = {"causal": causal, "scale": scale, "window": window, "softcap": softcap}
@@ -93,25 +93,30 @@ class GroupedQueryAttention(nn.Module):
                 rest are padding.
             cu_seqlens: the boundaries of sequences packed into the tokens of `x`.
         """
-        self._check(x, cache, kv_start is not None or kv_len is not None, cu_seqlens is not None)
+        sequences = Sequences(kv_start, kv_len, cu_seqlens)
+        if cache is not None and not isinstance(cache, CacheStep):
+            raise TypeError(
+                f"cache must be what PagedKVCache.append returns, got {type(cache).__name__}"
+            )
+        sequences.check(x, self.hidden_size, cache)
+        if cache is not None:
+            shape = (x.numel() // self.hidden_size, self.num_kv_heads, self.head_dim)
+            cache._check(self.layer_idx, shape, shape)
         q, k, v = (
             projection(x).unflatten(-1, (-1, self.head_dim))
             for projection in (self.q_proj, self.k_proj, self.v_proj)
         )
         if rotary is None and self.rope_theta is not None:
-            rotary = self._rotary(self._positions(x, cache, cu_seqlens is not None), q.dtype)
+            rotary = rotary_tables(
+                sequences.positions(x, cache), self.head_dim, self.rope_theta, q.dtype
+            )
         if rotary is not None:
             q, k = rope(q, *rotary), rope(k, *rotary)
-        options: dict[str, Any] = self._options
-        if cache is None and cu_seqlens is None:
-            out = attention(q, k, v, q_len=kv_len, kv_start=kv_start, kv_len=kv_len, **options)
+        if cache is None:
+            out = sequences.attend(q, k, v, **self._options)
         else:
             q, k, v = q.flatten(0, -3), k.flatten(0, -3), v.flatten(0, -3)
-            if cache is not None:
-                out = cache.attend(self.layer_idx, q, k, v, **options)
-            elif cu_seqlens is not None:
-                tokens = q.shape[0]
-                out = attention_varlen(q, k, v, cu_seqlens, cu_seqlens, tokens, tokens, **options)
+            out = cache.attend(self.layer_idx, q, k, v, **self._options)
         result: Tensor = self.o_proj(out.view(*x.shape[:-1], self.num_heads * self.head_dim))
         return result
 
@@ -119,40 +124,6 @@ class GroupedQueryAttention(nn.Module):
         sizes = {"num_heads": self.num_heads, "num_kv_heads": self.num_kv_heads}
         shown = {**sizes, "rope_theta": self.rope_theta, **self._options}
         return ", ".join(f"{name}={value}" for name, value in shown.items() if value is not None)
-
-    def _check(self, x: Tensor, cache: CacheStep | None, padded: bool, packed: bool) -> None:
-        if cache is not None and not isinstance(cache, CacheStep):
-            raise TypeError(
-                f"cache must be what PagedKVCache.append returns, got {type(cache).__name__}"
-            )
-        if (cache is not None) + padded + packed > 1:
-            raise ValueError("give only one of cache, cu_seqlens, and kv_start or kv_len")
-        flat = x.dim() == 2 and (packed or cache is not None)
-        if not (flat or x.dim() == 3) or x.shape[-1] != self.hidden_size:
-            raise ValueError(
-                f"x must be [batch, sequence, {self.hidden_size}], or with cache or cu_seqlens "
-                f"[token, {self.hidden_size}], got shape {list(x.shape)}"
-            )
-        if cache is not None:
-            shape = (x.numel() // self.hidden_size, self.num_kv_heads, self.head_dim)
-            cache._check(self.layer_idx, shape, shape)
-
-    @staticmethod
-    def _positions(x: Tensor, cache: CacheStep | None, packed: bool) -> Tensor:
-        """Scores depend only on distances, so padded and packed sequences need not start at 0."""
-        if cache is not None:
-            return cache.positions.view(x.shape[:-1])
-        if packed:
-            return torch.arange(x.numel() // x.shape[-1], device=x.device).view(x.shape[:-1])
-        return torch.arange(x.shape[1], device=x.device)
-
-    def _rotary(self, positions: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-        # Not a buffer, which `.to(torch.bfloat16)` would round.
-        wide = torch.promote_types(dtype, torch.float32)
-        channels = torch.arange(0, self.head_dim, 2, dtype=wide, device=positions.device)
-        assert self.rope_theta is not None
-        angles = positions[..., None] / self.rope_theta ** (channels / self.head_dim)
-        return angles.cos(), angles.sin()
 
 
 class MultiHeadAttention(GroupedQueryAttention):

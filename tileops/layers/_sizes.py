@@ -1,4 +1,4 @@
-"""The check that layers apply to their constructors' sizes."""
+"""The checks that layers apply to their constructors' sizes."""
 
 from tileops_core.checks import check_count
 
@@ -6,3 +6,10 @@ from tileops_core.checks import check_count
 def check_sizes(**sizes: int) -> None:
     for name, size in sizes.items():
         check_count(name, size, least=1)
+
+
+def check_multiples(step: int, **sizes: int) -> None:
+    check_sizes(**sizes)
+    for name, size in sizes.items():
+        if size % step:
+            raise ValueError(f"{name} must be a multiple of {step}, got {size}")

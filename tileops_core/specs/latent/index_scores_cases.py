@@ -40,8 +40,8 @@ def _shapes() -> Iterator[Case]:
     yield Case("poison", "bounds", _mixed())
     yield Case("poison", "pages_of_64", _mixed(page=64))
     yield Case("ragged", "causal", causal_indexer(67, 257), Check.VALUES | Check.CONFIGS)
-    yield Case("ragged", "d32", causal_indexer(37, 111, 4, dim=32))
-    yield Case("ragged", "d32_pages_of_16", _mixed(4, 32, page=16))
+    yield Case("ragged", "d32", causal_indexer(37, 111, 16, dim=32))
+    yield Case("ragged", "d32_pages_of_16", _mixed(16, 32, page=16))
     yield Case("ragged", "fp8_d48", _mixed(16, 48, fp8=True))
     yield Case("ragged", "one_key", indexer([0], [1], 1))
     yield Case(
@@ -134,7 +134,7 @@ def _large() -> Iterator[Case]:
 def _sequences() -> Iterator[Case]:
     yield Case("basic", "bounds", _mixed(), Check.REPEATABILITY)
     traced = [
-        causal_indexer(tokens, keys, 4, dim=32) for tokens, keys in ((3, 128), (5, 196), (7, 257))
+        causal_indexer(tokens, keys, 16, dim=32) for tokens, keys in ((3, 128), (5, 196), (7, 257))
     ]
     yield Case("basic", "sizes", traced[0], Check.TRACING, then=traced[1:])
     for name, page in (("dense", None), ("paged", 64)):
@@ -142,7 +142,7 @@ def _sequences() -> Iterator[Case]:
         first, *later = (indexer([0] * 4, end, 300, page=page, fp8=True) for end in ends)
         yield Case("basic", f"replay_{name}", first, Check.STREAMS, then=later)
         first, *later = (
-            causal_indexer(1 + keys % 9, 9 + keys, 4, dim=32, page=page and 16)
+            causal_indexer(1 + keys % 9, 9 + keys, 16, dim=32, page=page and 16)
             for keys in range(1, 301, 37)
         )
         yield Case("basic", f"sweep_{name}", first, Check.COMPILE_STORM, then=later)

@@ -1,0 +1,70 @@
+"""How the tokens that an attention layer is given divide into sequences."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from tileops.functional import attention, attention_varlen
+from tileops.layers._pages import Step
+from tileops_core.checks import INDICES, check_dtype
+from tileops_core.specs.attention.rules import check_lengths
+
+
+class Sequences(NamedTuple):
+    """Rows of a batch, padded or not, or sequences packed end to end."""
+
+    kv_start: Tensor | None
+    kv_len: Tensor | None
+    cu_seqlens: Tensor | None
+
+    def check(self, x: Tensor, hidden_size: int, cache: Step | None) -> None:
+        padded = self.kv_start is not None or self.kv_len is not None
+        packed = self.cu_seqlens is not None
+        if (cache is not None) + padded + packed > 1:
+            raise ValueError("give only one of cache, cu_seqlens, and kv_start or kv_len")
+        flat = x.dim() == 2 and (packed or cache is not None)
+        if not (flat or x.dim() == 3) or x.shape[-1] != hidden_size:
+            raise ValueError(
+                f"x must be [batch, sequence, {hidden_size}], or with cache or cu_seqlens "
+                f"[token, {hidden_size}], got shape {list(x.shape)}"
+            )
+        check_lengths(x.shape[0], kv_start=self.kv_start, kv_len=self.kv_len)
+        if self.cu_seqlens is not None:
+            check_dtype("cu_seqlens", self.cu_seqlens, INDICES)
+            if self.cu_seqlens.dim() != 1 or self.cu_seqlens.shape[0] == 0:
+                shape = list(self.cu_seqlens.shape)
+                raise ValueError(f"cu_seqlens must be [batch + 1], got shape {shape}")
+
+    def positions(self, x: Tensor, cache: Step | None) -> Tensor:
+        """Scores depend only on distances, so padded and packed sequences need not start at 0."""
+        if cache is not None:
+            return cache.positions.view(x.shape[:-1])
+        if self.cu_seqlens is not None:
+            return torch.arange(x.numel() // x.shape[-1], device=x.device).view(x.shape[:-1])
+        return torch.arange(x.shape[1], device=x.device)
+
+    def attend(self, q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Tensor:
+        start, end, cu = self
+        out: Tensor
+        if cu is None:
+            out = attention(q, k, v, q_len=end, kv_start=start, kv_len=end, **options)
+        else:
+            q, k, v = q.flatten(0, -3), k.flatten(0, -3), v.flatten(0, -3)
+            out = attention_varlen(q, k, v, cu, cu, q.shape[0], q.shape[0], **options)
+        return out
+
+    def causal_bounds(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        """With `x`'s tokens flattened, the first that each sees and the one after its last."""
+        token = torch.arange(x.numel() // x.shape[-1], device=x.device)
+        if self.cu_seqlens is not None:
+            cu = self.cu_seqlens.long().contiguous()
+            start = cu[(torch.searchsorted(cu, token, right=True) - 1).clamp_min(0)]
+            return start.int(), (token + 1).where(token < cu[-1], 0).int()
+        token = token.view(x.shape[:2])
+        start, end = token[:, :1].expand_as(token), token + 1
+        if self.kv_len is not None:
+            end = end.where(token - start < self.kv_len[:, None], 0)
+        if self.kv_start is not None:
+            start = start + self.kv_start[:, None].clamp(0, x.shape[1])
+        return start.flatten().int(), end.flatten().int()
