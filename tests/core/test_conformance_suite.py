@@ -122,6 +122,11 @@ def nan_without_keys(right, *tensors):
     out[lse.mT.isinf()] = torch.nan
 
 
+def hides_nan(right, *tensors):
+    right(*tensors)
+    tensors[-1].nan_to_num_()
+
+
 def varies(right, *tensors):
     right(*tensors)
     tensors[-1].mul_(1 + 2e-3 * torch.rand(tensors[-1].shape))
@@ -150,6 +155,7 @@ def compiles_every_call(right, *tensors):
         ("gemm", rounds_through_bfloat16, "float32_sums", "the known part"),
         ("gemm", varies, "split_k", "other bits in run"),
         ("gemm", compiles_every_call, "storm and not full", "more kernels"),
+        ("softmax", hides_nan, "nan_rows_narrow", "must be NaN"),
         ("rms_norm", one_percent_large, "values and 301x128", "error is"),
         ("rms_norm", changes_input, "values and large_eps", "the input x was changed"),
         ("rms_norm", writes_beside_input, "values and misaligned", "the input x was changed"),
