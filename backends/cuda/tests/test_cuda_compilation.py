@@ -1,6 +1,7 @@
 """Every kernel compiles, within its card's shared memory and to the instructions it is meant to."""
 
 import os
+import pkgutil
 import re
 import subprocess
 import sys
@@ -12,16 +13,26 @@ import tileops
 from tileops_core.cases import Inputs
 from tileops_core.routing import decline_reason, describe_call
 from tileops_core.specs import SPECS
-from tileops_cuda.kernels import HOPPER_KERNELS
-from tileops_portable import OPS
-from tileops_portable.kernels import KERNELS
+from tileops_cuda import HOPPER_OPS
+from tileops_portable import OPS, class_name
 
 pytestmark = pytest.mark.compile
 
 # Processors, shared memory and capability. An RTX 4090 has the least memory of any card.
 CARDS = {"sm_80": (108, 99 << 10, (8, 0)), "sm_90a": (132, 227 << 10, (9, 0))}
-OP_OF = {key: op for op, keys in OPS.items() for key in keys}
-MATRIX_OPS = ("gemm", "attention")
+MATRIX_OPS = ("gemm", "attention", "mla_decode", "sparse_mla", "index_scores")
+
+
+def by_name(ops):
+    return {class_name(path): (op, path) for op, paths in ops.items() for path in paths}
+
+
+PORTABLE, HOPPER = by_name(OPS), by_name(HOPPER_OPS)
+
+
+def make_kernel(name, target):
+    op, path = (PORTABLE | HOPPER)[name]
+    return op, pkgutil.resolve_name(path)(lambda device: target)
 
 
 def first_accepted_call(kernel, op):
@@ -35,8 +46,8 @@ def first_accepted_call(kernel, op):
     pytest.fail(f"no case of {op} reaches {kernel.name}")
 
 
-def compile_default(kernel_type, target, call=None, op=None):
-    kernel = kernel_type(lambda device: target)
+def compile_default(name, target, call=None):
+    op, kernel = make_kernel(name, target)
     call = call or first_accepted_call(kernel, op)
     kernel.launcher(call, kernel.configs(call)[0])
     (cubin,) = target.binaries
@@ -44,39 +55,38 @@ def compile_default(kernel_type, target, call=None, op=None):
 
 
 @pytest.mark.parametrize("arch", CARDS)
-@pytest.mark.parametrize("key", KERNELS)
-def test_portable_kernel_keeps_to_ampere_instructions(key, arch, compiling_target, disassemble):
+@pytest.mark.parametrize("name", PORTABLE)
+def test_portable_kernel_keeps_to_ampere_instructions(name, arch, compiling_target, disassemble):
     target = compiling_target(*CARDS[arch])
-    code = disassemble(compile_default(KERNELS[key], target, op=OP_OF[key]))
+    code = disassemble(compile_default(name, target))
     assert f"code for {arch}" in code
     assert not re.search("HGMMA|UTMA", code)
-    if OP_OF[key].startswith(MATRIX_OPS):
+    if PORTABLE[name][0].startswith(MATRIX_OPS):
         assert "HMMA" in code
         assert re.search(r"LDGSTS\S*\.128", code), "tiles do not load in asynchronous vectors"
 
 
-@pytest.mark.parametrize("op", HOPPER_KERNELS)
-def test_hopper_kernel_overlaps_its_products(op, compiling_target, disassemble):
-    code = disassemble(
-        compile_default(HOPPER_KERNELS[op], compiling_target(*CARDS["sm_90a"]), op=op)
-    )
-    assert "UTMALDG" in code and "USETMAXREG" in code
+@pytest.mark.parametrize("name", HOPPER)
+def test_hopper_kernel_overlaps_its_products(name, compiling_target, disassemble):
+    code = disassemble(compile_default(name, compiling_target(*CARDS["sm_90a"])))
+    # Latent attention gathers its keys row by row, which TMA cannot.
+    assert ("LDGSTS" if "MLA" in name else "UTMALDG") in code and "USETMAXREG" in code
     # Where ptxas cannot prove an overlap safe, it quietly waits after every WGMMA.
-    assert code.count("HGMMA") > code.count("WARPGROUP.DEPBAR")
+    assert code.count("GMMA") > code.count("WARPGROUP.DEPBAR")
     assert "WARPGROUP.DEPBAR.LE gsb0, 0x1" in code
 
 
-@pytest.mark.parametrize("key", ["attention", "decode", "attention_backward"])
-def test_the_widest_heads_fit_the_smallest_card(key, compiling_target):
+@pytest.mark.parametrize("name", ["FlashAttention", "FlashDecode", "FlashAttentionBackward"])
+def test_the_widest_heads_fit_the_smallest_card(name, compiling_target):
     q = torch.empty(1, 8, 8, 256, dtype=torch.bfloat16)
     arguments = {"q": q, "k": q[:, :, :1], "v": q[:, :, :1], "grad": q, "out": q}
-    spec = SPECS[OP_OF[key]]
+    spec = SPECS[PORTABLE[name][0]]
     call = describe_call(spec, *spec.split({**arguments, "lse": torch.empty(1, 8, 8)}))
-    assert compile_default(KERNELS[key], compiling_target(*CARDS["sm_80"]), call)
+    assert compile_default(name, compiling_target(*CARDS["sm_80"]), call)
 
 
 def test_too_much_shared_memory_is_refused_before_a_launch(compiling_target):
-    kernel = KERNELS["gemm"](lambda device: compiling_target(*CARDS["sm_80"]))
+    _, kernel = make_kernel("TiledGemm", compiling_target(*CARDS["sm_80"]))
     call = first_accepted_call(kernel, "gemm")
     with pytest.raises(tileops.UnsupportedError, match=r"needs \d+ bytes of shared memory"):
         kernel.launcher(call, {**kernel.configs(call)[0], "stages": 8})

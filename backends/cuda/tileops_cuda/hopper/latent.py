@@ -17,6 +17,7 @@ from typing import Any
 
 import tilelang.language as T
 
+from tileops_cuda.hopper import latent_loader as loader
 from tileops_cuda.hopper import pipeline
 from tileops_cuda.hopper.pipeline import WARP, WARPGROUP, Ring
 from tileops_portable.attention import shares, transfers
@@ -25,26 +26,19 @@ from tileops_portable.attention.forward import BY_ROWS
 from tileops_portable.attention.merge import merge_shares
 from tileops_portable.attention.sequences import Sequences
 from tileops_portable.attention.shares import Share, Split
-from tileops_portable.attention.transfers import Team
 from tileops_portable.language import Buffer, Expr, assume_aligned, opaque
 from tileops_portable.latent import keys as gathering
-from tileops_portable.latent.keys import LANES, Keys, Places
+from tileops_portable.latent.keys import LANES, Keys
 from tileops_portable.latent.program import BY_COLUMNS, scale_rows
-from tileops_portable.latent.variant import LatentVariant
+from tileops_portable.latent.variant import CODES, LatentVariant
 
 BLOCK = 64
 """Rows in a tile of queries, and keys in a block."""
 WIDTHS = (576, 512)
 _HALF = WIDTHS[1] // 2
-_LOADER = Team(WARPGROUP, LANES)
 _ACCUMULATORS = 2 * WARPGROUP
 _STEP, _TURN = range(2)
-
-_PRELUDE = """
-__device__ __forceinline__ void prefetch_row(const void* row, int bytes) {
-  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(row), "r"(bytes));
-}
-"""
+_SLACK = 6.0
 
 
 @dataclass(frozen=True)
@@ -56,62 +50,71 @@ class _Shared:
     factors: Buffer
     """What normalises the output, posted with a share's last weights."""
     q_ring: Ring
-    k_rings: list[Ring]
-    """One for each part of the channels, so that `q·k` starts before all have landed. The first
-    one's release frees them all."""
+    rotary_ring: Ring
+    left_ring: Ring
+    right_ring: Ring
     weights_ring: Ring
-    lazy: bool
+    scoring_ring: Ring
+    """Released when a block's `q·k` has been issued; nothing fills it."""
+    mode: Expr
 
-    def parts(self) -> list[tuple[Ring, range]]:
-        size = int(self.k.shape[2]) // len(self.k_rings)
-        return [(ring, range(i * size, (i + 1) * size)) for i, ring in enumerate(self.k_rings)]
-
-
-@T.macro
-def _prefetch(keys: Keys, places: Places) -> None:
-    page, row = places
-    row_bytes = 656 if keys.variant.packed else 2 * keys.variant.dim
-    layout = T.Fragment(
-        (BLOCK, LANES),
-        forward_thread_fn=lambda j, lane: j % (WARPGROUP // LANES) * LANES + lane,
-        forward_index_fn=lambda j, lane: j // (WARPGROUP // LANES),
-    )
-    for j, lane in T.Parallel(BLOCK, LANES, loop_layout=layout):
-        if T.And(lane == 0, page[j] < keys.cache.shape[0]):
-            T.call_extern(
-                "handle", "prefetch_row", T.address_of(keys.cache[page[j], row[j], 0]), row_bytes
-            )
+    def parts(self) -> tuple[tuple[Ring, range], ...]:
+        """A block's channels, in the order in which they fall free, are loaded, and are scored."""
+        return (
+            (self.rotary_ring, range(2 * _HALF, WIDTHS[0])),
+            (self.left_ring, range(_HALF)),
+            (self.right_ring, range(_HALF, 2 * _HALF)),
+        )
 
 
 @T.macro
-def load(shared: _Shared, share: Share, count: Buffer, q: Buffer, keys: Keys, far: Expr) -> None:
-    places = transfers.alloc_places(BLOCK, _LOADER)
-    gathering.look_up(keys, share, share.tile.first_key, places)
+def _unpack(
+    ring: Ring, step: Expr, keys: Keys, page: Buffer, slots: Buffer, columns: range
+) -> None:
+    if columns.start == CODES:
+        ring.wait_empty(step)
+        gathering.copy_rotary(keys, page, slots, ring.slot(step), loader.TEAM)
+    else:
+        codes = gathering.read_codes(keys, page, columns, loader.TEAM)
+        ring.wait_empty(step)
+        gathering.write_scaled(
+            keys, page, codes, (slots, ring.slot(step), columns.start), loader.TEAM
+        )
+    T.fence_proxy_async()
+    ring.commit(step)
+
+
+@T.macro
+def load(shared: _Shared, share: Share, count: Buffer, q: Buffer, keys: Keys) -> None:
+    places = transfers.alloc_places(BLOCK, loader.TEAM)
+    offsets = T.alloc_fragment((BLOCK, LANES), "int64")
     for block in T.serial(share.tile.blocks):
         step = opaque(count[_STEP])
-        slot = shared.k_rings[0].slot(step)
-        if keys.variant.packed:
-            packed = gathering.read_packed(keys, places, _LOADER)
-            shared.k_rings[0].wait_empty(step)
-            gathering.write_unpacked(packed, shared.k, slot)
-            T.fence_proxy_async()
-            for ring in tuple(shared.k_rings):
-                ring.commit(step)
-        else:
-            shared.k_rings[0].wait_empty(step)
-            for ring, columns in tuple(shared.parts()):
-                gathering.start_copying(keys, places, shared.k, slot, columns, _LOADER)
+        gathering.look_up(keys, share, share.tile.first_key + block * BLOCK, places)
+        if not keys.variant.packed:
+            loader.locate(keys.cache, places, offsets)
+        for ring, columns in shared.parts():
+            if keys.variant.packed:
+                _unpack(ring, step, keys, places[0], shared.k, columns)
+            else:
+                ring.wait_empty(step)
+                loader.start_copying(keys.cache, offsets, shared.k, ring.slot(step), columns)
                 ring.commit_copies(step)
         if block == 0:
             shared.q_ring.wait_empty(count[_TURN])
-            shares.start_loading_rows(share, q, shared.q, _LOADER)
+            shares.start_loading_rows(share, q, shared.q, loader.TEAM)
             shared.q_ring.commit_copies(count[_TURN])
-        if block + 1 < share.tile.blocks:
-            gathering.look_up(keys, share, share.tile.first_key + (block + 1) * BLOCK, places)
-            if far > 0:
-                _prefetch(keys, places)
         count[_STEP] += 1
     count[_TURN] += 1
+
+
+def _ignores_any(keys: Keys, share: Share, key: Expr) -> Expr:
+    """Whether any index of the block is outside the cache. Each lane looks at two."""
+    if not keys.variant.sparse:
+        return False
+    pages, lane = keys.cache.shape[0], T.get_thread_binding() % WARP
+    mine = [keys.sequences.page_of(share.span.batch, key + lane + i, pages) for i in (0, WARP)]
+    return opaque(T.any_sync(T.max(*mine) == pages)) != 0
 
 
 @T.macro
@@ -129,8 +132,7 @@ def score(
     shared.q_ring.wait_full(count[_TURN])
     for block in T.serial(tile.blocks):
         step, key = opaque(count[_STEP]), opaque(tile.first_key + block * BLOCK)
-        gathering.find_ignored(keys, share, key, pages)
-        for ring, columns in tuple(shared.parts()):
+        for ring, columns in shared.parts():
             ring.wait_full(step)
             T.fence_proxy_async()
             T.wgmma_gemm(
@@ -139,14 +141,20 @@ def score(
                 scores,
                 transpose_B=True,
                 policy=BY_ROWS,
-                clear_accum=columns.start == 0,
+                clear_accum=ring is shared.rotary_ring,
             )
+        shared.scoring_ring.release(step)
+        ignores = _ignores_any(keys, share, key)
         pipeline.finish_wgmma(0, scores)
+        shared.rotary_ring.release(step)
         if block + 1 == tile.blocks:
             shared.q_ring.release(count[_TURN])
-        gathering.hide_ignored(keys, pages, scores)
-        slack = 6.0 if shared.lazy else 0.0
-        online.softmax_step(keys.variant.attention, softmax, tile, scores, key, (scale, 0), queries, slack)
+        if ignores:
+            gathering.find_ignored(keys, share, key, pages)
+            gathering.hide_ignored(keys, pages, scores)
+        online.softmax_step(
+            keys.variant.attention, softmax, tile, scores, key, (scale, 0), queries, _SLACK
+        )
         shared.weights_ring.wait_empty(step)
         T.copy(scores, shared.weights)
         T.copy(softmax.rescale, shared.rescale)
@@ -160,30 +168,42 @@ def score(
 
 
 @T.macro
+def _add_product(shared: _Shared, slot: Expr, column: int, half: Buffer) -> None:
+    T.wgmma_gemm(
+        shared.weights, shared.k[slot, :, column : column + _HALF], half, policy=BY_COLUMNS
+    )
+    T.wait_wgmma(0)
+    pipeline.pin(half, abreast=2)
+
+
+@T.macro
 def accumulate(shared: _Shared, share: Share, count: Buffer, split: Split) -> None:
     # In a block of 512 threads, ptxas takes no WGMMA over 128 columns wide.
     left = T.alloc_fragment((BLOCK, _HALF), "float32")
     right = T.alloc_fragment((BLOCK, _HALF), "float32")
-    k_ring, thread = shared.k_rings[0], T.get_thread_binding()
+    thread = T.get_thread_binding()
 
     T.clear(left)
     T.clear(right)
     for block in T.serial(share.tile.blocks):
         step = opaque(count[_STEP])
-        slot = k_ring.slot(step)
+        slot = shared.left_ring.slot(step)
         shared.weights_ring.wait_full(step)
         row = thread % WARPGROUP // WARP * 16 + thread % 16
-        if T.any_sync(shared.rescale[row] != 1) != 0 if shared.lazy else True:
+        if T.any_sync(shared.rescale[row] != 1) != 0:
             scale_rows(left, shared.rescale)
             scale_rows(right, shared.rescale)
-        pipeline.pin(right, abreast=2)
-        T.wgmma_gemm(shared.weights, shared.k[slot, :, 0:_HALF], left, policy=BY_COLUMNS)
-        T.wgmma_gemm(shared.weights, shared.k[slot, :, _HALF : 2 * _HALF], right, policy=BY_COLUMNS)
-        T.wait_wgmma(0)
-        pipeline.pin(left, abreast=2)
-        pipeline.pin(right, abreast=2)
-        if block + 1 < share.tile.blocks:
-            k_ring.release(step)
+        more = block + 1 < share.tile.blocks
+        _add_product(shared, slot, 0, left)
+        if more:
+            shared.left_ring.release(step)
+            if shared.mode == 1:
+                shared.rotary_ring.wait_empty(step + 3)
+            if shared.mode == 2:
+                shared.scoring_ring.wait_empty(step + 2)
+        _add_product(shared, slot, _HALF, right)
+        if more:
+            shared.right_ring.release(step)
             shared.weights_ring.release(step)
         count[_STEP] += 1
 
@@ -193,11 +213,11 @@ def accumulate(shared: _Shared, share: Share, count: Buffer, split: Split) -> No
     T.sync_warp()
     shared.weights_ring.release(last)
     if share.whole:
-        _store_through((left, right), shared.k, k_ring.slot(last), share, split.out)
+        _store_through((left, right), shared.k, shared.left_ring.slot(last), share, split.out)
         T.sync_warp()
-        k_ring.release(last)
-    else:
-        k_ring.release(last)
+    shared.left_ring.release(last)
+    shared.right_ring.release(last)
+    if T.Not(share.whole):
         shares.store_rows(share.worker, left, split.partials, opaque(share.slot))
         shares.store_rows(share.worker, right, split.partials, opaque(share.slot), _HALF)
 
@@ -222,11 +242,11 @@ def _store_through(
                 out[share.span.batch, query, head, column] = slots[slot, i, column]
 
 
-def hopper_latent_attention(variant: LatentVariant, parts: int, lazy: bool) -> Any:
+def hopper_latent_attention(variant: LatentVariant) -> Any:
     Q, Cache, Scales, Rotary, KVLen, Table, Out, Lse, Partials, Directory = variant.signature()
     width = WIDTHS[0]
     loader_registers, scorer_registers, accumulator_registers = (
-        (104, 88, 160) if variant.packed else (72, 104, 168)
+        (88, 104, 160) if variant.packed else (80, 96, 168)
     )
 
     @T.prim_func
@@ -244,7 +264,7 @@ def hopper_latent_attention(variant: LatentVariant, parts: int, lazy: bool) -> A
         scale_log2: T.float32,
         behind: T.int32,
         ahead: T.int32,
-        far: T.int32,
+        mode: T.int32,
     ) -> None:
         T.annotate_pass_configs({**pipeline.PASS_CONFIGS, "tl.enable_fast_math": True})
         sequences = Sequences(variant.attention, q, cache, (None, None, kv_len, block_table))
@@ -252,7 +272,7 @@ def hopper_latent_attention(variant: LatentVariant, parts: int, lazy: bool) -> A
             sequences, (behind, ahead), BLOCK, 1, None, out, lse, partials, directory, setup=1
         )
         keys = Keys(variant, sequences, cache, scales, rotary)
-        prelude = pipeline.PRELUDE + _PRELUDE
+        prelude = pipeline.PRELUDE + loader.PRELUDE
         with T.Kernel(split.grid(BLOCK), threads=4 * WARPGROUP, prelude=prelude) as item:
             T.pdl_trigger()
             assume_aligned(q, cache, scales, rotary, out, partials)
@@ -264,9 +284,12 @@ def hopper_latent_attention(variant: LatentVariant, parts: int, lazy: bool) -> A
             shared = _Shared(
                 *(q_shared, k_shared, weights, rescale, factors),
                 pipeline.alloc_ring(1, WARPGROUP, WARPGROUP),
-                [pipeline.alloc_ring(2, WARPGROUP, _ACCUMULATORS) for _ in range(parts)],
+                pipeline.alloc_ring(2, WARPGROUP, WARPGROUP),
+                pipeline.alloc_ring(2, WARPGROUP, _ACCUMULATORS),
+                pipeline.alloc_ring(2, WARPGROUP, _ACCUMULATORS),
                 pipeline.alloc_ring(1, WARPGROUP, _ACCUMULATORS),
-                lazy,
+                pipeline.alloc_ring(1, readers=WARPGROUP),
+                mode,
             )
             worker = shares.find_worker(split, item, BLOCK)
             count = T.alloc_local((2,), "int32")
@@ -276,14 +299,16 @@ def hopper_latent_attention(variant: LatentVariant, parts: int, lazy: bool) -> A
             if thread < WARPGROUP:
                 T.dec_max_nreg(loader_registers)
                 shares.for_each_share(
-                    split, worker, lambda share: load(shared, share, count, q, keys, far)
+                    split, worker, lambda share: load(shared, share, count, q, keys)
                 )
                 T.ptx_commit_group()
                 T.ptx_wait_group(0)
             elif thread < 2 * WARPGROUP:
                 T.dec_max_nreg(scorer_registers)
                 shares.for_each_share(
-                    split, worker, lambda share: score(shared, share, count, split, keys, scale_log2)
+                    split,
+                    worker,
+                    lambda share: score(shared, share, count, split, keys, scale_log2),
                 )
             else:
                 T.inc_max_nreg(accumulator_registers)

@@ -14,7 +14,8 @@ from tileops_portable.latent.problem import (
 )
 from tileops_portable.target import ceil_div
 
-_L2_BYTES = 24 << 20
+# What cutting sequences costs a worker, in blocks of keys.
+_MERGE_COST = 8
 
 
 class HopperMLADecode(LatentKernel):
@@ -22,7 +23,8 @@ class HopperMLADecode(LatentKernel):
     arguments: tuple[str, ...] = DENSE_ARGUMENTS
 
     def decline(self, call: Call) -> str | None:
-        if LatentProblem(call).variant.widths != WIDTHS:
+        variant = LatentProblem(call).variant
+        if (variant.dim, variant.v_dim) != WIDTHS:
             return "its warpgroups are laid out for keys 576 wide and values 512 wide"
         return needs_hopper(self.target_of(call.device)) or super().decline(call)
 
@@ -30,16 +32,13 @@ class HopperMLADecode(LatentKernel):
         problem = LatentProblem(call)
         most = self.target_of(call.device).processors // ceil_div(problem.rows, BLOCK)
         blocks = ceil_div(problem.keys, BLOCK)
-        workers = count_workers(problem.sequences, blocks, most, spare=most // 16)
-        far = problem.cache_bytes > _L2_BYTES
-        return [{"workers": workers, "parts": 3, "lazy": True, "prefetch": far}]
+        workers = count_workers(problem.sequences, blocks, most, _MERGE_COST)
+        return [{"workers": workers, "mode": 2}]
 
     def launcher(self, call: Call, config: Config) -> Launcher:
         problem = LatentProblem(call)
-        program = self.target_of(call.device).load(
-            hopper_latent_attention, variant=problem.variant, parts=config["parts"], lazy=config["lazy"]
-        )
-        return problem.launcher(program, config["workers"], int(config["prefetch"]))
+        program = self.target_of(call.device).load(hopper_latent_attention, variant=problem.variant)
+        return problem.launcher(program, config["workers"], config["mode"])
 
 
 class HopperSparseMLA(HopperMLADecode):

@@ -7,9 +7,9 @@ to shared memory, and adds its part with one bulk copy, waiting for no other war
 import tilelang.language as T
 
 from tileops_cuda.hopper.pipeline import CONSUMERS, WARP, WARPGROUP
-from tileops_portable.attention.gradients import STAT_ROWS, row_layout
+from tileops_portable.attention.gradients import STAT_ROWS
 from tileops_portable.attention.sequences import QUERIES, Sequences
-from tileops_portable.language import Buffer, Expr, assume_aligned, divide, opaque
+from tileops_portable.language import Buffer, Expr, assume_aligned, copy_layout, divide, opaque
 
 _WARPS = CONSUMERS * WARPGROUP // WARP
 
@@ -72,7 +72,7 @@ def write_dq(
     with T.Kernel(sequences.slots(QUERIES, STAT_ROWS) * heads, threads=256) as item:
         assume_aligned(accumulator, dq)
         sums = T.alloc_fragment((STAT_ROWS, width), "float32")
-        T.annotate_layout({sums: row_layout(width)})
+        T.annotate_layout({sums: copy_layout(sums.shape, 4)})
         slot = divide(item, heads)
         head = opaque(item - slot * heads)
         span, row = sequences.find(QUERIES, STAT_ROWS, slot)

@@ -74,7 +74,16 @@ def flash_decode(
         T.annotate_pass_configs(transfers.PASS_CONFIGS)
         sequences = Sequences(variant, q, k, (q_bounds, k_bounds, kv_len, block_table))
         split = Split(
-            sequences, (behind, ahead), block_n, k.shape[2], sinks, out, lse, partials, directory
+            sequences,
+            (behind, ahead),
+            block_n,
+            k.shape[2],
+            sinks,
+            out,
+            lse,
+            partials,
+            directory,
+            setup=2,
         )
         with T.Kernel(split.grid(block_m), threads=2 * block_m) as item:
             if overlap:

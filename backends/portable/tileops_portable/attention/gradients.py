@@ -99,15 +99,6 @@ def write_statistics(
                 )
 
 
-def row_layout(width: int) -> Buffer:
-    """Four neighbouring threads to a row, each with whole vectors."""
-    return T.Fragment(
-        (STAT_ROWS, width),
-        forward_thread_fn=lambda i, d: i * 4 + d // 8 % 4,
-        forward_index_fn=lambda i, d: d // 32 * 8 + d % 8,
-    )
-
-
 @T.macro
 def add_up_sinks(variant: AttentionVariant, stats: Buffer, dsinks: Buffer) -> None:
     threads = 256

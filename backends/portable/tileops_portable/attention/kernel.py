@@ -64,10 +64,11 @@ class FlashDecode(AttentionKernel):
         problem, target = AttentionProblem(call), self.target_of(call.device)
         rows = problem.queries * problem.heads // problem.kv_heads
         block_m = 16 if rows <= 16 else 64
-        block_n = 64 if problem.dim + problem.v_dim <= 256 else 32
+        block_n = 64 if problem.dim + problem.v_dim <= 2 * block_m + 128 else 32
         most = target.processors * _STREAMS // (problem.kv_heads * ceil_div(rows, block_m))
         seen = ceil_div(min(problem.keys, problem.behind + problem.queries), block_n)
-        workers = count_workers(problem.batches, seen, most, spare=most // 4)
+        # Memory is the bound, so a few workers less cost nothing.
+        workers = count_workers(problem.batches, seen, most, merge_cost=seen * problem.batches)
         return [{"block_m": block_m, "block_n": block_n, "workers": workers}]
 
     def launcher(self, call: Call, config: Config) -> Launcher:

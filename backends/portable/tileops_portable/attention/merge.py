@@ -1,7 +1,7 @@
 """Combine the partial outputs of the sequences that `shares.py` has cut, in a fixed order.
 
 The data is small and in L2, so latency is the bound: each thread has several loads in flight, and
-the block meets once.
+the block meets at most once.
 """
 
 import math
@@ -11,38 +11,36 @@ import tilelang.language as T
 
 from tileops_portable.attention.shares import LSE_COLUMNS, Split, partial_slot
 from tileops_portable.attention.softmax import conclude
+from tileops_portable.attention.transfers import Corner
 from tileops_portable.language import Buffer, Expr, assume_aligned, divide, opaque
-
-_IN_FLIGHT = 4
 
 
 @T.macro
 def merge_shares(split: Split, overlap: bool) -> None:
     """With `overlap`, this launch starts early, and waits on the device for the one before."""
     if split.workers > 4 * split.sequences.count:
-        _merge(split, 1, 16, overlap)
+        _merge(split, 1, 16, 4, overlap)
     else:
-        _merge(split, 8, 1, overlap)
+        _merge(split, 8, 1, 2, overlap)
 
 
 @T.macro
-def _merge(split: Split, rows: int, ways: int, overlap: bool) -> None:
+def _merge(split: Split, rows: int, ways: int, in_flight: int, overlap: bool) -> None:
     """A block takes `rows` heads of one query, and `ways` groups of threads take each one's
-    shares in turn."""
+    shares in turn, `in_flight` at a time."""
     batches, queries, heads, _ = split.out.shape
     width = T.meta_var(int(split.partials.shape[3]) - LSE_COLUMNS)
     groups, lanes = rows * ways, math.gcd(width // 4, 32)
     with T.Kernel(batches * queries * T.ceildiv(heads, rows), threads=groups * lanes) as item:
         assume_aligned(split.partials, split.out)
-        values = T.alloc_fragment((_IN_FLIGHT, groups, width), "float32")
-        lses = T.alloc_fragment((_IN_FLIGHT, groups), "float32")
+        values = T.alloc_fragment((in_flight, groups, width), "float32")
+        lses = T.alloc_fragment((in_flight, groups), "float32")
         sums = T.alloc_fragment((groups, width), "float32")
         peaks = T.alloc_fragment((groups,), "float32")
         totals = T.alloc_fragment((groups,), "float32")
         weights = T.alloc_fragment((groups,), "float32")
         slots = T.alloc_fragment((groups,), "int32")
         T.annotate_layout({sums: _layout(groups, width, lanes)})
-        gathered = T.alloc_shared((groups, width + LSE_COLUMNS), "float32")
 
         token = divide(item, T.ceildiv(heads, rows))
         batch = divide(token, queries)
@@ -56,16 +54,16 @@ def _merge(split: Split, rows: int, ways: int, overlap: bool) -> None:
             T.clear(sums)
             T.clear(totals)
             T.fill(peaks, T.min_value("float32"))
-            for step in T.serial(divide(last - first, ways * _IN_FLIGHT) + 1):
-                for u in T.unroll(_IN_FLIGHT):
+            for step in T.serial(divide(last - first, ways * in_flight) + 1):
+                for u in T.unroll(in_flight):
                     for g in T.Parallel(groups):
-                        worker = first + (step * _IN_FLIGHT + u) * ways + g % ways
+                        worker = first + (step * in_flight + u) * ways + g % ways
                         slots[g] = partial_slot(T.min(worker, last), worker == first)
                         stored = split.partials[slots[g], query, head + g // ways, width]
                         lses[u, g] = T.if_then_else(worker <= last, stored, -T.infinity("float32"))
                     for g, d in T.Parallel(groups, width):
                         values[u, g, d] = split.partials[slots[g], query, head + g // ways, d]
-                for u in T.unroll(_IN_FLIGHT):
+                for u in T.unroll(in_flight):
                     for g in T.Parallel(groups):
                         higher = T.max(peaks[g], lses[u, g])
                         weights[g] = T.exp2(peaks[g] - higher)
@@ -74,12 +72,8 @@ def _merge(split: Split, rows: int, ways: int, overlap: bool) -> None:
                         peaks[g] = higher
                     for g, d in T.Parallel(groups, width):
                         sums[g, d] = sums[g, d] * weights[g] + values[u, g, d] * lses[u, g]
-            T.copy(sums, gathered[:, 0:width])
-            for g in T.Parallel(groups):
-                gathered[g, width] = peaks[g]
-                gathered[g, width + 1] = totals[g]
-            T.sync_threads()
-            _write_rows(split, gathered, ways, (batch, query, head), live)
+            write = _write_heads if ways == 1 else _write_one_head
+            write(split, (sums, peaks, totals), (batch, query, head), live)
 
 
 def _layout(groups: int, width: int, lanes: int) -> Buffer:
@@ -91,18 +85,38 @@ def _layout(groups: int, width: int, lanes: int) -> Buffer:
 
 
 @T.macro
-def _write_rows(
-    split: Split, gathered: Buffer, ways: int, corner: tuple[Expr, ...], live: Expr
-) -> None:
-    batch, query, head = corner
-    rows, width = gathered.shape[0] // ways, gathered.shape[1] - LSE_COLUMNS
-    for r, d in T.Parallel(rows, width):
-        peak = reduce(T.max, [gathered[r * ways + way, width] for way in range(ways)])
-        weights = [T.exp2(gathered[r * ways + way, width] - peak) for way in range(ways)]
-        total = sum(gathered[r * ways + way, width + 1] * weights[way] for way in range(ways))
-        value = sum(gathered[r * ways + way, d] * weights[way] for way in range(ways))
-        sink = None if split.sequences.variant.sinks is None else split.sinks[head + r]
-        factor, row_lse = conclude(peak, total, live, sink)
-        split.out[batch, query, head + r, d] = T.if_then_else(live, value * factor, T.float32(0))
+def _write_heads(split: Split, merged: tuple[Buffer, ...], corner: Corner, live: Expr) -> None:
+    """Each group has merged a head of its own."""
+    (sums, peaks, totals), (batch, query, head) = merged, corner
+    for g in T.Parallel(sums.shape[0]):
+        factor, row_lse = conclude(peaks[g], totals[g], live, split.sink(head + g))
+        totals[g] = factor
+        peaks[g] = row_lse
+    for g, d in T.Parallel(*sums.shape):
+        sums[g, d] = T.if_then_else(live, sums[g, d] * totals[g], T.float32(0))
+    for g, d in T.Parallel(*sums.shape):
+        split.out[batch, query, head + g, d] = sums[g, d]
+    for g in T.Parallel(sums.shape[0]):
+        split.lse[batch, head + g, query] = peaks[g]
+
+
+@T.macro
+def _write_one_head(split: Split, merged: tuple[Buffer, ...], corner: Corner, live: Expr) -> None:
+    """The groups have each merged some of its shares, and meet in shared memory."""
+    (sums, peaks, totals), (batch, query, head) = merged, corner
+    groups, width = map(int, sums.shape)
+    gathered = T.alloc_shared((groups, width + LSE_COLUMNS), "float32")
+    T.copy(sums, gathered[:, 0:width])
+    for g in T.Parallel(groups):
+        gathered[g, width] = peaks[g]
+        gathered[g, width + 1] = totals[g]
+    T.sync_threads()
+    for d in T.Parallel(width):
+        peak = reduce(T.max, [gathered[g, width] for g in range(groups)])
+        weights = [T.exp2(gathered[g, width] - peak) for g in range(groups)]
+        total = sum(gathered[g, width + 1] * weights[g] for g in range(groups))
+        value = sum(gathered[g, d] * weights[g] for g in range(groups))
+        factor, row_lse = conclude(peak, total, live, split.sink(head))
+        split.out[batch, query, head, d] = T.if_then_else(live, value * factor, T.float32(0))
         if d == 0:
-            split.lse[batch, head + r, query] = row_lse
+            split.lse[batch, head, query] = row_lse

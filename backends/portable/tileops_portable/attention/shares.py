@@ -56,6 +56,9 @@ class Split:
     def workers(self) -> Expr:
         return self.partials.shape[0] // 2
 
+    def sink(self, head: Expr) -> Expr:
+        return None if self.sequences.variant.sinks is None else self.sinks[head]
+
     def row_tiles(self, block_m: int) -> Expr:
         return T.ceildiv(self.out.shape[1] * (self.out.shape[2] // self.kv_heads), block_m)
 
@@ -232,10 +235,10 @@ def finish_rows(split: Split, share: Share, softmax: Softmax, queries: Buffer) -
     total = T.alloc_fragment((rows,), "float32")
     T.reduce_sum(softmax.lane_totals, total, dim=1)
     for i in T.Parallel(rows):
-        sink = None
-        if split.sequences.variant.sinks is not None:
-            logit = T.cast(split.sinks[worker.head(i, queries[i])], "float32")
-            sink = T.if_then_else(share.whole, logit, T.min_value("float32") / 2)
+        sink = split.sink(worker.head(i, queries[i]))
+        if sink is not None:
+            # The merge adds the sink of a sequence that was cut; here it gets no weight.
+            sink = T.if_then_else(share.whole, T.cast(sink, "float32"), T.min_value("float32") / 2)
         live = queries[i] < share.tile.live_rows
         factor, row_lse = conclude(softmax.shift[i], total[i], live, sink)
         softmax.rescale[i] = factor
@@ -257,7 +260,9 @@ def finish_rows(split: Split, share: Share, softmax: Softmax, queries: Buffer) -
 
 
 @T.macro
-def store_rows(worker: Worker, values: Buffer, tensor: Buffer, index: Expr, column: int = 0) -> None:
+def store_rows(
+    worker: Worker, values: Buffer, tensor: Buffer, index: Expr, column: int = 0
+) -> None:
     """Write a tile of rows to `tensor[index]`, which is `[query, head, column]`."""
     queries = T.alloc_fragment((values.shape[0],), "int32")
     find_queries(worker, queries)

@@ -84,7 +84,7 @@ def softmax_step(
         empty = peak[i] == -T.infinity("float32")
         previous = T.if_then_else(rescale[i] == -T.infinity("float32"), rescale[i], shift[i])
         shift[i] = T.if_then_else(empty, T.float32(0), peak[i] * scale_log2)
-        if slack:
+        if slack > 0:
             shift[i] = T.if_then_else(shift[i] - previous < slack, previous, shift[i])
         rescale[i] = T.exp2(previous - shift[i])
     for i, j in T.Parallel(rows, columns):

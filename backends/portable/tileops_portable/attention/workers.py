@@ -7,6 +7,7 @@ import torch
 from tileops.backend import Launcher
 from tileops_portable.attention.shares import LSE_COLUMNS
 from tileops_portable.operands import with_scratch
+from tileops_portable.target import ceil_div
 
 # The blocks of a whole batch are counted in int32.
 _MAX_KEYS = 2**35
@@ -19,11 +20,13 @@ def too_many_keys(sequences: int, keys: int) -> str | None:
     return None
 
 
-def count_workers(sequences: int, blocks: int, most: int, spare: int) -> int:
-    """For sequences of up to so many blocks. It gives up as many as `spare` workers if that puts
-    the cuts on the ends of equal sequences, which saves their merge."""
-    most = max(1, min(most, sequences * blocks))
-    counts = range(most, max(most - spare - 1, 0), -1)
+def count_workers(sequences: int, blocks: int, most: int, merge_cost: int) -> int:
+    """For sequences of up to so many blocks. Fewer than `most` may put the cuts on the ends of
+    equal sequences, which is worth `merge_cost` more blocks for each worker."""
+    total = sequences * blocks
+    most = max(1, min(most, total))
+    least = max(ceil_div(total, total // most + merge_cost), ceil_div(3 * most, 4))
+    counts = range(most, least - 1, -1)
     return next((n for n in counts if n % sequences == 0 or sequences % n == 0), most)
 
 

@@ -32,7 +32,7 @@ class MLADecode(LatentKernel):
         resident = min(target.shared_bytes // _shared_bytes(problem, block_m), 256 // threads)
         most = target.processors * max(resident, 1) // ceil_div(problem.rows, block_m)
         blocks = ceil_div(problem.keys, _BLOCK_N)
-        workers = count_workers(problem.sequences, blocks, most, spare=most // 16)
+        workers = count_workers(problem.sequences, blocks, most, merge_cost=4)
         return [{"block_m": block_m, "threads": threads, "workers": workers}]
 
     def launcher(self, call: Call, config: Config) -> Launcher:

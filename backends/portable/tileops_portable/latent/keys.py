@@ -2,20 +2,23 @@
 zeros, so nothing that it may hold reaches a result."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import tilelang.language as T
 
 from tileops_portable.attention.sequences import Sequences
 from tileops_portable.attention.shares import Share
-from tileops_portable.attention.transfers import Team, gather
+from tileops_portable.attention.transfers import Team
 from tileops_portable.language import Buffer, Expr, copy_layout, quotient
-from tileops_portable.latent.variant import CODES, ROTARY, SCALED_CHANNELS, SCALES, LatentVariant
+from tileops_portable.latent.variant import CODES, ROTARY, SCALED_CHANNELS, LatentVariant
 
 LANES = 8
 """Threads that copy one row: together they read a whole line of the cache."""
 
 Places = tuple[Buffer, Buffer]
 """Each key's page, and its row in that."""
+Destination = tuple[Buffer, Expr, int]
+"""Slots in shared memory, one of them, and a column."""
 
 
 @dataclass(frozen=True)
@@ -45,43 +48,44 @@ def look_up(keys: Keys, share: Share, key: Expr, places: Places) -> None:
         page[j] = T.if_then_else(key + j < share.tile.key_end, page[j], pages)
 
 
-@T.macro
-def start_copying(
-    keys: Keys, places: Places, slots: Buffer, slot: Expr, columns: range, team: Team
-) -> None:
-    """Of a cache that is not packed. The copies are not committed."""
-    for j, d in gather((slots.shape[1], len(columns)), team):
-        slots[slot, j, columns.start + d] = keys.cache[
-            places[0][j], places[1][j], columns.start + d
-        ]
+def _rows_of(rows: int, width: int, team: Team) -> Any:
+    return T.Parallel(rows, width, loop_layout=copy_layout((rows, width), LANES, team.threads))
 
 
 @T.macro
-def read_packed(keys: Keys, places: Places, team: Team) -> tuple[Buffer, ...]:
-    """Bring a block to registers, for `write_unpacked`."""
-    page, row = places
-    rows = page.shape[0]
-    codes = T.alloc_fragment((rows, CODES), keys.cache.dtype)
-    scales = T.alloc_fragment((rows, SCALES), "float32")
-    rotary = T.alloc_fragment((rows, ROTARY), keys.rotary.dtype)
-    T.annotate_layout({t: copy_layout(t.shape, LANES, team.threads) for t in (codes, rotary)})
-    for j, d in T.Parallel(rows, CODES):
-        codes[j, d] = keys.cache[page[j], row[j], d]
+def read_codes(keys: Keys, page: Buffer, columns: range, team: Team) -> tuple[Buffer, Buffer]:
+    """Bring FP8 channels of a packed cache, whose pages hold one key each, to registers."""
+    rows, pages = page.shape[0], keys.cache.shape[0]
+    codes = T.alloc_fragment((rows, len(columns)), keys.cache.dtype)
+    scales = T.alloc_fragment((rows, len(columns) // SCALED_CHANNELS), "float32")
+    T.assume(T.And(pages > 0, keys.cache.shape[1] > 0))
     for j in T.Parallel(rows):
-        for part in T.vectorized(SCALES):
-            scales[j, part] = keys.scales[page[j], row[j], part]
-    for j, d in T.Parallel(rows, ROTARY):
-        rotary[j, d] = keys.rotary[page[j], row[j], d]
-    return codes, scales, rotary
+        for part in T.vectorized(scales.shape[1]):
+            scales[j, part] = keys.scales[page[j], 0, columns.start // SCALED_CHANNELS + part]
+    # A missing key reads the last one instead: a guarded load would take FP8 apart byte by byte.
+    for j, d in _rows_of(rows, len(columns), team):
+        codes[j, d] = keys.cache[T.min(T.max(page[j], 0), pages - 1), 0, columns.start + d]
+    return codes, scales
 
 
 @T.macro
-def write_unpacked(block: tuple[Buffer, ...], slots: Buffer, slot: Expr) -> None:
-    codes, scales, rotary = block
-    for j, d in T.Parallel(*codes.shape):
-        slots[slot, j, d] = T.cast(codes[j, d], "float32") * scales[j, d // SCALED_CHANNELS]
-    for j, d in T.Parallel(*rotary.shape):
-        slots[slot, j, CODES + d] = T.cast(rotary[j, d], "float32")
+def write_scaled(
+    keys: Keys, page: Buffer, read: tuple[Buffer, Buffer], to: Destination, team: Team
+) -> None:
+    (codes, scales), (slots, slot, column) = read, to
+    for j, d in _rows_of(*codes.shape, team):
+        slots[slot, j, column + d] = (
+            T.cast(codes[j, d], "float32") * scales[j, d // SCALED_CHANNELS]
+        )
+    for j, d in _rows_of(*codes.shape, team):
+        if page[j] == keys.cache.shape[0]:
+            slots[slot, j, column + d] = 0
+
+
+@T.macro
+def copy_rotary(keys: Keys, page: Buffer, slots: Buffer, slot: Expr, team: Team) -> None:
+    for j, d in _rows_of(page.shape[0], ROTARY, team):
+        slots[slot, j, CODES + d] = keys.rotary[page[j], 0, d]
 
 
 @T.macro

@@ -28,7 +28,6 @@ class LatentProblem:
         self.queries, self._page = (1, 1) if sparse else (q.shape[1], self._cache.shape[1])
         self.rows = self.queries * self.heads
         self.keys = self._page * (self._table.shape[1] if self._table else 1)
-        self.cache_bytes = torch.Size(self._cache.shape).numel() * self._cache.dtype.itemsize
         self.variant = LatentVariant(
             dtype_name(q.dtype),
             dim,

@@ -19,9 +19,10 @@ from tileops_portable.attention.transfers import Team
 from tileops_portable.language import Buffer, Expr, assume_aligned, opaque
 from tileops_portable.latent import keys as gathering
 from tileops_portable.latent.keys import LANES, Keys, Places
-from tileops_portable.latent.variant import LatentVariant
+from tileops_portable.latent.variant import CODES, LatentVariant
 
 BY_COLUMNS = T.GemmWarpPolicy.FullCol
+_CODE_COLUMNS = range(CODES)
 
 
 def _softmax_layout(rows: int, columns: int) -> Buffer:
@@ -37,9 +38,12 @@ def _softmax_layout(rows: int, columns: int) -> Buffer:
 @T.macro
 def _start_loading(keys: Keys, places: Places, slots: Buffer, slot: Expr, team: Team) -> None:
     if keys.variant.packed:
-        gathering.write_unpacked(gathering.read_packed(keys, places, team), slots, slot)
+        codes = gathering.read_codes(keys, places[0], _CODE_COLUMNS, team)
+        gathering.copy_rotary(keys, places[0], slots, slot, team)
+        gathering.write_scaled(keys, places[0], codes, (slots, slot, 0), team)
     else:
-        gathering.start_copying(keys, places, slots, slot, range(int(slots.shape[2])), team)
+        for j, d in transfers.gather(slots.shape[1:], team):
+            slots[slot, j, d] = keys.cache[places[0][j], places[1][j], d]
     T.ptx_commit_group()
 
 
