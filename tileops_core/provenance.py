@@ -16,7 +16,7 @@ _DISTRIBUTIONS = ("tileops", "tilelang", "tilelang-ascend", "transformers")
 
 def provenance(device: torch.device) -> dict[str, Any]:
     return {
-        "card": torch.cuda.get_device_name(device) if device.type == "cuda" else device.type,
+        "card": _card(device),
         "versions": versions(),
         "commit": commit(),
         "date": datetime.now(UTC).isoformat(timespec="seconds"),
@@ -48,3 +48,9 @@ def commit() -> str | None:
     describe = ["git", "describe", "--always", "--dirty", "--abbrev=40", "--exclude=*"]
     done = subprocess.run(describe, cwd=_CHECKOUT, capture_output=True, text=True, check=False)
     return done.stdout.strip() or None
+
+
+def _card(device: torch.device) -> str:
+    if device.type == "cpu":
+        return device.type
+    return str(torch.get_device_module(device).get_device_name(device))

@@ -103,13 +103,17 @@ def _route_on(backend: Backend, spec: Spec, call: Call) -> Route:
         return Route(call, backend.name, ReferenceKernel(spec, EMPTY_KERNEL), {})
     kernels, declined = registry().kernels(backend, spec.name)
     if not kernels:
-        declined[backend.name] = f"it has no {spec.name} kernel"
+        declined[backend.name] = no_kernel_for(spec.name)
     for kernel in kernels:
         reason = decline_reason(kernel, spec, call)
         if reason is None:
             return Route(call, backend.name, kernel, declined)
         declined[kernel.name] = reason
     return Route(call, backend.name, None, declined)
+
+
+def no_kernel_for(op: str) -> str:
+    return f"it has no {op} kernel"
 
 
 def decline_reason(kernel: Kernel, spec: Spec, call: Call) -> str | None:

@@ -3,32 +3,36 @@
 import statistics
 import time
 from collections.abc import Callable, Mapping
+from typing import Any
 
 import torch
 
 Contenders = Mapping[str, Callable[[], object]]
 
+GRAPH_CLASSES = {"cuda": "CUDAGraph", "npu": "NPUGraph"}
+"""The device types that can be timed."""
 _FLUSH_BYTES = 256 << 20
 
 
 def device_seconds(
     contenders: Contenders, repeats: int = 30, eager: bool = False
 ) -> dict[str, float]:
-    """Median time of each contender's CUDA graph or `eager` call, with L2 flushed before each."""
+    """Median time of each contender's graph or `eager` call, with L2 flushed before each."""
+    module = torch.get_device_module()
     runs = {name: _warmed_up(run, eager) for name, run in contenders.items()}
-    flush = torch.zeros(_FLUSH_BYTES // 4, dtype=torch.int32, device="cuda")
-    events: dict[str, list[tuple[torch.cuda.Event, torch.cuda.Event]]] = {n: [] for n in runs}
+    flush = torch.zeros(_FLUSH_BYTES // 4, dtype=torch.int32, device=_accelerator())
+    events: dict[str, list[tuple[Any, Any]]] = {name: [] for name in runs}
     names = list(runs)
     for repeat in range(repeats):
         # Rotate, since a contender inherits the power state that the one before it leaves.
         for name in names[repeat % len(names) :] + names[: repeat % len(names)]:
-            start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+            start, end = (module.Event(enable_timing=True) for _ in range(2))
             flush.sum()  # A read: dirty lines would be written back on the contender's time.
             start.record()
             runs[name]()
             end.record()
             events[name].append((start, end))
-    torch.cuda.synchronize()
+    module.synchronize()
     return {
         name: statistics.median(start.elapsed_time(end) for start, end in pairs) / 1e3
         for name, pairs in events.items()
@@ -40,11 +44,19 @@ def _warmed_up(run: Callable[[], object], eager: bool) -> Callable[[], object]:
         run()
     if eager:
         return run
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
+    module = torch.get_device_module()
+    graph = getattr(module, GRAPH_CLASSES[_accelerator()])()
+    with module.graph(graph):
         run()
-    graph.replay()
-    return graph.replay
+    replay: Callable[[], object] = graph.replay
+    replay()
+    return replay
+
+
+def _accelerator() -> str:
+    device = torch.accelerator.current_accelerator()
+    assert device is not None
+    return device.type
 
 
 def host_seconds(

@@ -34,7 +34,7 @@ def _trials(target: Target, check: Check) -> Iterator[object]:
             if case.hardware or case.kind == "huge" or check is Check.STREAMS:
                 marks.append(pytest.mark.hardware)
             for dtype in target.dtypes(case):
-                trial = Trial(SPECS[op], case, dtype, target.device)
+                trial = Trial(SPECS[op], case, dtype, target.device, target.forward_only)
                 yield pytest.param(trial, id=trial.id, marks=marks)
 
 
@@ -54,7 +54,7 @@ def pytest_pyfunc_call(pyfuncitem: pytest.Function) -> Generator[None, object, o
         try:
             return (yield)
         except tileops.UnsupportedError as error:
-            if not target.may_decline(trial.id):
+            if not target.may_decline(trial.id, error):
                 raise AssertionError(
                     f"declined, and not in allowed_declines.toml: {error}"
                 ) from None

@@ -10,10 +10,11 @@ import pytest
 import torch
 
 from tileops_core.cases import Case, Kind
-from tileops_core.errors import BackendUnavailableError
+from tileops_core.errors import BackendUnavailableError, UnsupportedError
 from tileops_core.plugin import Backend
 from tileops_core.reference import REFERENCE
 from tileops_core.registry import registry
+from tileops_core.routing import no_kernel_for
 from tileops_core.specs import SPECS
 
 MARKERS = (*get_args(Kind), "hardware")
@@ -51,7 +52,18 @@ class Target:
             return case.dtypes
         return tuple(dict.fromkeys((*case.dtypes, torch.float32, torch.float64)))
 
-    def may_decline(self, case_id: str) -> bool:
+    @property
+    def absent_ops(self) -> set[str]:
+        """Those that one of our own backends is known to lack."""
+        return set(SPECS) - set(ALLOWED_DECLINES.get(self.backend.name, {}).get("offers", SPECS))
+
+    @property
+    def forward_only(self) -> bool:
+        return all(op in self.absent_ops for op in SPECS if op.endswith("_backward"))
+
+    def may_decline(self, case_id: str, error: UnsupportedError) -> bool:
         """A third party may decline anything, and our own backends only what is listed."""
         patterns = ALLOWED_DECLINES.get(self.backend.name)
-        return patterns is None or any(fnmatchcase(case_id, pattern) for pattern in patterns)
+        if patterns is None or any(no_kernel_for(op) in str(error) for op in self.absent_ops):
+            return True
+        return any(fnmatchcase(case_id, pattern) for pattern in patterns)

@@ -28,7 +28,7 @@ def _results(trial: Trial, arguments: Named, upstream: Upstream) -> Named:
     """The outputs, and each input's gradient under the input's name."""
     found = dict(zip(trial.spec.outputs, trial.run(arguments), strict=True))
     used = any(grad is not None for grad in upstream.values())
-    if used and trial.spec.without_gradient(arguments) is None:
+    if used and trial.has_gradients():
         found |= gradients(trial.run, arguments, upstream)
     return found
 

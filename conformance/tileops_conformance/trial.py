@@ -25,6 +25,8 @@ class Trial:
     case: Case
     dtype: torch.dtype
     device: torch.device
+    forward_only: bool = False
+    """Whether tests of other things leave out the backward pass, which the backend lacks."""
 
     @property
     def id(self) -> str:
@@ -53,7 +55,7 @@ class Trial:
         ]
 
     def has_gradients(self) -> bool:
-        return self.spec.without_gradient(self.arguments()) is None
+        return not self.forward_only and self.spec.without_gradient(self.arguments()) is None
 
     def expendable(self, arguments: Named) -> Named:
         """The same call, on copies of the tensors that it changes."""

@@ -245,6 +245,16 @@ def test_our_own_declines_must_be_listed(picky, run_suite, monkeypatch, pattern,
     assert (status == pytest.ExitCode.OK) == (outcome == "declined")
 
 
+@pytest.mark.parametrize(("offers", "outcome"), [(["rope"], "declined"), (["gemm"], "failed")])
+def test_only_an_op_that_is_not_offered_may_be_absent(
+    offers, outcome, add_backend, run_suite, monkeypatch
+):
+    add_backend("partial", {})
+    monkeypatch.setitem(target.ALLOWED_DECLINES, "partial", {"offers": offers})
+    _, report = run_suite("partial", "gemm", "2x8x8")
+    assert [result["outcome"] for result in report["results"]] == [outcome]
+
+
 def test_every_own_backend_is_held_to_the_list():
     own = [e for e in metadata.entry_points(group="tileops") if e.dist.name in OWN_DISTRIBUTIONS]
     assert set(Registry(own).backends) <= set(target.ALLOWED_DECLINES)

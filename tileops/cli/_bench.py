@@ -19,6 +19,7 @@ from tileops_core.benchmark import Result
 from tileops_core.plugin import Backend
 from tileops_core.provenance import provenance
 from tileops_core.specs import SPECS
+from tileops_core.timing import GRAPH_CLASSES
 
 FORMAT_VERSION = 1
 _FLOORS = {"peer": "{:.2f}", "copy": "{:.2f} copy", "TFLOP/s": "{:.0f} TFLOP/s"}
@@ -67,9 +68,9 @@ def run(arguments: argparse.Namespace) -> int:
 
 def _gpu_for(backend: Backend) -> torch.device:
     device = device_for(backend)
-    if device.type != "cuda":
+    if device.type not in GRAPH_CLASSES:
         raise CommandError(
-            f"the benchmark times CUDA graphs, and backend {backend.name!r} runs on "
+            f"the benchmark times graphs on a GPU or an NPU, and backend {backend.name!r} runs on "
             f"{device.type} here; `tileops info` says what the GPU backends lack"
         )
     return device
