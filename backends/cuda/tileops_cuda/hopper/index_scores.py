@@ -1,11 +1,11 @@
 """The lightning indexer's prefill on Hopper.
 
-In FP8 the tensor cores finish a product of 128 channels in the time that four instructions take,
-and its relu and weighted sum need two. So that work must be lean, and hide behind the next product.
+The tensor cores alone would reach 1,480 TFLOP/s in FP8. The relu and the weighted sum cost two more
+instructions for each product, and those set the bound, so nothing else may be spent on a product.
 
-- Keys are the rows of the product, and the heads of a few tokens its columns. A thread keeps its
-  columns' weights in registers, and a quad of threads holds all of a key's heads.
-- The columns come in two halves. A consumer adds up one while the tensor cores fill the other.
+- Keys are the rows, and the heads of a few tokens the columns. A thread keeps its columns' weights
+  in registers, and a quad of threads holds all of a key's heads.
+- Each of two consumers owns 64 keys. They take turns, so one multiplies while the other adds up.
 - The producer warp streams keys with TMA. The warps beside it write -inf over the unwanted keys.
 """
 
@@ -20,8 +20,6 @@ from tileops.backend import Call, Config, Launcher
 from tileops_cuda.hopper import pipeline
 from tileops_cuda.hopper.pipeline import CONSUMERS, SWIZZLE_BYTES, WARP, WARPGROUP, Ring
 from tileops_portable.indexer.problem import (
-    MAX_HEADS,
-    ScoresKernel,
     ScoresVariant,
     Share,
     clamped,
@@ -30,12 +28,16 @@ from tileops_portable.indexer.problem import (
     twice_relu,
     unwanted,
 )
+from tileops_portable.indexer.scores import IndexScores
 from tileops_portable.language import Buffer, Expr, opaque
 from tileops_portable.target import ceil_div, round_up
 
 BLOCK_N = 64 * CONSUMERS
-COLUMNS = MAX_HEADS
-"""Of each half."""
+COLUMNS = 256
+# A thread holds two neighbouring columns of every eight.
+_GROUPS = COLUMNS // 8
+# Consumer `c` waits for its turn on named barrier `_TURN + c`.
+_TURN = 4
 _MAX_STAGES = 6
 _MAX_ROW_BYTES = 3 * SWIZZLE_BYTES
 # Blocks for each processor, and the fewest keys worth a block.
@@ -44,6 +46,7 @@ _MIN_CHUNK = 512
 
 
 def _lane() -> Expr:
+    """A thread's place in its quad."""
     return T.get_thread_binding() % 4
 
 
@@ -53,58 +56,44 @@ def _row(thread: Expr, lower: Expr) -> Expr:
 
 
 @dataclass(frozen=True)
-class _Half:
-    """A quad ends with the scores of two keys for a pair of tokens, one in each of its threads."""
+class _Tokens:
+    """A thread's registers. Of each pair of tokens, it stores one's score for one of its keys."""
 
-    first_column: int
-    tokens: int
-    products: Buffer
     weights: Buffer
     sums: Buffer
-    token: Buffer
+    """For each token and both keys, over this thread's heads."""
+    stored: Buffer
     bounds: Buffer
 
 
 @T.macro
-def _prepare_half(index: int, heads: int, share: Share, tensors: tuple[Buffer, ...]) -> _Half:
-    all_weights, start, end, scores = tensors
-    tokens = T.meta_var(COLUMNS // heads)
-    pairs = T.meta_var(ceil_div(tokens, 2))
-    products = T.alloc_fragment((BLOCK_N, COLUMNS), "float32")
-    weights = T.alloc_local((COLUMNS // 8, 2), "float32")
-    sums = T.alloc_local((tokens, 2), "float32")
-    token = T.alloc_local((pairs,), "int32")
+def _read_tokens(heads: int, share: Share, tensors: tuple[Buffer, ...]) -> _Tokens:
+    weights, start, end, scores = tensors
+    pairs = T.meta_var(COLUMNS // heads // 2)
+    halves = T.alloc_local((_GROUPS, 2), "float32")
+    sums = T.alloc_local((2 * pairs, 2), "float32")
+    stored = T.alloc_local((pairs,), "int32")
     bounds = T.alloc_local((pairs, 2), "int32")
-    first = share.token + index * tokens
-    for group in T.unroll(COLUMNS // 8):
+    for group in T.unroll(_GROUPS):
         for j in T.unroll(2):
             head = group * 8 % heads + _lane() * 2 + j
-            weights[group, j] = all_weights[first + group * 8 // heads, head] * 0.5
+            halves[group, j] = weights[share.token + group * 8 // heads, head] * 0.5
     for pair in T.unroll(pairs):
-        token[pair] = first + T.min(2 * pair + _lane() // 2, tokens - 1)
-        bounds[pair, 0] = clamped(start, token[pair], scores.shape[1])
-        bounds[pair, 1] = clamped(end, token[pair], scores.shape[1])
-    return _Half(index * COLUMNS, tokens, products, weights, sums, token, bounds)
+        stored[pair] = share.token + 2 * pair + _lane() // 2
+        bounds[pair, 0] = clamped(start, stored[pair], scores.shape[1])
+        bounds[pair, 1] = clamped(end, stored[pair], scores.shape[1])
+    return _Tokens(halves, sums, stored, bounds)
 
 
 @T.macro
-def _multiply(half: _Half, q_shared: Buffer, k_shared: Buffer, slot: Expr) -> None:
-    queries = T.meta_var(q_shared[half.first_column : half.first_column + COLUMNS, :])
-    by_rows = T.GemmWarpPolicy.FullRow
-    T.wgmma_gemm(k_shared[slot, :, :], queries, half.products, False, True, by_rows, True)
-
-
-@T.macro
-def _sum_own_heads(half: _Half) -> None:
-    pipeline.pin(half.products)
-    T.clear(half.sums)
-    for group in T.unroll(COLUMNS // 8):
+def _sum_own_heads(tokens: _Tokens, products: Buffer, heads: int) -> None:
+    T.clear(tokens.sums)
+    for group in T.unroll(_GROUPS):
         for lower, j in ((0, 0), (0, 1), (1, 0), (1, 1)):
             # One index for each thread, which names an element in its own registers.
             for thread in T.Parallel(CONSUMERS * WARPGROUP):
-                product = half.products[_row(thread, lower), group * 8 + thread % 4 * 2 + j]
-                token = group * 8 * half.tokens // COLUMNS
-                half.sums[token, lower] += twice_relu(product) * half.weights[group, j]
+                twice = twice_relu(products[_row(thread, lower), group * 8 + thread % 4 * 2 + j])
+                tokens.sums[group * 8 // heads, lower] += twice * tokens.weights[group, j]
 
 
 @T.macro
@@ -117,15 +106,14 @@ def _exchange(first: Expr, second: Expr, distance: int) -> Expr:
 
 
 @T.macro
-def _store(half: _Half, scores: Buffer, key: Expr, scale: Expr) -> None:
-    for pair in tuple(range(ceil_div(half.tokens, 2))):
-        # A half with one token pairs it with itself, and two threads store the same score.
-        other = T.meta_var(min(2 * pair + 1, half.tokens - 1))
-        first = _exchange(half.sums[2 * pair, 0], half.sums[2 * pair, 1], 1)
-        second = _exchange(half.sums[other, 0], half.sums[other, 1], 1)
+def _store(tokens: _Tokens, scores: Buffer, key: Expr, scale: Expr) -> None:
+    """Three shuffles finish a quad's four sums, and leave one in each thread."""
+    for pair in tuple(range(int(tokens.stored.shape[0]))):
+        first = _exchange(tokens.sums[2 * pair, 0], tokens.sums[2 * pair, 1], 1)
+        second = _exchange(tokens.sums[2 * pair + 1, 0], tokens.sums[2 * pair + 1, 1], 1)
         score = _exchange(first, second, 2) * scale
-        inside = T.And(key >= half.bounds[pair, 0], key < half.bounds[pair, 1])
-        token = half.token[pair]
+        inside = T.And(key >= tokens.bounds[pair, 0], key < tokens.bounds[pair, 1])
+        token = tokens.stored[pair]
         T.assume(token >= 0)
         scores[token, key] = T.if_then_else(inside, score, -T.infinity("float32"))
 
@@ -136,56 +124,32 @@ def consume(
     share: Share,
     shared: tuple[Buffer, Buffer, Ring],
     tensors: tuple[Buffer, ...],
-    carry: bool,
 ) -> None:
     q_shared, k_shared, ring = shared
     weights, start, end, k_scale, scores = tensors
-    left = _prepare_half(0, variant.heads, share, (weights, start, end, scores))
-    right = _prepare_half(1, variant.heads, share, (weights, start, end, scores))
-    own_key = opaque(share.first_key + _row(T.get_thread_binding() - WARPGROUP, _lane() % 2))
+    products = T.alloc_fragment((BLOCK_N, COLUMNS), "float32")
     next_scale = T.alloc_local((1,), "float32")
+    tokens = _read_tokens(variant.heads, share, (weights, start, end, scores))
+    own_key = opaque(share.first_key + _row(T.get_thread_binding() - WARPGROUP, _lane() % 2))
     next_scale[0] = k_scale[0, own_key] if variant.scaled else 1.0
-    if T.And(carry == 1, share.blocks > 0):
-        ring.wait_full(0)
-        _multiply(left, q_shared, k_shared, 0)
-        pipeline.finish_wgmma(0, left.products)
     consumer = pipeline.consumer_index()
-    if T.And(carry == 2, consumer == 1):
-        pipeline.named_arrive(4, 2 * WARPGROUP)
+
+    if consumer == 1:
+        pipeline.named_arrive(_TURN, 2 * WARPGROUP)
     for block in T.serial(share.blocks):
         key, scale = opaque(own_key + block * BLOCK_N), next_scale[0]
         T.assume(key >= 0)
         if variant.scaled:
             next_scale[0] = k_scale[0, key + BLOCK_N]
-        if carry == 1:
-            following = opaque(T.min(block + 1, share.blocks - 1))
-            _multiply(right, q_shared, k_shared, ring.slot(block))
-            T.wait_wgmma(1)
-            _sum_own_heads(left)
-            _store(left, scores, key, scale)
-            ring.wait_full(following)
-            pipeline.finish_wgmma(0, right.products)
-            _multiply(left, q_shared, k_shared, ring.slot(following))
-            T.wait_wgmma(1)
-            ring.release(block)
-            _sum_own_heads(right)
-            _store(right, scores, key, scale)
-            pipeline.finish_wgmma(0, left.products)
-        else:
-            ring.wait_full(block)
-            if carry == 2:
-                pipeline.named_sync(4 + consumer, 2 * WARPGROUP)
-            _multiply(left, q_shared, k_shared, ring.slot(block))
-            _multiply(right, q_shared, k_shared, ring.slot(block))
-            if carry == 2:
-                pipeline.named_arrive(5 - consumer, 2 * WARPGROUP)
-            T.wait_wgmma(1)
-            _sum_own_heads(left)
-            _store(left, scores, key, scale)
-            T.wait_wgmma(0)
-            ring.release(block)
-            _sum_own_heads(right)
-            _store(right, scores, key, scale)
+        keys = T.meta_var(k_shared[ring.slot(block), :, :])
+        ring.wait_full(block)
+        pipeline.named_sync(_TURN + consumer, 2 * WARPGROUP)
+        T.wgmma_gemm(keys, q_shared, products, False, True, T.GemmWarpPolicy.FullRow, True)
+        pipeline.named_arrive(_TURN + 1 - consumer, 2 * WARPGROUP)
+        pipeline.finish_wgmma(0, products)
+        ring.release(block)
+        _sum_own_heads(tokens, products, variant.heads)
+        _store(tokens, scores, key, scale)
 
 
 @T.macro
@@ -199,10 +163,13 @@ def produce(
         key = opaque(share.first_key + block * BLOCK_N)
         ring.wait_empty(block)
         if block == 0:  # The queries arrive with the first keys.
-            for t in T.serial(2 * COLUMNS // heads):
+            for t in T.serial(COLUMNS // heads):
+                # With nothing but copies in this loop, TileLang would elect a thread twice over,
+                # and the second election would wait for ever.
+                token = opaque(share.token + t)
                 for column in tuple(range(0, int(width), panel)):
                     T.tma_copy(
-                        q[share.token + t, 0:heads, column : column + panel],
+                        q[token, 0:heads, column : column + panel],
                         q_shared[t * heads : (t + 1) * heads, column : column + panel],
                         barrier=ring.barrier(block),
                     )
@@ -225,7 +192,7 @@ def exclude(scores: Buffer, share: Share, tile_tokens: int) -> None:
 
 
 def _tile_tokens(variant: ScoresVariant) -> int:
-    return 2 * COLUMNS // variant.heads
+    return COLUMNS // variant.heads
 
 
 def _row_bytes(variant: ScoresVariant) -> int:
@@ -233,7 +200,7 @@ def _row_bytes(variant: ScoresVariant) -> int:
     return round_up(variant.dim * T.dtype(variant.dtype).bytes, SWIZZLE_BYTES)
 
 
-def hopper_index_scores(variant: ScoresVariant, stages: int, carry: bool) -> Any:
+def hopper_index_scores(variant: ScoresVariant, stages: int) -> Any:
     Q, K, Weights, Start, End, KScale, Table, Scores = variant.signature()
     tile_tokens, width = _tile_tokens(variant), _row_bytes(variant) // T.dtype(variant.dtype).bytes
 
@@ -252,9 +219,9 @@ def hopper_index_scores(variant: ScoresVariant, stages: int, carry: bool) -> Any
     ) -> None:
         T.annotate_pass_configs(pipeline.PASS_CONFIGS)
         with T.Kernel(items, threads=pipeline.THREADS, prelude=pipeline.PRELUDE) as item:
-            q_shared = T.alloc_shared((2 * COLUMNS, width), variant.dtype)
+            q_shared = T.alloc_shared((COLUMNS, width), variant.dtype)
             k_shared = T.alloc_shared((stages, BLOCK_N, width), variant.dtype)
-            T.annotate_layout({q_shared: make_swizzled_layout(q_shared)})
+            T.annotate_layout({t: make_swizzled_layout(t) for t in (q_shared, k_shared)})
             shared = (q_shared, k_shared, pipeline.alloc_ring(stages))
             share = find_share(item, (start, end, scores), tile_tokens, BLOCK_N, chunk)
             T.assume(share.token >= 0)
@@ -268,32 +235,36 @@ def hopper_index_scores(variant: ScoresVariant, stages: int, carry: bool) -> Any
                     exclude(scores, share, tile_tokens)
             else:
                 pipeline.take_registers()
-                consume(variant, share, shared, (weights, start, end, k_scale, scores), carry)
+                consume(variant, share, shared, (weights, start, end, k_scale, scores))
 
     return program
 
 
-class HopperIndexScores(ScoresKernel):
+class HopperIndexScores(IndexScores):
+    """Paged tokens share no keys, so memory is their bound. They take the portable program, whose
+    products then need no widening."""
+
     name = "hopper_index_scores"
     fewest_heads = 32
+    wgmma = True
 
     def decline(self, call: Call) -> str | None:
         if reason := pipeline.needs_hopper(self.target_of(call.device)) or super().decline(call):
             return reason
-        if "block_table" in call.tensors:
-            return "its tokens share their keys, so it takes no block_table"
-        if _row_bytes(self.variant(call)) > _MAX_ROW_BYTES:
+        if "block_table" not in call.tensors and _row_bytes(self.variant(call)) > _MAX_ROW_BYTES:
             return f"it takes keys of up to {_MAX_ROW_BYTES} bytes"
         return None
 
     def configs(self, call: Call) -> Sequence[Config]:
-        return [{"carry": carry} for carry in (0, 1, 2)]
+        return super().configs(call) if "block_table" in call.tensors else ({},)
 
     def launcher(self, call: Call, config: Config) -> Launcher:
+        if "block_table" in call.tensors:
+            return super().launcher(call, config)
         variant, target = self.variant(call), self.target_of(call.device)
         rows = (target.shared_bytes - pipeline.BARRIER_BYTES) // _row_bytes(variant)
-        stages = min((rows - 2 * COLUMNS) // BLOCK_N, _MAX_STAGES)
-        program = target.load(hopper_index_scores, variant=variant, stages=stages, **config)
+        stages = min((rows - COLUMNS) // BLOCK_N, _MAX_STAGES)
+        program = target.load(hopper_index_scores, variant=variant, stages=stages)
         tokens, keys = call.outputs["scores"].shape
         tile_tokens = _tile_tokens(variant)
         chunks = ceil_div(int(_BLOCKS * target.processors), ceil_div(tokens, tile_tokens))

@@ -60,10 +60,10 @@ class _Keys:
     scales: Buffer
 
 
-def _in_vectors(values: Buffer) -> Buffer:
-    """Few threads to a key, so that each works out few addresses."""
+def _in_vectors(values: Buffer, shared: Buffer) -> Buffer:
+    """Few threads to a key, so that each works out few addresses, but enough to fill the banks."""
     width, vector = int(values.shape[1]), VECTOR_BYTES // values.dtype.bytes
-    step = math.gcd(width, 64)
+    step = math.gcd(width, 128 // shared.dtype.bytes)
     lanes = step // vector
     at_once = T.get_thread_extent() // lanes
     return T.Fragment(
@@ -116,10 +116,14 @@ def _exclude(scores: Buffer, share: Share, tile_tokens: int, block_n: int) -> No
                 scores[share.token + t, low + block * block_n + i] = -T.infinity("float32")
 
 
-def index_scores(variant: ScoresVariant, tile_tokens: int, block_n: int, threads: int) -> Any:
+def index_scores(
+    variant: ScoresVariant, tile_tokens: int, block_n: int, threads: int, wgmma: bool
+) -> Any:
+    """With `wgmma`, Hopper's tensor cores read the tiles from shared memory, FP8 ones too."""
     Q, K, Weights, Start, End, KScale, Table, Scores = variant.signature()
     heads, width = variant.heads, tile_width(variant.dim)
-    dtype = "bfloat16" if variant.dtype == "bfloat16" else "float16"
+    dtype = "float16" if variant.dtype == "float8_e4m3fn" and not wgmma else variant.dtype
+    passes = {**_PASS_CONFIGS, "tl.disable_wgmma": not wgmma}
     page_dtype = variant.block_table or "int32"
     policy = T.GemmWarpPolicy.FullRow if tile_tokens == 1 else T.GemmWarpPolicy.Square
 
@@ -136,7 +140,7 @@ def index_scores(variant: ScoresVariant, tile_tokens: int, block_n: int, threads
         chunk: T.int32,
         items: T.int32,
     ) -> None:
-        T.annotate_pass_configs(_PASS_CONFIGS)
+        T.annotate_pass_configs(passes)
         with T.Kernel(items, threads=threads) as item:
             assume_aligned(q, k)
             q_shared = T.alloc_shared((tile_tokens * heads, width), dtype)
@@ -152,7 +156,7 @@ def index_scores(variant: ScoresVariant, tile_tokens: int, block_n: int, threads
             products = T.alloc_fragment((block_n, tile_tokens * heads), "float32")
             terms = T.alloc_fragment((block_n, tile_tokens, heads), "float32")
             totals = T.alloc_fragment((block_n, tile_tokens), "float32")
-            T.annotate_layout({values: _in_vectors(values)})
+            T.annotate_layout({values: _in_vectors(values, k_shared)})
 
             share = find_share(item, (start, end, scores), tile_tokens, block_n, chunk)
             token = share.token
@@ -183,6 +187,8 @@ def index_scores(variant: ScoresVariant, tile_tokens: int, block_n: int, threads
                 if variant.scaled:
                     T.copy(scales, scales_shared)
                 _share_places(keys)
+                if wgmma:
+                    T.fence_proxy_async()
                 T.sync_threads()
                 if block + 1 < share.blocks:
                     _fetch(keys, key + block_n)
@@ -207,13 +213,14 @@ def index_scores(variant: ScoresVariant, tile_tokens: int, block_n: int, threads
 class IndexScores(ScoresKernel):
     name = "tiled_index_scores"
     fewest_heads = 16
+    wgmma = False
 
     def configs(self, call: Call) -> Sequence[Config]:
         variant = self.variant(call)
         tile_tokens = 1 if variant.block_table else MAX_HEADS // variant.heads
         # Registers hold the products and the next keys.
         wide = variant.dim > 128 or tile_tokens * variant.heads > 64
-        shapes = [(64, 128), (128, 256)] if wide else [(128, 128), (64, 128), (128, 256)]
+        shapes = [(64, 128)] if wide else [(128, 128), (64, 128)]
         limit = self.target_of(call.device).shared_bytes
         return [
             {"tile_tokens": tile_tokens, "block_n": block_n, "threads": threads}
@@ -223,7 +230,7 @@ class IndexScores(ScoresKernel):
 
     def launcher(self, call: Call, config: Config) -> Launcher:
         target = self.target_of(call.device)
-        program = target.load(index_scores, variant=self.variant(call), **config)
+        program = target.load(index_scores, variant=self.variant(call), wgmma=self.wgmma, **config)
         tile_tokens = config["tile_tokens"]
         each = ceil_div(math.prod(call.outputs["scores"].shape), tile_tokens * target.processors)
         chunk = min(ceil_div(each, _BLOCKS * _MIN_CHUNK) * _MIN_CHUNK, _MAX_CHUNK)

@@ -1,288 +1,28 @@
-"""Exact top-k by radix selection. Reading the row is the bound: once from memory, then from L2.
+"""Choose how to run the top-k program, and launch it.
 
-A block owns a row, and gives each score a 32-bit rank that falls as the score rises.
-
-- It counts the ranks in 4096 bins, and finds the bin that holds the k-th. It narrows that bin in
-  the same way, until all of it is wanted or its scores are equal. Two passes nearly always do.
-- A last pass sets a bit for each score before the bin, and another for each one in it. A thread
-  then takes 32 columns' bits, and a prefix sum tells it where in the result they go.
-
-No candidate is ever stored, so there is nothing that crowded scores could overflow.
+A few long rows would leave most processors idle. Then one launch takes the top k of each part of
+a row, and a second the top k of those. They stay in the row's order, so ties fall as before.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any
 
-import tilelang.language as T
 import torch
+from torch import Tensor
 
 from tileops.backend import Call, Config, Launcher
-from tileops_portable.language import (
-    Buffer,
-    Expr,
-    assume_aligned,
-    in_vectors,
-    optional,
-    quotient,
-    strided,
-)
-from tileops_portable.operands import adapted, reader, view_strides
+from tileops_portable.indexer.radix import lap_length, radix_topk
+from tileops_portable.language import VECTOR_BYTES
+from tileops_portable.operands import adapted, reader, scratch, view_strides
 from tileops_portable.rows.places import vector_of
-from tileops_portable.rows.tiling import RowTile, alloc_rows
-from tileops_portable.target import MAX_EXTENT, TileKernel, optional_dtype
+from tileops_portable.rows.tiling import RowTile
+from tileops_portable.target import MAX_EXTENT, TileKernel, ceil_div, optional_dtype, round_up
 
-_BINS = 4096
-_FIRST_SHIFT = 20
-_NARROWING = 11
-"""The bits that each later pass settles. It leaves room for a bin of the other ranks."""
-_WORD = 32
-_LINE = 64
-_INFINITY_BITS = 0x7F800000
-_UNRANKED = 0xFF000000
-"""The rank of -inf. Every NaN's is higher still."""
-_PASS_CONFIGS = {"tl.disable_thread_storage_sync": True, "tl.disable_shared_memory_reuse": True}
+_VECTOR = VECTOR_BYTES // 4
+_TINY_ROW, _SHORT_ROW, _LONG_ROW = 4096, 16384, 65536
 
 
-def _rank(score: Expr) -> Expr:
-    """0 for +inf. The two zeros meet in the middle, and a positive NaN wraps round to the top."""
-    bits = T.reinterpret(score, "uint32")
-    negative = T.reinterpret(score, "int32") < 0
-    return T.if_then_else(negative, bits - T.uint32(1 << 23), T.uint32(_INFINITY_BITS) - bits)
-
-
-def _ones(word: Expr) -> Expr:
-    return T.cast(T.popcount(word), "int32")
-
-
-@T.macro
-def _load_ranks(scores: Buffer, row: Expr, start: Expr, tile: RowTile) -> Buffer:
-    values = alloc_rows(tile, "float32")
-    ranks = alloc_rows(tile, "uint32")
-    for i, j in T.Parallel(*tile.shape):
-        inside = start + j < scores.shape[1]
-        values[i, j] = T.if_then_else(inside, scores[row, start + j], -T.infinity("float32"))
-    for i, j in T.Parallel(*tile.shape):
-        ranks[i, j] = _rank(values[i, j])
-    return ranks
-
-
-@dataclass(frozen=True)
-class _Counts:
-    """Counts that become prefix sums. They lie in lines, as `T.cumsum` gives a line to one warp."""
-
-    within: Buffer
-    across: Buffer
-
-    def before(self, index: Expr) -> Expr:
-        line, column = index // _LINE, index % _LINE
-        here = T.if_then_else(column > 0, self.within[line, T.max(column - 1, 0)], T.uint32(0))
-        return self.across[line] - self.within[line, _LINE - 1] + here
-
-    def through(self, index: Expr) -> Expr:
-        line, column = index // _LINE, index % _LINE
-        return self.across[line] - self.within[line, _LINE - 1] + self.within[line, column]
-
-
-@T.macro
-def _alloc_counts(size: int) -> _Counts:
-    within = T.alloc_shared((size // _LINE, _LINE), "uint32")
-    across = T.alloc_shared((size // _LINE,), "uint32")
-    return _Counts(within, across)
-
-
-@T.macro
-def _add_up(counts: _Counts) -> None:
-    T.sync_threads()
-    T.cumsum(counts.within, dim=1)
-    T.sync_threads()
-    for line in T.Parallel(counts.across.shape[0]):
-        counts.across[line] = counts.within[line, _LINE - 1]
-    T.sync_threads()
-    T.cumsum(counts.across)
-    T.sync_threads()
-
-
-@dataclass(frozen=True)
-class _Cutoff:
-    """Ranks before `first` are picked, and so are the leftmost `wanted` of the next `width`."""
-
-    first: Expr
-    width: Expr
-    wanted: Expr
-
-
-_FIRST, _WIDTH, _WANTED, _SETTLED = range(4)
-
-
-@T.macro
-def _find_cutoff(scores: Buffer, row: Expr, k: Expr, counts: _Counts, tile: RowTile) -> _Cutoff:
-    threads, chunk = tile.threads, tile.shape[1]
-    each = _BINS // threads
-    histogram = T.alloc_shared((_BINS,), "int32")
-    state = T.alloc_shared((4,), "uint32")
-    bins = T.alloc_fragment((threads, each), "int32")
-    running = T.alloc_fragment((threads,), "int32")
-    T.annotate_layout({bins: T.Fragment(bins.shape, forward_thread_fn=lambda i, j: i)})
-    shift = T.alloc_var("int32", init=_FIRST_SHIFT)
-
-    for _ in T.Parallel(1):
-        state[_FIRST] = 0
-        state[_WIDTH] = T.uint32(_UNRANKED)
-        state[_WANTED] = T.min(k, scores.shape[1])
-        state[_SETTLED] = T.if_then_else(k < scores.shape[1], 0, 1)
-    T.sync_threads()
-    while state[_SETTLED] == 0:
-        first, width, wanted = state[_FIRST], state[_WIDTH], T.cast(state[_WANTED], "int32")
-        step = T.cast(shift, "uint32")
-        # One more bin takes every rank outside the range, which costs less than a branch.
-        outside = T.cast(width >> step, "int32")
-        T.clear(histogram)
-        T.sync_threads()
-        for part in T.serial(T.ceildiv(scores.shape[1], chunk)):
-            ranks = _load_ranks(scores, row, part * chunk, tile)
-            for i, j in T.Parallel(*tile.shape):
-                digit = T.min((ranks[i, j] - first) >> step, width >> step)
-                T.atomic_add(histogram[T.cast(digit, "int32")], 1)
-        T.sync_threads()
-
-        for i, j in T.Parallel(threads, each):
-            bins[i, j] = histogram[i * each + j]
-        T.reduce_sum(bins, running, dim=1)
-        for i in T.Parallel(threads):
-            counts.within[i // _LINE, i % _LINE] = running[i]
-        _add_up(counts)
-        for i in T.Parallel(threads):
-            running[i] = counts.before(i)
-            if T.And(running[i] < wanted, wanted <= T.cast(counts.through(i), "int32")):
-                for j in T.serial(each):
-                    count = histogram[i * each + j]
-                    if T.And(running[i] < wanted, wanted <= running[i] + count):
-                        too_few = i * each + j == outside
-                        exact = T.Or(wanted == running[i] + count, shift == 0)
-                        state[_SETTLED] = T.if_then_else(T.Or(too_few, exact), 1, 0)
-                        if T.Not(too_few):
-                            state[_FIRST] = first + (T.cast(i * each + j, "uint32") << step)
-                            state[_WIDTH] = T.uint32(1) << step
-                            state[_WANTED] = wanted - running[i]
-                    running[i] += count
-        shift = T.max(shift - _NARROWING, 0)
-        T.sync_threads()
-    first, width, wanted = state[_FIRST], state[_WIDTH], T.cast(state[_WANTED], "int32")
-    return _Cutoff(first, width, wanted)
-
-
-def _slot(block_table: Buffer, row: Expr, column: Expr, page: Expr) -> Expr:
-    index = quotient(column, page)
-    entry = block_table[row, index]
-    return T.if_then_else(entry < 0, -1, T.cast(entry, "int32") * page + column - index * page)
-
-
-@T.macro
-def _mark(ranks: Buffer, cutoff: _Cutoff, marks: Buffer, first_word: Expr, vector: int) -> None:
-    """Set a bit in `marks[0]` for each rank before the cutoff's bin, and in `marks[1]` for each
-    one in it. A vector's bits go together."""
-    vectors = ranks.shape[1] // vector
-    sure = T.alloc_fragment((vectors,), "uint32")
-    either = T.alloc_fragment((vectors,), "uint32")
-    T.clear(sure)
-    T.clear(either)
-    for j in tuple(range(vector)):
-        for i in T.Parallel(vectors):
-            rank = T.meta_var(ranks[0, i * vector + j])
-            sure[i] += T.cast(rank < cutoff.first, "uint32") << j
-            either[i] += T.cast(rank < cutoff.first + cutoff.width, "uint32") << j
-    for i in T.Parallel(vectors):
-        if either[i] != 0:
-            word, bit = first_word + i * vector // _WORD, T.cast(i * vector % _WORD, "uint32")
-            T.atomic_add(marks[0, word], sure[i] << bit)
-            T.atomic_add(marks[1, word], (either[i] - sure[i]) << bit)
-
-
-@T.macro
-def _write_picks(
-    tensors: tuple[Buffer, ...],
-    row: Expr,
-    cutoff: _Cutoff,
-    page: Expr,
-    counts: _Counts,
-    tile: RowTile,
-) -> None:
-    scores, block_table, indices = tensors
-    threads, chunk = tile.threads, tile.shape[1]
-    span, k = threads * _WORD, indices.shape[1]
-    marks = T.alloc_shared((2, threads), "uint32")
-    pending = T.alloc_fragment((threads,), "uint32")
-    place = T.alloc_fragment((threads,), "int32")
-    room = T.alloc_fragment((threads,), "int32")
-    filled = T.alloc_var("int32", init=0)
-    wanted = T.alloc_var("int32", init=cutoff.wanted)
-
-    for lap in T.serial(T.ceildiv(scores.shape[1], span)):
-        T.clear(marks)
-        T.sync_threads()
-        for part in T.serial(T.ceildiv(T.min(span, scores.shape[1] - lap * span), chunk)):
-            ranks = _load_ranks(scores, row, lap * span + part * chunk, tile)
-            _mark(ranks, cutoff, marks, part * (chunk // _WORD), tile.vector)
-        T.sync_threads()
-        for i in T.Parallel(threads):
-            # One prefix sum serves both kinds of mark, in the halves of a word.
-            both = T.popcount(marks[0, i]) + (T.popcount(marks[1, i]) << 16)
-            counts.within[i // _LINE, i % _LINE] = both
-        _add_up(counts)
-
-        for i in T.Parallel(threads):
-            sure, tied = _halves(counts.before(i))
-            place[i] = filled + sure + T.min(tied, wanted)
-            room[i] = wanted - tied
-            pending[i] = marks[0, i] | T.if_then_else(room[i] > 0, marks[1, i], T.uint32(0))
-        for i in T.Parallel(threads):
-            marked, ties = _ones(pending[i]), marks[1, i]
-            for _ in T.serial(marked):
-                lowest = pending[i] & (~pending[i] + T.uint32(1))
-                column = lap * span + i * _WORD + _ones(lowest - T.uint32(1))
-                is_tie = (ties & lowest) != 0
-                taken = T.Or(T.Not(is_tie), room[i] > 0)
-                if taken:
-                    indices[row, place[i]] = (
-                        column if block_table is None else _slot(block_table, row, column, page)
-                    )
-                place[i] += T.cast(taken, "int32")
-                room[i] -= T.cast(is_tie, "int32")
-                pending[i] = pending[i] ^ lowest
-        all_sure, all_tied = _halves(counts.through(threads - 1))
-        filled += all_sure + T.min(all_tied, wanted)
-        wanted = T.max(wanted - all_tied, 0)
-        T.sync_threads()
-
-    for part in T.serial(T.ceildiv(k - filled, threads)):
-        for i in T.Parallel(threads):
-            indices[row, filled + part * threads + i] = -1
-
-
-def _halves(word: Expr) -> tuple[Expr, Expr]:
-    return T.cast(word & T.uint32(0xFFFF), "int32"), T.cast(word >> 16, "int32")
-
-
-def topk_indices(table_dtype: str | None, tile: RowTile) -> Any:
-    rows = T.dynamic("rows")
-    Scores = strided("scores", (rows, in_vectors("vectors", tile.vector)), "float32")
-    Table = strided("block_table", (rows, None), table_dtype) if table_dtype else optional(1, None)
-    Indices = strided("indices", (rows, None), "int32")
-
-    @T.prim_func
-    def program(scores: Scores, block_table: Table, indices: Indices, page: T.int32) -> None:
-        T.annotate_pass_configs(_PASS_CONFIGS)
-        with T.Kernel(rows, threads=tile.threads) as row:
-            T.annotate_min_blocks_per_sm(1024 // tile.threads)
-            if tile.vector > 1:
-                assume_aligned(scores)
-            counts = _alloc_counts(tile.threads)
-            cutoff = _find_cutoff(scores, row, indices.shape[1], counts, tile)
-            tensors = (scores, block_table if table_dtype else None, indices)
-            _write_picks(tensors, row, cutoff, page, counts, tile)
-
-    return program
+def _tile(config: Config, vector: int) -> RowTile:
+    return RowTile(config["threads"], config["held"] // vector, vector)
 
 
 class TopKIndices(TileKernel):
@@ -297,22 +37,50 @@ class TopKIndices(TileKernel):
         return super().decline(call)
 
     def configs(self, call: Call) -> Sequence[Config]:
-        shapes = [(512, 16), (1024, 32), (1024, 16), (512, 32)]
-        return [{"threads": threads, "held": held} for threads, held in shapes]
+        """A thread has `held` scores in flight."""
+        rows, columns = call.tensors["scores"].shape
+        processors = self.target_of(call.device).processors
+        if rows <= processors and columns > _TINY_ROW:
+            shapes = [(1024, 16), (512, 32)]
+        else:
+            shapes = [(512, 32), (512, 16)] if columns > _SHORT_ROW else [(256, 16), (512, 16)]
+        # A part must be several times what it passes on.
+        most = columns // (8 * call.options["k"]) if columns >= _LONG_ROW else 1
+        parts = max(min(processors // rows, most), 1)
+        return [{"threads": threads, "held": held, "parts": parts} for threads, held in shapes]
 
     def launcher(self, call: Call, config: Config) -> Launcher:
-        scores = call.tensors["scores"]
-        vector = vector_of(scores, scores.shape[1])
+        scores, target = call.tensors["scores"], self.target_of(call.device)
+        rows, columns = scores.shape
+        vector = vector_of(scores, columns)
         if view_strides(scores, scores.shape, vector) is None:
             vector = 1
-        program = self.target_of(call.device).load(
-            topk_indices,
+        page, lap = call.options["page_size"] or 1, lap_length(config["threads"])
+        laps = ceil_div(columns, config["parts"] * lap)
+        parts = ceil_div(columns, laps * lap)
+        first = target.load(
+            radix_topk,
             table_dtype=optional_dtype(call, "block_table"),
-            tile=RowTile(config["threads"], config["held"] // vector, vector),
+            keeps_scores=parts > 1,
+            tile=_tile(config, vector),
         )
         adapters = (
             reader(scores, None, vector),
             reader(call.tensors.get("block_table")),
             reader(call.outputs["indices"]),
         )
-        return adapted(program, adapters, call.options["page_size"] or 1)
+        if parts == 1:
+            return adapted(first, adapters, None, page, 1, laps)
+
+        tile = _tile(config, _VECTOR)
+        second = target.load(radix_topk, table_dtype="int32", keeps_scores=False, tile=tile)
+        shape = rows, parts * round_up(call.options["k"], _VECTOR)
+
+        def launch(scores: Tensor, block_table: Tensor | None, indices: Tensor) -> None:
+            slots = scratch(shape, torch.int32, call.device)
+            kept = scratch(shape, torch.float32, call.device)
+            first(scores, block_table, slots, kept, page, parts, laps)
+            # To the second launch, the slots are a table of pages with one row each.
+            second(kept, slots, indices, None, 1, 1, ceil_div(shape[1], lap))
+
+        return adapted(launch, adapters)
