@@ -1,13 +1,13 @@
 """Latent attention on Hopper, dense or sparse.
 
-With 64 heads or more the tensor cores are the bound, and with fewer, reading the cache. A tile of
+With over 64 heads the tensor cores are the bound, and with fewer, reading the cache. A tile of
 64 queries and two blocks of 64 keys fill shared memory, and the tile's output fills the registers
 of two warpgroups. So four warpgroups form an assembly line, on which the two blocks alternate:
 
-- The loader gathers a block of keys row by row, and asks L2 for the one after.
+- The loader gathers a block of keys row by row, each part of its channels as it falls free.
 - The scorer takes `q·k` and the softmax, and posts the weights.
-- Two accumulators each add `p·v` to half of the output's columns, and free the block. Their
-  products fill the tensor cores while the scorer is at its next softmax.
+- Two accumulators add `p·v` to the output, half of its columns at a time. The second half waits
+  for the next block's `q·k`, so that it fills the tensor cores during that block's softmax.
 
 Each walks the same shares of `shares.py`, and counts the blocks that have passed.
 """
@@ -19,8 +19,9 @@ import tilelang.language as T
 
 from tileops_cuda.hopper import latent_loader as loader
 from tileops_cuda.hopper import pipeline
+from tileops_cuda.hopper.latent_loader import BLOCK, Parts
 from tileops_cuda.hopper.pipeline import WARP, WARPGROUP, Ring
-from tileops_portable.attention import shares, transfers
+from tileops_portable.attention import shares
 from tileops_portable.attention import softmax as online
 from tileops_portable.attention.forward import BY_ROWS
 from tileops_portable.attention.merge import merge_shares
@@ -30,13 +31,12 @@ from tileops_portable.language import Buffer, Expr, assume_aligned, opaque
 from tileops_portable.latent import keys as gathering
 from tileops_portable.latent.keys import LANES, Keys
 from tileops_portable.latent.program import BY_COLUMNS, scale_rows
-from tileops_portable.latent.variant import CODES, LatentVariant
+from tileops_portable.latent.variant import LatentVariant
 
-BLOCK = 64
-"""Rows in a tile of queries, and keys in a block."""
 WIDTHS = (576, 512)
 _HALF = WIDTHS[1] // 2
 _ACCUMULATORS = 2 * WARPGROUP
+# What each warpgroup counts: blocks of keys, and shares.
 _STEP, _TURN = range(2)
 _SLACK = 6.0
 
@@ -56,9 +56,8 @@ class _Shared:
     weights_ring: Ring
     scoring_ring: Ring
     """Released when a block's `q·k` has been issued; nothing fills it."""
-    mode: Expr
 
-    def parts(self) -> tuple[tuple[Ring, range], ...]:
+    def parts(self) -> Parts:
         """A block's channels, in the order in which they fall free, are loaded, and are scored."""
         return (
             (self.rotary_ring, range(2 * _HALF, WIDTHS[0])),
@@ -68,42 +67,12 @@ class _Shared:
 
 
 @T.macro
-def _unpack(
-    ring: Ring, step: Expr, keys: Keys, page: Buffer, slots: Buffer, columns: range
-) -> None:
-    if columns.start == CODES:
-        ring.wait_empty(step)
-        gathering.copy_rotary(keys, page, slots, ring.slot(step), loader.TEAM)
-    else:
-        codes = gathering.read_codes(keys, page, columns, loader.TEAM)
-        ring.wait_empty(step)
-        gathering.write_scaled(
-            keys, page, codes, (slots, ring.slot(step), columns.start), loader.TEAM
-        )
-    T.fence_proxy_async()
-    ring.commit(step)
-
-
-@T.macro
 def load(shared: _Shared, share: Share, count: Buffer, q: Buffer, keys: Keys) -> None:
-    places = transfers.alloc_places(BLOCK, loader.TEAM)
-    offsets = T.alloc_fragment((BLOCK, LANES), "int64")
     for block in T.serial(share.tile.blocks):
-        step = opaque(count[_STEP])
-        gathering.look_up(keys, share, share.tile.first_key + block * BLOCK, places)
-        if not keys.variant.packed:
-            loader.locate(keys.cache, places, offsets)
-        for ring, columns in shared.parts():
-            if keys.variant.packed:
-                _unpack(ring, step, keys, places[0], shared.k, columns)
-            else:
-                ring.wait_empty(step)
-                loader.start_copying(keys.cache, offsets, shared.k, ring.slot(step), columns)
-                ring.commit_copies(step)
+        key = opaque(share.tile.first_key + block * BLOCK)
+        loader.load_keys(keys, share, key, shared.k, shared.parts(), opaque(count[_STEP]))
         if block == 0:
-            shared.q_ring.wait_empty(count[_TURN])
-            shares.start_loading_rows(share, q, shared.q, loader.TEAM)
-            shared.q_ring.commit_copies(count[_TURN])
+            loader.load_queries(share, q, shared.q, shared.q_ring, count[_TURN])
         count[_STEP] += 1
     count[_TURN] += 1
 
@@ -197,9 +166,8 @@ def accumulate(shared: _Shared, share: Share, count: Buffer, split: Split) -> No
         _add_product(shared, slot, 0, left)
         if more:
             shared.left_ring.release(step)
-            if shared.mode == 1:
-                shared.rotary_ring.wait_empty(step + 3)
-            if shared.mode == 2:
+            # With a single tile of rows memory is the bound, and a block must leave at once.
+            if split.row_tiles(BLOCK) > 1:
                 shared.scoring_ring.wait_empty(step + 2)
         _add_product(shared, slot, _HALF, right)
         if more:
@@ -264,7 +232,6 @@ def hopper_latent_attention(variant: LatentVariant) -> Any:
         scale_log2: T.float32,
         behind: T.int32,
         ahead: T.int32,
-        mode: T.int32,
     ) -> None:
         T.annotate_pass_configs({**pipeline.PASS_CONFIGS, "tl.enable_fast_math": True})
         sequences = Sequences(variant.attention, q, cache, (None, None, kv_len, block_table))
@@ -289,7 +256,6 @@ def hopper_latent_attention(variant: LatentVariant) -> Any:
                 pipeline.alloc_ring(2, WARPGROUP, _ACCUMULATORS),
                 pipeline.alloc_ring(1, WARPGROUP, _ACCUMULATORS),
                 pipeline.alloc_ring(1, readers=WARPGROUP),
-                mode,
             )
             worker = shares.find_worker(split, item, BLOCK)
             count = T.alloc_local((2,), "int32")

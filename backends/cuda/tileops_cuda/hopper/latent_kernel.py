@@ -3,7 +3,8 @@
 from collections.abc import Sequence
 
 from tileops.backend import Call, Config, Launcher
-from tileops_cuda.hopper.latent import BLOCK, WIDTHS, hopper_latent_attention
+from tileops_cuda.hopper.latent import WIDTHS, hopper_latent_attention
+from tileops_cuda.hopper.latent_loader import BLOCK
 from tileops_cuda.hopper.pipeline import needs_hopper
 from tileops_portable.attention.workers import count_workers
 from tileops_portable.latent.problem import (
@@ -33,12 +34,12 @@ class HopperMLADecode(LatentKernel):
         most = self.target_of(call.device).processors // ceil_div(problem.rows, BLOCK)
         blocks = ceil_div(problem.keys, BLOCK)
         workers = count_workers(problem.sequences, blocks, most, _MERGE_COST)
-        return [{"workers": workers, "mode": 2}]
+        return [{"workers": workers}]
 
     def launcher(self, call: Call, config: Config) -> Launcher:
         problem = LatentProblem(call)
         program = self.target_of(call.device).load(hopper_latent_attention, variant=problem.variant)
-        return problem.launcher(program, config["workers"], config["mode"])
+        return problem.launcher(program, config["workers"])
 
 
 class HopperSparseMLA(HopperMLADecode):

@@ -64,8 +64,8 @@ def pack_mla_cache(dtype: str) -> Any:
 
 
 def sections(packed: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """The codes, scales and rotary values of a matrix of packed rows."""
-    codes, scales, rotary = packed.split_with_sizes((CODES, 4 * SCALES, 2 * ROTARY), 1)
+    """The codes, scales and rotary values of packed rows."""
+    codes, scales, rotary = packed.split_with_sizes((CODES, 4 * SCALES, 2 * ROTARY), -1)
     return codes.view(torch.float8_e4m3fn), scales.view(torch.float32), rotary.view(torch.bfloat16)
 
 

@@ -10,7 +10,8 @@ from tileops_portable.attention.problem import MAX_LENGTH, positive_scale
 from tileops_portable.attention.variant import ALIGN
 from tileops_portable.attention.workers import too_many_keys, with_share_scratch
 from tileops_portable.language import LOG2_E, VECTOR_BYTES
-from tileops_portable.latent.variant import CODES, SCALES, LatentVariant
+from tileops_portable.latent.pack import sections
+from tileops_portable.latent.variant import LatentVariant
 from tileops_portable.operands import Adapter, adapted, reader
 from tileops_portable.target import TileKernel, dtype_name, optional_dtype
 
@@ -55,17 +56,12 @@ class LatentProblem:
         no_lengths = (None,) * variant.sparse
 
         def launch(q: Tensor, cache: Tensor, *rest: Any) -> None:
-            caches = _unpacked_views(cache) if variant.packed else (cache, None, None)
+            caches = sections(cache) if variant.packed else (cache, None, None)
             program(q, *caches, *no_lengths, *rest)
 
         unlimited = self.queries + self.keys
         ahead = 0 if call.options.get("causal") else unlimited
         return adapted(launch, adapters, scale * LOG2_E, unlimited, ahead, *constants)
-
-
-def _unpacked_views(cache: Tensor) -> tuple[Tensor, ...]:
-    codes, scales, rotary = cache.tensor_split((CODES, CODES + 4 * SCALES), -1)
-    return codes.view(torch.float8_e4m3fn), scales.view(torch.float32), rotary.view(torch.bfloat16)
 
 
 class LatentKernel(TileKernel):
