@@ -25,9 +25,10 @@ def attention_workloads() -> Iterator[Workload]:
     peers = {"cuDNN": _sdpa_on(SDPBackend.CUDNN_ATTENTION), **fa2}
     llama, long = _square(4, 4096, _LLAMA, 128), _square(1, 16384, _LLAMA, 128)
     # Few heads, or checking the result would take minutes.
-    longest = _square(1, 131072, (4, 1), 128)
+    shorter, longest = (_square(1, length, (4, 1), 128) for length in (16384, 131072))
     yield Workload("causal 4x4096 32/8 D128", llama, peers, 1.0)
     yield Workload("causal 1x16384 32/8 D128", long, peers, 1.0)
+    yield Workload("causal 1x16384 4/1 D128", shorter, peers)
     yield Workload("causal 1x131072 4/1 D128", longest, peers)
     yield Workload(
         "full 4x4096 32/8 D128", _square(4, 4096, _LLAMA, 128, causal=False), peers, 0.95
@@ -38,6 +39,7 @@ def attention_workloads() -> Iterator[Workload]:
 
     yield Workload("backward 4x4096 32/8 D128", llama, peers, 0.95, backward=True)
     yield Workload("backward 1x16384 32/8 D128", long, peers, backward=True)
+    yield Workload("backward 1x16384 4/1 D128", shorter, peers, backward=True)
     yield Workload("backward 1x131072 4/1 D128", longest, peers, backward=True)
 
     mla, cudnn = _square(1, 4096, (128, 128), 192, v_dim=128), {"cuDNN": peers["cuDNN"]}
