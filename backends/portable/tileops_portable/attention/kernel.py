@@ -19,8 +19,8 @@ from tileops_portable.operands import with_scratch
 from tileops_portable.target import ceil_div
 
 FEW_QUERIES = 16
-# Blocks that stream keys on each processor.
-_STREAMS = 4
+# Blocks that stream keys on each processor; fewer where each leaves a partial output to merge.
+_STREAMS, _FEW_STREAMS = 4, 3.5
 
 
 def _forward_bytes(problem: AttentionProblem, block_m: int, block_n: int) -> int:
@@ -65,7 +65,9 @@ class FlashDecode(AttentionKernel):
         rows = problem.queries * problem.heads // problem.kv_heads
         block_m = 16 if rows <= 16 else 64
         block_n = 64 if problem.dim + problem.v_dim <= 2 * block_m + 128 else 32
-        most = target.processors * _STREAMS // (problem.kv_heads * ceil_div(rows, block_m))
+        tiles = problem.kv_heads * ceil_div(rows, block_m)
+        few = problem.batches * tiles < target.processors
+        most = int(target.processors * (_FEW_STREAMS if few else _STREAMS)) // tiles
         seen = ceil_div(min(problem.keys, problem.behind + problem.queries), block_n)
         # Memory is the bound, so a few workers less cost nothing.
         workers = count_workers(problem.batches, seen, most, merge_cost=seen * problem.batches)
