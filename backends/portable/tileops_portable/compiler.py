@@ -4,7 +4,7 @@ import hashlib
 import sys
 from abc import abstractmethod
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -31,7 +31,26 @@ class CompiledTarget(Target):
         return {}
 
     def load(self, factory: ProgramFactory, **static: Any) -> Launcher:
-        return _load(self, factory, tuple(sorted(static.items())))
+        # The bare function: TileLang's own adapter would add 4 µs to every call.
+        function: Launcher = self.library(factory, **static)[factory.__name__]
+        return function
+
+    def library(self, factory: ProgramFactory, **static: Any) -> Any:
+        return _library(self, factory, tuple(sorted(static.items())))
+
+    def build(self, factory: ProgramFactory, static: dict[str, Any], path: Path) -> None:
+        """Write a library that exports the program under its factory's name."""
+        self.export(self.compile(self.trace(factory, static)), path)
+
+    def export(self, compiled: Any, path: Path) -> None:
+        compiled.rt_mod.export_library(str(path))
+
+    def trace(self, factory: ProgramFactory, static: dict[str, Any]) -> Any:
+        return factory(**static).with_attr("global_symbol", factory.__name__)
+
+    def lower(self, program: Any, target: Any) -> Any:
+        # Not tilelang.compile, which keeps a cache of its own and logs to the standard output.
+        return tilelang.lower(program, target, enable_host_codegen=True, enable_device_compile=True)
 
     def compile(self, program: Any) -> Any:
         """Build a traced program's host and device code. Needs no device."""
@@ -40,11 +59,8 @@ class CompiledTarget(Target):
         assert len(set(names)) == len(names), f"two tensors share a name: {names}"
         configs = {**self.pass_configs(), **dict(program.attrs.get("tilelang_pass_configs", {}))}
         target = tilelang.tvm.target.Target(self.description())
-        # Not tilelang.compile, which keeps a cache of its own and logs to the standard output.
         with tilelang.tvm.transform.PassContext(opt_level=3, config=configs), target:
-            compiled = tilelang.lower(
-                program, target, enable_host_codegen=True, enable_device_compile=True
-            )
+            compiled = self.lower(program, target)
         for function in compiled.device_mod.functions.values():
             # TileLang compiles an oversized block without a word, and the launch then fails.
             needed = int(function.attrs.get("dyn_shared_memory_buf", 0))
@@ -57,24 +73,17 @@ class CompiledTarget(Target):
 
 
 @cache
-def _load(
+def _library(
     target: CompiledTarget, factory: ProgramFactory, static: tuple[tuple[str, Any], ...]
-) -> Launcher:
+) -> Any:
     packages = sorted({__package__, factory.__module__.partition(".")[0]})
     key = (
         (factory.__module__, factory.__name__, static, [*map(_source_digest, packages)]),
         (target.description(), target.shared_bytes, target.pass_configs(), target.toolchain()),
         (tilelang.__version__, tvm_ffi.__version__),
     )
-
-    def build(path: Path) -> None:
-        program = factory(**dict(static)).with_attr("global_symbol", factory.__name__)
-        target.compile(program).rt_mod.export_library(str(path))
-
-    library = cached_build(repr(key), ".so", build, tvm_ffi.load_module)
-    # The bare function: TileLang's own adapter would add 4 µs to every call.
-    function: Launcher = library[factory.__name__]
-    return function
+    build = partial(target.build, factory, dict(static))
+    return cached_build(repr(key), ".so", build, tvm_ffi.load_module)
 
 
 @cache

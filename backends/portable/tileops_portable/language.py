@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import tilelang.language as T
+from tilelang import tvm
 
 Buffer = Any
 """A TileLang buffer. TileLang's own types mean nothing to a type checker."""
@@ -16,6 +17,12 @@ VECTOR_BYTES = 16
 QUICK_PROVER = {"arith.z3_rlimit": 1}
 """Pass settings for a program with many run-time indices. Z3 would spend most of the compile on
 them, and remove hardly a bounds check."""
+
+
+def warp_size() -> int:
+    """The threads that multiply a tile together: 32, unless the program is traced for AMD's 64."""
+    target = tvm.target.Target.current(allow_none=True)
+    return 32 if target is None else int(target.attrs["thread_warp_size"])
 
 
 def strided(name: str, shape: Sequence[Expr], dtype: str) -> Buffer:

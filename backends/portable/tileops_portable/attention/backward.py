@@ -13,16 +13,15 @@ import tilelang.language as T
 
 from tileops_portable.attention import gradients, transfers
 from tileops_portable.attention.forward import BY_ROWS
-from tileops_portable.attention.gradients import DELTA, LSE
+from tileops_portable.attention.gradients import DELTA, LSE, STAT_ROWS
 from tileops_portable.attention.mask import Reach, key_tile, mask_keys, mask_queries, query_tile
-from tileops_portable.attention.sequences import KEYS, QUERIES, Sequences
+from tileops_portable.attention.sequences import KEYS, QUERIES, Sequences, Span
 from tileops_portable.attention.softmax import Scales, clear_padding
 from tileops_portable.attention.variant import AttentionVariant, tile_width
-from tileops_portable.language import Buffer, Expr, assume_aligned, divide, opaque
+from tileops_portable.language import Buffer, Expr, assume_aligned, divide, opaque, warp_size
 
 OWNED = 64
-"""The keys, or the queries, whose gradient a block owns: 16 for each warp."""
-_THREADS = 128
+"""The keys, or the queries, whose gradient a block owns by default: 16 for each warp."""
 
 
 @dataclass(frozen=True)
@@ -31,38 +30,43 @@ class _Problem:
     tensors: tuple[Buffer, ...]
     """`grad`, `q`, `k`, `v` and `stats`."""
     widths: tuple[int, int]
+    owned: int
     walked: int
     scale: Expr
     scales: Scales
     reach: Reach
 
+    @property
+    def threads(self) -> int:
+        return self.owned // 16 * warp_size()
+
 
 @T.macro
 def key_gradients(problem: _Problem, dk: Buffer, dv: Buffer) -> None:
     """Either may be None: with wide heads, registers hold only one."""
-    sequences, walked = problem.sequences, problem.walked
+    sequences, owned, walked = problem.sequences, problem.owned, problem.walked
     variant, (width, v_width) = sequences.variant, problem.widths
     grad, q, k, v, stats = problem.tensors
     kv_heads = k.shape[2]
-    with T.Kernel(sequences.slots(KEYS, OWNED) * kv_heads, threads=_THREADS) as item:
+    with T.Kernel(sequences.slots(KEYS, owned) * kv_heads, threads=problem.threads) as item:
         assume_aligned(grad, q, k, v, stats, *[d for d in (dk, dv) if d is not None])
-        k_shared = T.alloc_shared((OWNED, max(width, v_width)), variant.dtype)
-        v_shared = None if dk is None else T.alloc_shared((OWNED, v_width), variant.dtype)
+        k_shared = T.alloc_shared((owned, max(width, v_width)), variant.dtype)
+        v_shared = None if dk is None else T.alloc_shared((owned, v_width), variant.dtype)
         q_shared = T.alloc_shared((walked, width), variant.dtype)
         grad_shared = T.alloc_shared((walked, v_width), variant.dtype)
         lse = T.alloc_shared((walked,), "float32")
         delta = T.alloc_shared((walked,), "float32")
-        weights = T.alloc_fragment((OWNED, walked), "float32")
-        rounded = T.alloc_fragment((OWNED, walked), variant.dtype)
-        slopes = T.alloc_fragment((OWNED, walked), "float32") if variant.softcap else None
-        dots = None if dk is None else T.alloc_fragment((OWNED, walked), "float32")
-        k_sums = None if dk is None else T.alloc_fragment((OWNED, width), "float32")
-        v_sums = None if dv is None else T.alloc_fragment((OWNED, v_width), "float32")
+        weights = T.alloc_fragment((owned, walked), "float32")
+        rounded = T.alloc_fragment((owned, walked), variant.dtype)
+        slopes = T.alloc_fragment((owned, walked), "float32") if variant.softcap else None
+        dots = None if dk is None else T.alloc_fragment((owned, walked), "float32")
+        k_sums = None if dk is None else T.alloc_fragment((owned, width), "float32")
+        v_sums = None if dv is None else T.alloc_fragment((owned, v_width), "float32")
 
         slot = divide(item, kv_heads)
         kv_head, group = opaque(item - slot * kv_heads), divide(q.shape[2], kv_heads)
-        span, key = sequences.find(KEYS, OWNED, slot)
-        tile = key_tile(span, problem.reach, key, OWNED, walked)
+        span, key = sequences.find(KEYS, owned, slot)
+        tile = key_tile(span, problem.reach, key, owned, walked)
         first_stat = gradients.first_stat(sequences, span)
         corner = (span.batch, key, kv_head)
 
@@ -114,38 +118,44 @@ def key_gradients(problem: _Problem, dk: Buffer, dv: Buffer) -> None:
             transfers.store_tile(v_sums, k_shared, dv, corner, tile.owned_rows)
 
 
+def _first_stat(problem: _Problem, span: Span, slot: Expr, row: Expr) -> Expr:
+    if problem.owned == STAT_ROWS:
+        return slot * STAT_ROWS
+    return gradients.first_stat(problem.sequences, span) + row - span.queries.start
+
+
 @T.macro
 def query_gradients(problem: _Problem, dq: Buffer) -> None:
-    sequences, walked = problem.sequences, problem.walked
+    sequences, owned, walked = problem.sequences, problem.owned, problem.walked
     variant, (width, v_width) = sequences.variant, problem.widths
     grad, q, k, v, stats = problem.tensors
-    slots, heads = sequences.slots(QUERIES, OWNED), q.shape[2]
-    with T.Kernel(slots * heads, threads=_THREADS) as item:
+    slots, heads = sequences.slots(QUERIES, owned), q.shape[2]
+    with T.Kernel(slots * heads, threads=problem.threads) as item:
         assume_aligned(grad, q, k, v, dq)
-        q_shared = T.alloc_shared((OWNED, width), variant.dtype)
-        grad_shared = T.alloc_shared((OWNED, v_width), variant.dtype)
+        q_shared = T.alloc_shared((owned, width), variant.dtype)
+        grad_shared = T.alloc_shared((owned, v_width), variant.dtype)
         k_shared = T.alloc_shared((walked, width), variant.dtype)
         v_shared = T.alloc_shared((walked, v_width), variant.dtype)
-        lse = T.alloc_fragment((OWNED,), "float32")
-        delta = T.alloc_fragment((OWNED,), "float32")
-        weights = T.alloc_fragment((OWNED, walked), "float32")
-        slopes = T.alloc_fragment((OWNED, walked), "float32") if variant.softcap else None
-        dots = T.alloc_fragment((OWNED, walked), "float32")
-        rounded = T.alloc_fragment((OWNED, walked), variant.dtype)
-        sums = T.alloc_fragment((OWNED, width), "float32")
+        lse = T.alloc_fragment((owned,), "float32")
+        delta = T.alloc_fragment((owned,), "float32")
+        weights = T.alloc_fragment((owned, walked), "float32")
+        slopes = T.alloc_fragment((owned, walked), "float32") if variant.softcap else None
+        dots = T.alloc_fragment((owned, walked), "float32")
+        rounded = T.alloc_fragment((owned, walked), variant.dtype)
+        sums = T.alloc_fragment((owned, width), "float32")
 
         rank = divide(item, heads)
         slot, head = opaque(slots - 1 - rank), opaque(item - rank * heads)
         kv_head = divide(head, divide(heads, k.shape[2]))
-        span, row = sequences.find(QUERIES, OWNED, slot)
-        tile = query_tile(span, problem.reach, row, OWNED, walked)
+        span, row = sequences.find(QUERIES, owned, slot)
+        tile = query_tile(span, problem.reach, row, owned, walked)
         corner = (span.batch, row, head)
 
         transfers.start_loading(q, corner, q_shared)
         transfers.start_loading(grad, corner, grad_shared)
-        for i in T.Parallel(OWNED):
-            lse[i] = stats[head, LSE, slot * OWNED + i]
-            delta[i] = stats[head, DELTA, slot * OWNED + i]
+        for i in T.Parallel(owned):
+            lse[i] = stats[head, LSE, _first_stat(problem, span, slot, row) + i]
+            delta[i] = stats[head, DELTA, _first_stat(problem, span, slot, row) + i]
         T.clear(sums)
         for block in T.serial(tile.blocks):
             key = opaque(tile.first_key + block * walked)
@@ -171,7 +181,12 @@ def query_gradients(problem: _Problem, dq: Buffer) -> None:
 
 
 def flash_attention_backward(
-    variant: AttentionVariant, has_grad_lse: bool, dim: int, v_dim: int, walked: int
+    variant: AttentionVariant,
+    has_grad_lse: bool,
+    dim: int,
+    v_dim: int,
+    walked: int,
+    owned: int = OWNED,
 ) -> Any:
     Grad, Q, K, V, Out, Lse, GradLse, Sinks, QBounds, KBounds, KVLen, DQ, DK, DV, DSinks, Stats = (
         gradients.backward_signature(variant, has_grad_lse, dim, v_dim)
@@ -205,7 +220,8 @@ def flash_attention_backward(
         T.annotate_pass_configs(transfers.PASS_CONFIGS)
         sequences = Sequences(variant, q, k, (q_bounds, k_bounds, kv_len, None))
         tensors, scales = (grad, q, k, v, stats), (scale_log2, cap_scale)
-        problem = _Problem(sequences, tensors, widths, walked, scale, scales, (behind, ahead))
+        reach = (behind, ahead)
+        problem = _Problem(sequences, tensors, widths, owned, walked, scale, scales, reach)
         sources = (grad, out, lse, grad_lse if has_grad_lse else None, sinks, stats)
         gradients.write_statistics(sequences, sources, widths[1])
         if sum(widths) <= 256:

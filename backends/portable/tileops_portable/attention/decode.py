@@ -18,7 +18,7 @@ from tileops_portable.attention.shares import Share, Split
 from tileops_portable.attention.softmax import Scales
 from tileops_portable.attention.transfers import KeySource
 from tileops_portable.attention.variant import AttentionVariant, tile_width
-from tileops_portable.language import Buffer, assume_aligned
+from tileops_portable.language import Buffer, assume_aligned, warp_size
 
 
 @T.macro
@@ -85,7 +85,7 @@ def flash_decode(
             directory,
             setup=2,
         )
-        with T.Kernel(split.grid(block_m), threads=2 * block_m) as item:
+        with T.Kernel(split.grid(block_m), threads=block_m // 16 * warp_size()) as item:
             if overlap:
                 T.pdl_trigger()
             assume_aligned(q, k, v, out, partials)

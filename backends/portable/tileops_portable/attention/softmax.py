@@ -6,7 +6,7 @@ import tilelang.language as T
 
 from tileops_portable.attention.mask import QueryTile, mask_keys
 from tileops_portable.attention.variant import AttentionVariant
-from tileops_portable.language import LOG2_E, Buffer, Expr
+from tileops_portable.language import LOG2_E, Buffer, Expr, warp_size
 
 Scales = tuple[Expr, Expr]
 """What multiplies a score in the exponent, in base 2; and with a softcap, inside the tanh."""
@@ -24,11 +24,12 @@ class Softmax:
     """What the output so far must be multiplied by, after the latest step."""
     lane_peaks: Buffer
     lane_totals: Buffer
-    """Each row is reduced in `_LANES` independent chains, which only the end adds up."""
+    """Each row is reduced in `_lanes()` independent chains, which only the end adds up."""
 
 
-# The width of a tensor-core tile: a lane's columns all lie in one thread.
-_LANES = 8
+def _lanes() -> int:
+    """The width of a tensor-core tile: a lane's columns all lie in one thread."""
+    return warp_size() // 4
 
 
 @T.macro
@@ -36,8 +37,8 @@ def alloc_softmax(rows: int) -> Softmax:
     peak = T.alloc_fragment((rows,), "float32")
     shift = T.alloc_fragment((rows,), "float32")
     rescale = T.alloc_fragment((rows,), "float32")
-    lane_peaks = T.alloc_fragment((rows, _LANES), "float32")
-    lane_totals = T.alloc_fragment((rows, _LANES), "float32")
+    lane_peaks = T.alloc_fragment((rows, _lanes()), "float32")
+    lane_totals = T.alloc_fragment((rows, _lanes()), "float32")
     return Softmax(peak, shift, rescale, lane_peaks, lane_totals)
 
 
@@ -75,9 +76,9 @@ def softmax_step(
     lane_peaks, lane_totals = softmax.lane_peaks, softmax.lane_totals
     rows, columns = scores.shape
     T.fill(lane_peaks, -T.infinity("float32"))
-    for i, lane in T.Parallel(rows, _LANES):
-        for group in T.unroll(columns // _LANES):
-            lane_peaks[i, lane] = T.max(lane_peaks[i, lane], scores[i, group * _LANES + lane])
+    for i, lane in T.Parallel(rows, _lanes()):
+        for group in T.unroll(columns // _lanes()):
+            lane_peaks[i, lane] = T.max(lane_peaks[i, lane], scores[i, group * _lanes() + lane])
     T.copy(peak, rescale)
     T.reduce_max(lane_peaks, peak, dim=1, clear=False)
     for i in T.Parallel(rows):
@@ -89,10 +90,10 @@ def softmax_step(
         rescale[i] = T.exp2(previous - shift[i])
     for i, j in T.Parallel(rows, columns):
         scores[i, j] = T.exp2(scores[i, j] * scale_log2 - shift[i])
-    for i, lane in T.Parallel(rows, _LANES):
+    for i, lane in T.Parallel(rows, _lanes()):
         lane_totals[i, lane] *= rescale[i]
-        for group in T.unroll(columns // _LANES):
-            lane_totals[i, lane] += scores[i, group * _LANES + lane]
+        for group in T.unroll(columns // _lanes()):
+            lane_totals[i, lane] += scores[i, group * _lanes() + lane]
 
 
 @T.macro

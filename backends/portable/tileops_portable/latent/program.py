@@ -3,7 +3,8 @@
 With few heads, reading the cache is the bound; with many, the tensor cores are. Either way a block
 of keys is loaded once, and serves as the values too. An output row is too wide for one warp's
 registers, so the warps split its columns, and the weights reach them through shared memory. The
-next block of keys loads meanwhile. `shares.py` deals the keys out over the processors.
+next block of keys loads meanwhile, if it has a slot of its own. `shares.py` deals the keys out over
+the processors.
 """
 
 from typing import Any
@@ -48,11 +49,13 @@ def _start_loading(keys: Keys, places: Places, slots: Buffer, slot: Expr, team: 
 
 
 @T.macro
-def attend(split: Split, share: Share, q: Buffer, keys: Keys, block_m: int, scale: Expr) -> None:
+def attend(
+    split: Split, share: Share, q: Buffer, keys: Keys, block_m: int, slots: int, scale: Expr
+) -> None:
     variant, tile, block_n = keys.variant, share.tile, split.block_n
     (width, v_width), team = variant.widths, Team(T.get_thread_extent(), LANES)
     q_shared = T.alloc_shared((block_m, width), variant.dtype)
-    k_shared = T.alloc_shared((2, block_n, width), variant.dtype)
+    k_shared = T.alloc_shared((slots, block_n, width), variant.dtype)
     products_shared = T.alloc_shared((block_m, block_n + 8), "float32")
     weights = T.alloc_shared((block_m, block_n), variant.dtype)
     factors = T.alloc_shared((block_m,), "float32")
@@ -71,16 +74,18 @@ def attend(split: Split, share: Share, q: Buffer, keys: Keys, block_m: int, scal
     T.clear(output)
     online.reset_softmax(softmax)
     gathering.look_up(keys, share, tile.first_key, places)
-    # The first turn only loads.
-    for turn in T.serial(tile.blocks + 1):
-        key = opaque(tile.first_key + (turn - 1) * block_n)
+    # With two slots, the first turn only loads.
+    for turn in T.serial(tile.blocks + (slots - 1)):
+        key = opaque(tile.first_key + (turn - (slots - 1)) * block_n)
         if turn > 0:
             transfers.finish_loading()
         if turn < tile.blocks:
-            _start_loading(keys, places, k_shared, turn % 2, team)
-            gathering.look_up(keys, share, key + 2 * block_n, places)
-        if turn > 0:
-            slot = 1 - turn % 2
+            _start_loading(keys, places, k_shared, turn % slots, team)
+            gathering.look_up(keys, share, key + slots * block_n, places)
+        if slots == 1:
+            transfers.finish_loading()
+        if turn > slots - 2:
+            slot = slots - 1 - turn % slots
             gathering.find_ignored(keys, share, key, pages)
             T.gemm(q_shared, k_shared[slot, :, :], products, False, True, clear_accum=True)
             T.copy(products, products_shared[:, 0:block_n])
@@ -108,7 +113,7 @@ def scale_rows(output: Buffer, factors: Buffer) -> None:
 
 
 def latent_attention(
-    variant: LatentVariant, block_m: int, block_n: int, threads: int, overlap: bool
+    variant: LatentVariant, block_m: int, block_n: int, threads: int, overlap: bool, slots: int = 2
 ) -> Any:
     Q, Cache, Scales, Rotary, KVLen, Table, Out, Lse, Partials, Directory = variant.signature()
 
@@ -139,7 +144,7 @@ def latent_attention(
             shares.for_each_share(
                 split,
                 shares.find_worker(split, item, block_m),
-                lambda share: attend(split, share, q, keys, block_m, scale_log2),
+                lambda share: attend(split, share, q, keys, block_m, slots, scale_log2),
             )
         merge_shares(split, overlap)
 
