@@ -12,14 +12,22 @@ from tileops_ascend import tileops_backends
 
 @pytest.fixture
 def machine(monkeypatch, tmp_path):
-    def make(torch_npu=True, cann=True, compilers=("tilelang_ascend",), chips=("Ascend910B3",)):
+    def make(
+        torch_npu=True,
+        cann=True,
+        bisheng=True,
+        compilers=("tilelang_ascend",),
+        chips=("Ascend910B3",),
+    ):
         npu = SimpleNamespace(device_count=lambda: len(chips), get_device_name=chips.__getitem__)
         module = SimpleNamespace(__spec__=ModuleSpec("torch_npu", None), npu=npu)
         monkeypatch.setitem(sys.modules, "torch_npu", module if torch_npu else None)
         monkeypatch.setenv("ASCEND_HOME_PATH", str(tmp_path if cann else tmp_path / "absent"))
+        (tmp_path / "bisheng").touch(0o755 if bisheng else 0o644)
+        monkeypatch.setenv("PATH", str(tmp_path))
         for name in compilers:
             (tmp_path / f"{name}-1.0.dist-info").mkdir()
-        (backend,) = tileops_backends()
+        backend, _ = tileops_backends()
         with monkeypatch.context() as patch:
             patch.setattr(sys, "path", [str(tmp_path)])
             return backend.probe()
@@ -32,6 +40,7 @@ def machine(monkeypatch, tmp_path):
     [
         ({"torch_npu": False}, "torch_npu is not installed"),
         ({"cann": False}, "CANN is not set up"),
+        ({"bisheng": False}, "CANN's compiler, bisheng, is not on PATH"),
         ({"compilers": ()}, "tilelang-ascend is not installed"),
         ({"compilers": ("tilelang",)}, "mainline TileLang is installed"),
         ({"compilers": ("tilelang", "tilelang_ascend")}, "mainline TileLang is installed"),

@@ -2,6 +2,7 @@
 
 import os
 import re
+import shutil
 from importlib import import_module, metadata
 from importlib.util import find_spec
 
@@ -35,6 +36,8 @@ def _cann() -> str | None:
             "CANN is not set up (ASCEND_HOME_PATH names no folder); "
             "install CANN 8.3 or later and source its set_env.sh"
         )
+    if shutil.which("bisheng") is None:
+        return "CANN's compiler, bisheng, is not on PATH; source the toolkit's set_env.sh"
     return None
 
 

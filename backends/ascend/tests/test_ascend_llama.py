@@ -1,0 +1,63 @@
+"""A tiny patched Llama on the simulator."""
+
+from collections import Counter
+
+import pytest
+import torch
+from transformers import DynamicCache, LlamaConfig, LlamaForCausalLM
+
+import tileops
+from tileops.integrations.transformers import patch
+from tileops_core.plan import record_calls
+
+pytestmark = pytest.mark.compile
+
+LAYERS, PROMPT, STEPS = 2, 20, 4
+
+
+def llama(dtype):
+    config = LlamaConfig(
+        vocab_size=96,
+        hidden_size=64,
+        intermediate_size=128,
+        num_hidden_layers=LAYERS,
+        num_attention_heads=4,
+        num_key_value_heads=2,
+        head_dim=64,
+    )
+    model, generator = LlamaForCausalLM(config).eval(), torch.Generator().manual_seed(0)
+    # The default weights are too small, and the norms too plain, to show a mistake.
+    for name, weight in model.named_parameters():
+        values = torch.randn(weight.shape, generator=generator)
+        values = 1 + values / 4 if "norm" in name else values * weight.shape[1] ** -0.5
+        weight.data = values.bfloat16().to(dtype)
+    return patch(model)
+
+
+@torch.no_grad()
+def logits(backend, dtype):
+    """For a prefill of two prompts, the second padded on the left, and then for each new token."""
+    tokens = torch.randint(96, (2, PROMPT + STEPS), generator=torch.Generator().manual_seed(1))
+    mask = torch.ones_like(tokens)
+    mask[1, :7] = 0
+    model, cache, found = llama(dtype), DynamicCache(), []
+    with tileops.use_backend(backend):
+        for start, end in zip((0, *range(PROMPT, PROMPT + STEPS)), range(PROMPT, 99), strict=False):
+            step = model(tokens[:, start:end], attention_mask=mask[:, :end], past_key_values=cache)
+            found.append(step.logits[mask[:, start:end].bool()].double())
+    return found
+
+
+def test_it_gives_the_logits_of_the_reference_with_no_fallback(toolchain):
+    with record_calls() as calls:
+        ours = logits("ascend-sim", torch.bfloat16)
+    exact, plain = (logits("reference", dtype) for dtype in (torch.float64, torch.bfloat16))
+    assert len(ours) == 1 + STEPS
+    for found, right, usual in zip(ours, exact, plain, strict=True):
+        assert (found - right).abs().max() <= 2 * (usual - right).abs().max() < 0.2
+
+    assert {served.backend for served in calls} == {"ascend-sim"}
+    kernels = Counter({served.kernel: count // len(ours) for served, count in calls.items()})
+    assert kernels >= Counter(
+        cube_attention=LAYERS, cube_gemm=7 * LAYERS + 1, vector_rms_norm=2 * LAYERS + 1
+    )

@@ -1,0 +1,70 @@
+"""What tilelang-ascend makes of the programs. Nothing here runs one."""
+
+import re
+from pathlib import Path
+
+import pytest
+
+import tileops_ascend
+
+pytestmark = pytest.mark.compile
+
+ROWS = {"dtype": "bfloat16", "tile_rows": 8, "tile_width": 1024}
+GEMM = {"dtype": "float16", "out_dtype": "float16", "tile_m": 128, "tile_n": 256}
+GEMM |= {"trans_a": False, "trans_b": True, "epilogue": True}
+ATTENTION = {"dtype": "bfloat16", "rows": 128, "dim": 128, "v_dim": 128}
+ATTENTION |= {"gathered": False, "shared": False}
+LATENT = ATTENTION | {"rows": 64, "dim": 576, "v_dim": 512, "gathered": True, "shared": True}
+ROPE = {"dtype": "float16", "table_dtype": "float32"}
+# Each program, down each branch that is taken at compile time, and an instruction that it needs.
+PROGRAMS = [
+    ("gemm", GEMM, "mma<"),
+    ("gemm", GEMM | {"trans_a": True, "trans_b": False, "epilogue": False}, "mma<"),
+    ("attention.forward", ATTENTION, "CrossCoreWaitFlag"),
+    ("attention.forward", LATENT, "CrossCoreWaitFlag"),
+    ("rms_norm", ROWS | {"weight_dtype": "float32"}, "Sqrt"),
+    ("softmax", ROWS, "Exp"),
+    ("gated_activation", ROWS, "Exp"),
+    ("rope", ROPE | {"interleaved": False}, "Mul"),
+    ("rope", ROPE | {"interleaved": True}, "Gather"),
+    ("write_cache", {}, "copy_ub_to_gm"),
+]
+
+
+def test_every_program_is_listed():
+    folder = Path(tileops_ascend.__file__).with_name("_programs")
+    files = [path for path in folder.rglob("*.py") if "\ndef build(" in path.read_text()]
+    names = {".".join(path.relative_to(folder).with_suffix("").parts) for path in files}
+    assert names == {name for name, _, _ in PROGRAMS}
+
+
+@pytest.mark.parametrize(("program", "static", "instruction"), PROGRAMS)
+def test_it_lowers_to_ascendc(lowered, program, static, instruction):
+    source = lowered(program, "ascendc", **static)
+    assert "tl_templates/ascend/common.h" in source and instruction in source
+    assert "not implemented" not in source
+
+
+@pytest.mark.parametrize(("program", "static", "_"), PROGRAMS)
+def test_the_compiler_adds_no_division(lowered, program, static, _):
+    """It would assume that they round down, and print them as C's, which round towards 0."""
+    lines = lowered(program, "ascendc", **static).splitlines()
+    divisions = [line.strip() for line in lines if re.search(" [/%] ", line)]
+    value = r"\(?(\(int64_t\))?\w+\)?"
+    ours = rf"latch = \({value} / {value}\);|block = block / 2;"
+    assert divisions and [line for line in divisions if not re.fullmatch(ours, line)] == []
+
+
+@pytest.mark.parametrize(
+    ("program", "static", "memory"),
+    [
+        ("softmax", ROWS | {"tile_rows": 32}, "UB"),
+        # The tiles fit, but not with the scratch of their reduction.
+        ("softmax", ROWS | {"tile_rows": 16, "tile_width": 1280}, "UB"),
+        ("gemm", GEMM | {"tile_n": 512}, "L1"),
+        ("gemm", GEMM | {"tile_m": 256, "tile_n": 192}, "L0C"),
+    ],
+)
+def test_an_oversized_tile_is_an_error_and_no_crash(lowered, program, static, memory):
+    with pytest.raises(RuntimeError, match=rf"ValueError: .* needs \d+ bytes of {memory}, and a"):
+        lowered(program, **static)
