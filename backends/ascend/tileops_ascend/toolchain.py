@@ -79,7 +79,7 @@ def _debian_mirror() -> str:
 
 
 def _unpack_debian(folder: Path) -> None:
-    """Apt works on lists of its own, so the machine's stay as they are and root is not needed."""
+    """Apt works on lists of its own, so the machine's stay as they are."""
     host, mirror = _run("dpkg", "--print-architecture").strip(), _debian_mirror()
     architectures = ",".join(sorted({"arm64", host}))
     (folder / "usr/lib").mkdir(parents=True)

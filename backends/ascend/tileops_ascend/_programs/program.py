@@ -130,9 +130,7 @@ class Program(ExitStack):
             )
 
     def share(self, count: Expr) -> Iterator[Expr]:
-        """This core's turns of `range(count)`, when each core of its kind works alone."""
-        if self.half is None:
-            return every(self.block, count, self.blocks)
+        """This vector core's turns of `range(count)`, in a program where each works alone."""
         return every(2 * self.block + self.half, count, 2 * self.blocks)
 
     @contextmanager

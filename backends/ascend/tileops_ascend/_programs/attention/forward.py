@@ -71,7 +71,7 @@ class _Attention:
             return Channel(program, "mte2", "mte1", *tiles)
 
         def in_l0c(name: str) -> Channel:
-            return Channel(program, "m", "fix", program.tile("L0C", name, (rows, 128), "float32"))
+            return Channel(program, "m", "fix", program.tile("L0C", name, (rows, KEYS), "float32"))
 
         queries = in_l1("q_slice", *((rows, size) for _, size in _slices(self.dim)))
         weights = in_l1("weights_l1", (rows, KEYS))
@@ -125,9 +125,8 @@ class _Attention:
         program, problem, rows = self.program, self.problem, self.rows // 2
         self.stager.allocate(self.stages)
         products = Channel(program, "mte2", "v", *program.floats("products", rows, KEYS))
-        weights = Channel(
-            program, "v", "mte3", program.tile("ub", "weights", (rows, KEYS), self.dtype)
-        )
+        narrow = program.tile("ub", "weights", (rows, KEYS), self.dtype)
+        weights = Channel(program, "v", "mte3", narrow)
         (sums,) = program.floats("sums", rows, self.v_dim)
         # UB is full, so one tile holds in turn a part, a mask and the rounded result.
         (spare,) = program.floats("spare", rows, max(self.v_dim, KEYS))
@@ -139,6 +138,7 @@ class _Attention:
         self.results.allocate(rounded, softmax, self.scores.row_numbers)
 
         def soften(tile: Tile, turn: Expr, skipped: Expr) -> None:
+            """`skipped` is the number of rows that the other vector core has before these."""
             with products.fill() as values, self.products.drain() as ring:
                 ring.load(values, self.products.offset(turn, skipped), rows, KEYS)
             with products.drain() as values:
