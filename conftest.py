@@ -1,6 +1,8 @@
 """Fixtures and marks for every test in the checkout."""
 
+import logging
 import os
+from logging.handlers import BufferingHandler
 
 import pytest
 import torch
@@ -22,3 +24,13 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if item.get_closest_marker("gpu") and not torch.cuda.is_available():
             item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
+
+
+@pytest.fixture(autouse=True)
+def quiet_tracing():
+    """TileLang logs what it finds dubious in a program, and every user would see that."""
+    logger, handler = logging.getLogger("tilelang.language.eager.builder"), BufferingHandler(100)
+    logger.addHandler(handler)
+    yield
+    logger.removeHandler(handler)
+    assert not [record.getMessage() for record in handler.buffer]

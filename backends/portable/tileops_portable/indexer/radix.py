@@ -348,7 +348,7 @@ def radix_topk(table_dtype: str | None, keeps_scores: bool, tile: RowTile) -> An
             result = _Result(
                 indices,
                 kept if keeps_scores else None,
-                block_table if table_dtype else None,
+                None if table_dtype is None else block_table,
                 page,
                 opaque(part * k),
                 k,

@@ -162,7 +162,7 @@ def index_scores(
             token = share.token
             side = (
                 k_scale if variant.scaled else None,
-                block_table if variant.block_table else None,
+                None if variant.block_table is None else block_table,
             )
             keys = _Keys(k, *side, token, page, row, places, values, scales)
             T.assume(token >= 0)
