@@ -8,8 +8,15 @@ BIN := $(VENV)/bin
 PROJECTS := . $(patsubst %/pyproject.toml,%,$(wildcard backends/*/pyproject.toml))
 PACKAGING := hatch_build.py $(PROJECTS:%=%/pyproject.toml)
 
-.PHONY: demo test check lint wheels
+# The parts of `make test`, which run side by side. The longest come first.
+PARTS := test-hip-sim test-ascend test-cuda test-core test-interpreter test-hip
+JOBS ?= $(shell nproc)
+
+.PHONY: demo test check lint wheels $(PARTS)
+# Installs must take turns. The parts start, in a second make, once those are done.
+ifeq ($(MAKELEVEL),0)
 .NOTPARALLEL:
+endif
 
 # Through the environment, so that the shell leaves a prompt's quotes alone.
 export PROMPT
@@ -17,9 +24,30 @@ demo: $(VENV)/.demo
 	$(BIN)/tileops demo $(if $(PROMPT),"$$PROMPT")
 
 test: lint
-	$(BIN)/pytest
+	OMP_NUM_THREADS=1 $(MAKE) --jobs=$(JOBS) --keep-going --output-sync=line $(PARTS)
+
+test-core: $(VENV)/.dev
+	$(BIN)/pytest tests
 	$(BIN)/tileops conformance --backend reference -- -q
+
+test-interpreter: $(VENV)/.dev
+	$(BIN)/pytest backends/portable
 	$(BIN)/tileops conformance --backend interpreter -- -q
+
+test-cuda: $(VENV)/.dev
+	$(BIN)/pytest backends/cuda
+
+test-hip: $(VENV)/.dev
+	$(BIN)/python -m tileops_hip.toolchain
+	$(BIN)/pytest backends/hip
+
+test-hip-sim: $(VENV)/.dev
+	$(BIN)/tileops conformance --backend hip-sim -- -q
+
+test-ascend: $(VENV)/.dev
+	$(BIN)/python -m tileops_ascend.toolchain
+	$(BIN)/pytest backends/ascend
+	$(BIN)/tileops conformance --backend ascend-sim -- -q
 
 check: lint
 	$(BIN)/pytest -m "not compile and not slow"

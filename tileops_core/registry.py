@@ -17,7 +17,9 @@ _OWN_PLUGINS: dict[str, tuple[tuple[str, ...], str, str]] = {
     "cuda": ((), "tileops-cuda", "cuda"),
     "cuda-sm80": ((), "tileops-cuda", "cuda"),
     "hip": (("rocm",), "tileops-hip", "hip"),
+    "hip-sim": ((), "tileops-hip", "hip"),
     "ascend": (("npu",), "tileops-ascend", "ascend"),
+    "ascend-sim": ((), "tileops-ascend", "ascend"),
     "interpreter": ((), "tileops-portable", "portable"),
 }
 

@@ -38,6 +38,7 @@ _HALF = WIDTHS[1] // 2
 _ACCUMULATORS = 2 * WARPGROUP
 # What each warpgroup counts: blocks of keys, and shares.
 _STEP, _TURN = range(2)
+# Weights may reach 2**_SLACK, so that the accumulators seldom rescale.
 _SLACK = 6.0
 
 
