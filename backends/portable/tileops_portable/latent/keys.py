@@ -73,11 +73,11 @@ def write_scaled(
     keys: Keys, page: Buffer, read: tuple[Buffer, Buffer], to: Destination, team: Team
 ) -> None:
     (codes, scales), (slots, slot, column) = read, to
-    for j, d in _rows_of(*codes.shape, team):
+    for j, d in _rows_of(codes.shape[0], codes.shape[1], team):
         slots[slot, j, column + d] = (
             T.cast(codes[j, d], "float32") * scales[j, d // SCALED_CHANNELS]
         )
-    for j, d in _rows_of(*codes.shape, team):
+    for j, d in _rows_of(codes.shape[0], codes.shape[1], team):
         if page[j] == keys.cache.shape[0]:
             slots[slot, j, column + d] = 0
 
