@@ -1,0 +1,23 @@
+"""Compile for AMD GPUs that are not here."""
+
+import pytest
+
+from tileops_hip import _probe, toolchain
+
+
+@pytest.fixture(scope="session")
+def emulator(missing_toolchain):
+    if reason := _probe.missing_host_tools():
+        missing_toolchain(reason)
+    from tileops_hip._emulator.target import EMULATED
+
+    return EMULATED
+
+
+@pytest.fixture
+def rocm(emulator, missing_toolchain, monkeypatch):
+    """The fetched compiler's folder, which stands for ROCm."""
+    if toolchain._missing():
+        missing_toolchain("there is no compiler for AMD GPUs; run python -m tileops_hip.toolchain")
+    monkeypatch.setenv("ROCM_PATH", str(toolchain._folder()))
+    return toolchain._folder()

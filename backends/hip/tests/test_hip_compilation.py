@@ -1,0 +1,127 @@
+"""Every kernel becomes a code object that fits its chip, and multiplies on the matrix cores."""
+
+import json
+import os
+import pkgutil
+import re
+import subprocess
+from dataclasses import asdict, dataclass, field, replace
+
+import pytest
+import torch
+from tilelang import tvm
+from tilelang.rocm.backend import tilelang_callback_hip_compile
+
+import tileops
+from tileops_core.cases import Inputs
+from tileops_core.routing import decline_reason, describe_call
+from tileops_core.specs import SPECS
+from tileops_hip._emulator.target import EmulatedTarget
+from tileops_hip._kernels import CDNA_OPS
+from tileops_hip._target import HipTarget
+from tileops_portable import class_name
+from tileops_portable.rows.activation_backward import activation_backward
+
+pytestmark = pytest.mark.compile
+
+# From AMD's instruction set manuals for CDNA 2, 3 and 4.
+LDS = {"gfx90a": 65536, "gfx942": 65536, "gfx950": 163840}
+ON_REQUEST = pytest.mark.skipif(
+    not os.environ.get("TILEOPS_ALL_CHIPS"), reason="set TILEOPS_ALL_CHIPS=1 to compile for it"
+)
+CHIPS = [chip if chip == "gfx942" else pytest.param(chip, marks=ON_REQUEST) for chip in LDS]
+KERNELS = {class_name(path): (op, path) for op, paths in CDNA_OPS.items() for path in paths}
+MATRIX_OPS = ("gemm", "attention", "mla_decode", "sparse_mla", "index_scores")
+# How many of an op's launches multiply, if more than one. The others add up, copy or prepare.
+PRODUCTS = {"attention_backward": 2, "attention_varlen_backward": 2}
+
+
+@dataclass(frozen=True)
+class Describing(HipTarget):
+    """Notes each program's source. The emulator's cache has it, so it is lowered only once."""
+
+    programs: list = field(default_factory=list)
+
+    def load(self, factory, **static):
+        emulated = EmulatedTarget(self.processors, self.shared_bytes, self.chip)
+        self.programs.append(json.loads(emulated.library(factory, **static)["description"]()))
+        return lambda *arguments: None
+
+
+def make_kernel(name, target):
+    op, path = KERNELS[name]
+    return SPECS[op], pkgutil.resolve_name(path)(lambda device: target)
+
+
+def telling_calls(spec, kernel):
+    """The first call of the conformance suite, the widest, and the first with FP8."""
+    calls = []
+    for case in spec.cases():
+        if case.kind in ("basic", "ragged") and not case.hardware:
+            arguments = case.arguments(Inputs(case.dtypes[0], torch.device("cpu")))
+            call = describe_call(spec, *spec.split(arguments))
+            if decline_reason(kernel, spec, call) is None:
+                calls.append(call)
+    widest = max(calls, key=lambda call: call.tensors[kernel.arguments[0]].shape[-1:])
+    fp8 = [call for call in calls if any(t.dtype.itemsize == 1 for t in call.tensors.values())]
+    return calls[0], widest, *fp8[:1]
+
+
+def inspect(source, target, rocm, path):
+    """Each function's metadata and instructions."""
+    described = tvm.target.Target(target.description())
+    path.write_bytes(tilelang_callback_hip_compile(source, described, target.pass_configs()))
+    notes, code = (
+        subprocess.check_output([rocm / "llvm/bin" / tool, option, path], text=True)
+        for tool, option in (("llvm-readelf", "--notes"), ("llvm-objdump", "-d"))
+    )
+    assert f"amdgcn-amd-amdhsa--{target.chip}" in notes
+    bodies = dict(re.findall(r"^\w+ <(\w+)>:\n((?:.+\n)+)", code, re.MULTILINE))
+    for entry in notes.split("- .agpr_count")[1:]:
+        fields = dict(re.findall(r"^    \.(\w+): +(\w+)$", entry, re.MULTILINE))
+        yield fields, bodies[fields["name"]]
+
+
+@pytest.mark.parametrize("chip", CHIPS)
+@pytest.mark.parametrize("name", KERNELS)
+def test_code_object(name, chip, emulator, rocm, tmp_path):
+    target = Describing(emulator.processors, LDS[chip], chip)
+    spec, kernel = make_kernel(name, target)
+    for call in telling_calls(spec, kernel):
+        kernel.launcher(call, kernel.configs(call)[0])
+    assert target.programs
+    for source, dynamic_lds in {p["source"]: p["dynamic_lds"] for p in target.programs}.items():
+        functions = list(inspect(source, target, rocm, tmp_path / "kernel.hsaco"))
+        assert {fields["name"] for fields, _ in functions} == set(dynamic_lds)
+        for fields, code in functions:
+            assert fields["wavefront_size"] == "64"
+            assert (
+                int(fields["group_segment_fixed_size"]) + dynamic_lds[fields["name"]] <= LDS[chip]
+            )
+            assert fields["vgpr_spill_count"] == fields["private_segment_fixed_size"] == "0"
+            assert not re.search(r"v_\w+_[bf][pf]8", code), "on gfx942 that would be FNUZ"
+        if spec.name.startswith(MATRIX_OPS):
+            products = [code for _, code in functions if "v_mfma_f32_16x16x16" in code]
+            assert len(products) >= PRODUCTS.get(spec.name, 1)
+            assert all("global_load_dwordx4" in code for code in products)
+
+
+def test_too_much_lds_is_refused_before_a_launch(emulator):
+    spec, kernel = make_kernel("TiledGemm", emulator)
+    call = telling_calls(spec, kernel)[0]
+    with pytest.raises(tileops.UnsupportedError, match=r"needs \d+ bytes .* has 65536"):
+        kernel.launcher(call, {**kernel.configs(call)[0], "block_k": 512})
+
+
+def test_the_devices_library_builds_loads_and_holds_the_emulated_source(emulator, rocm, tmp_path):
+    static = {"dtype": "bfloat16", "x_dtype": "bfloat16", "kind": "relu", "vector": 8}
+    target = HipTarget(**asdict(replace(emulator, processors=304)))
+    compiled = target.compile(target.trace(activation_backward, static))
+    emulated = json.loads(emulator.library(activation_backward, **static)["description"]())
+    assert compiled.kernel_source == emulated["source"]
+
+    target.export(compiled, tmp_path / "kernel.so")
+    assert b"amdgcn-amd-amdhsa--gfx942" in (tmp_path / "kernel.so").read_bytes()
+    x = torch.ones(8, dtype=torch.bfloat16)
+    with pytest.raises(RuntimeError, match="expected rocm"):
+        target.load(activation_backward, **static)(x, x, x)
