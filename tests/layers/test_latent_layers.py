@@ -64,8 +64,12 @@ class DeepSeek(torch.nn.Module):
         self.tables = lambda x: rotary(x, torch.arange(x.shape[1], device=x.device)[None])
 
     def forward(self, x):
-        mask = x.new_full((x.shape[1], x.shape[1]), -torch.inf).triu(1)
-        return self.attention(x, self.tables(x), mask[None, None])[0]
+        batch, length, _ = x.shape
+        mask = x.new_full((length, length), -torch.inf).triu(1)[None, None]
+        if self.sparse and hasattr(v32, "create_compression_mask"):
+            # Later releases of transformers give V3.2 a running count of the real tokens.
+            mask = torch.arange(length + 1, dtype=torch.int32, device=x.device).repeat(batch, 1)
+        return self.attention(x, self.tables(x), mask)[0]
 
     def ours(self, **options):
         kind = DeepSeekSparseAttention if self.sparse else MultiHeadLatentAttention
