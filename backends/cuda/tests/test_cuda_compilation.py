@@ -21,6 +21,8 @@ pytestmark = pytest.mark.compile
 # Processors, shared memory and capability. An RTX 4090 has the least memory of any card.
 CARDS = {"sm_80": (108, 99 << 10, (8, 0)), "sm_90a": (132, 227 << 10, (9, 0))}
 MATRIX_OPS = ("gemm", "attention", "mla_decode", "sparse_mla", "index_scores")
+# In these, products overlap between warpgroups and not within one.
+ONE_PRODUCT_AT_A_TIME = ("HopperMLADecode", "HopperSparseMLA", "HopperIndexScores")
 
 
 def by_name(ops):
@@ -63,7 +65,9 @@ def test_portable_kernel_keeps_to_ampere_instructions(name, arch, compiling_targ
     assert not re.search("HGMMA|UTMA", code)
     if PORTABLE[name][0].startswith(MATRIX_OPS):
         assert "HMMA" in code
-        assert re.search(r"LDGSTS\S*\.128", code), "tiles do not load in asynchronous vectors"
+        # The indexer widens FP8 keys in registers; the others copy asynchronously.
+        load = "LDG" if name == "IndexScores" else "LDGSTS"
+        assert re.search(rf"{load}\.\S*128", code), "tiles do not load in whole vectors"
 
 
 @pytest.mark.parametrize("name", HOPPER)
@@ -73,7 +77,8 @@ def test_hopper_kernel_overlaps_its_products(name, compiling_target, disassemble
     assert ("LDGSTS" if "MLA" in name else "UTMALDG") in code and "USETMAXREG" in code
     # Where ptxas cannot prove an overlap safe, it quietly waits after every WGMMA.
     assert code.count("GMMA") > code.count("WARPGROUP.DEPBAR")
-    assert "WARPGROUP.DEPBAR.LE gsb0, 0x1" in code
+    if name not in ONE_PRODUCT_AT_A_TIME:
+        assert "WARPGROUP.DEPBAR.LE gsb0, 0x1" in code
 
 
 @pytest.mark.parametrize("name", ["FlashAttention", "FlashDecode", "FlashAttentionBackward"])
