@@ -9,7 +9,7 @@ from tilelang.contrib import nvcc
 
 from tileops.backend import Launcher
 from tileops_cuda.probe import OLDEST_CAPABILITY
-from tileops_portable.compiler import CompiledTarget
+from tileops_portable.compiler import CompiledTarget, on_device
 from tileops_portable.target import ProgramFactory
 
 HOPPER = (9, 0)
@@ -47,16 +47,7 @@ class CudaTarget(CompiledTarget):
         return None
 
     def load(self, factory: ProgramFactory, **static: Any) -> Launcher:
-        program = super().load(factory, **static)
-        if self.device_index is None:
-            return program
-
-        def launch(*arguments: Any) -> None:
-            # A TileLang launch makes its tensors' device current, and does not switch back.
-            with torch.cuda.device(self.device_index):
-                program(*arguments)
-
-        return launch
+        return on_device(self.device_index, super().load(factory, **static))
 
 
 @cache

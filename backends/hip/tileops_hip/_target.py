@@ -15,7 +15,7 @@ from tilelang.contrib.rocm import find_hipcc
 from tileops.backend import Launcher
 from tileops_hip import _lowering
 from tileops_hip._probe import LDS_BYTES, chip_of
-from tileops_portable.compiler import CompiledTarget
+from tileops_portable.compiler import CompiledTarget, on_device
 from tileops_portable.gemm.program import tiled_gemm
 from tileops_portable.language import QUICK_PROVER
 from tileops_portable.target import ProgramFactory
@@ -64,16 +64,7 @@ class HipTarget(CompiledTarget):
         return _lowering.lower(program, target, with_code_object=True)
 
     def load(self, factory: ProgramFactory, **static: Any) -> Launcher:
-        program = super().load(factory, **static)
-        if self.device_index is None:
-            return program
-
-        def launch(*arguments: Any) -> None:
-            # A TileLang launch makes its tensors' device current, and does not switch back.
-            with torch.cuda.device(self.device_index):
-                program(*arguments)
-
-        return launch
+        return on_device(self.device_index, super().load(factory, **static))
 
 
 @cache

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import tilelang
+import torch
 import tvm_ffi
 
 from tileops.backend import Launcher, UnsupportedError, cached_build
@@ -70,6 +71,19 @@ class CompiledTarget(Target):
                     f"in this configuration, and the device has {self.shared_bytes}"
                 )
         return compiled
+
+
+def on_device(index: int | None, program: Launcher) -> Launcher:
+    """A TileLang launch makes its tensors' device current, and does not switch back. With no
+    index, the machine has only one."""
+    if index is None:
+        return program
+
+    def launch(*arguments: Any) -> None:
+        with torch.cuda.device(index):
+            program(*arguments)
+
+    return launch
 
 
 @cache
