@@ -76,6 +76,11 @@ def quotient(dividend: Expr, divisor: Expr) -> Expr:
     return T.cast(T.cast(dividend, "uint32") // T.cast(divisor, "uint32"), "int32")
 
 
+def clamped(lengths: Buffer, index: Expr, limit: Expr) -> Expr:
+    """A length read on the device, as an int32 in `0..limit`. Past the tensor's end it is 0."""
+    return T.cast(T.max(T.min(lengths[index], T.cast(limit, lengths.dtype)), 0), "int32")
+
+
 def copy_layout(shape: Sequence[int], lanes: int | None = None, threads: int = 0) -> Buffer:
     """Spread a tile of 16-bit elements over the block, or so many of its `threads`: `lanes` to a
     row and a vector to each; None if it does not divide. Left to find this itself, the compiler

@@ -1,7 +1,7 @@
 """The lightning indexer's prefill on Hopper.
 
-The tensor cores alone would reach 1,480 TFLOP/s in FP8. The relu and the weighted sum cost two more
-instructions for each product, and those set the bound, so nothing else may be spent on a product.
+In FP8 the tensor cores are not the bound. The relu and the weighted sum cost two instructions for
+each product, and those are, so nothing else may be spent on a product.
 
 - Keys are the rows, and the heads of a few tokens the columns. A thread keeps its columns' weights
   in registers, and a quad of threads holds all of a key's heads.
@@ -22,14 +22,13 @@ from tileops_cuda.hopper.pipeline import CONSUMERS, SWIZZLE_BYTES, WARP, WARPGRO
 from tileops_portable.indexer.problem import (
     ScoresVariant,
     Share,
-    clamped,
     find_share,
     launch_in_chunks,
     twice_relu,
     unwanted,
 )
 from tileops_portable.indexer.scores import IndexScores
-from tileops_portable.language import Buffer, Expr, opaque
+from tileops_portable.language import Buffer, Expr, clamped, opaque
 from tileops_portable.target import ceil_div, round_up
 
 BLOCK_N = 64 * CONSUMERS

@@ -64,7 +64,8 @@ class FlashDecode(AttentionKernel):
         problem, target = AttentionProblem(call), self.target_of(call.device)
         rows = problem.queries * problem.heads // problem.kv_heads
         block_m = 16 if rows <= 16 else 64
-        block_n = 64 if problem.dim + problem.v_dim <= 2 * block_m + 128 else 32
+        narrow = problem.dim + problem.v_dim <= (160 if block_m == 16 else 256)
+        block_n = 64 if narrow else 32
         tiles = problem.kv_heads * ceil_div(rows, block_m)
         few = problem.batches * tiles < target.processors
         most = int(target.processors * (_FEW_STREAMS if few else _STREAMS)) // tiles

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import tilelang.language as T
 
 from tileops_portable.attention.variant import AttentionVariant
-from tileops_portable.language import Buffer, Expr, divide, opaque
+from tileops_portable.language import Buffer, Expr, clamped, divide, opaque
 
 QUERIES, KEYS = 0, 1
 
@@ -72,8 +72,9 @@ class Sequences:
     def key_count(self, sequence: Expr) -> Expr:
         """Of a padded batch; at most 0 if it has none. Unlike `span`, it suits a parallel loop."""
         variant, keys = self.variant, self.sizes[KEYS]
-        start = _clamped(self.k_bounds, variant.k_bounds, sequence, 0, keys)
-        return _clamped(self.kv_len, variant.kv_len, sequence, keys, keys) - start
+        start = 0 if variant.k_bounds is None else clamped(self.k_bounds, sequence, keys)
+        end = keys if variant.kv_len is None else clamped(self.kv_len, sequence, keys)
+        return end - start
 
     def slots(self, axis: int, tile: int) -> Expr:
         """How many tiles of that size cover the axis. A packed sequence may leave one unused,
@@ -111,14 +112,8 @@ class Sequences:
         return T.if_then_else(good, T.cast(entry, "int32"), pages)
 
 
-def _clamped(lengths: Buffer, dtype: str | None, index: Expr, default: Expr, limit: Expr) -> Expr:
-    if dtype is None:
-        return default
-    return T.cast(T.max(T.min(lengths[index], T.cast(limit, dtype)), 0), "int32")
-
-
 def _read(lengths: Buffer, dtype: str | None, index: Expr, default: Expr, limit: Expr) -> Expr:
-    return default if dtype is None else opaque(_clamped(lengths, dtype, index, default, limit))
+    return default if dtype is None else opaque(clamped(lengths, index, limit))
 
 
 @T.macro

@@ -11,7 +11,16 @@ import tilelang.language as T
 import torch
 
 from tileops.backend import Call, Launcher
-from tileops_portable.language import VECTOR_BYTES, Buffer, Expr, divide, opaque, optional, strided
+from tileops_portable.language import (
+    VECTOR_BYTES,
+    Buffer,
+    Expr,
+    clamped,
+    divide,
+    opaque,
+    optional,
+    strided,
+)
 from tileops_portable.operands import adapted, reader
 from tileops_portable.target import (
     HALF_DTYPES,
@@ -50,11 +59,6 @@ class ScoresVariant(NamedTuple):
             strided("block_table", (tokens, None), table) if table else optional(1, None),
             strided("scores", (tokens, None), "float32"),
         )
-
-
-def clamped(bounds: Buffer, token: Expr, keys: Expr) -> Expr:
-    """A token past the last has the bounds 0..0."""
-    return T.cast(T.max(T.min(bounds[token], T.cast(keys, bounds.dtype)), 0), "int32")
 
 
 @dataclass(frozen=True)

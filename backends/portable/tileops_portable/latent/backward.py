@@ -29,11 +29,10 @@ from tileops_portable.language import (
     strided,
 )
 from tileops_portable.latent.keys import LANES
-from tileops_portable.latent.variant import PANEL
+from tileops_portable.latent.variant import MAX_WIDTH, PANEL
 from tileops_portable.operands import adapted, reader, with_scratch
 from tileops_portable.target import TileKernel, dtype_name, round_up
 
-MAX_WIDTH = 576
 _PASS_CONFIGS = {**transfers.PASS_CONFIGS, "tl.disable_shared_memory_reuse": True}
 _SUM_ROWS = 16
 

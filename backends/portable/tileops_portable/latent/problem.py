@@ -11,13 +11,13 @@ from tileops_portable.attention.variant import ALIGN
 from tileops_portable.attention.workers import too_many_keys, with_share_scratch
 from tileops_portable.language import LOG2_E, VECTOR_BYTES
 from tileops_portable.latent.pack import sections
-from tileops_portable.latent.variant import LatentVariant
+from tileops_portable.latent.variant import MAX_WIDTH, LatentVariant
 from tileops_portable.operands import Adapter, adapted, reader
 from tileops_portable.target import TileKernel, dtype_name, optional_dtype
 
 DENSE_ARGUMENTS = ("q", "cache", "kv_len", "block_table", "scale", "v_dim", "causal")
 SPARSE_ARGUMENTS = ("q", "kv", "indices", "scale", "v_dim")
-_MAX_DIM, _MAX_V_DIM = 576, 512
+_MAX_V_DIM = 512
 
 
 class LatentProblem:
@@ -38,8 +38,8 @@ class LatentProblem:
             packed=self._cache.dtype == torch.uint8,
         )
 
-    def launcher(self, program: Launcher, workers: int, *constants: Any) -> Launcher:
-        """Wrap `program(*signature, scale_log2, behind, ahead, *constants)`."""
+    def launcher(self, program: Launcher, workers: int) -> Launcher:
+        """Wrap `program(*signature, scale_log2, behind, ahead)`."""
         call, variant = self._call, self.variant
         rows = (self.sequences, self.queries, self.heads)
         program = with_share_scratch(program, 8, workers, (*rows, variant.widths[1]), call.device)
@@ -61,14 +61,14 @@ class LatentProblem:
 
         unlimited = self.queries + self.keys
         ahead = 0 if call.options.get("causal") else unlimited
-        return adapted(launch, adapters, scale * LOG2_E, unlimited, ahead, *constants)
+        return adapted(launch, adapters, scale * LOG2_E, unlimited, ahead)
 
 
 class LatentKernel(TileKernel):
     def decline(self, call: Call) -> str | None:
         problem = LatentProblem(call)
-        if problem.variant.dim > _MAX_DIM or problem.variant.v_dim > _MAX_V_DIM:
-            return f"it takes keys up to {_MAX_DIM} wide, and values up to {_MAX_V_DIM}"
+        if problem.variant.dim > MAX_WIDTH or problem.variant.v_dim > _MAX_V_DIM:
+            return f"it takes keys up to {MAX_WIDTH} wide, and values up to {_MAX_V_DIM}"
         if max(problem.keys, problem.rows) > MAX_LENGTH:
             return f"it takes up to {MAX_LENGTH} keys, and as many heads of all queries"
         return super().decline(call) or too_many_keys(problem.sequences, problem.keys)

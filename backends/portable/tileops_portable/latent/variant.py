@@ -12,6 +12,7 @@ from tileops_portable.attention.variant import AttentionVariant
 from tileops_portable.language import Buffer, optional, strided
 from tileops_portable.target import round_up
 
+MAX_WIDTH = 576
 PANEL = 64
 """Tiles are padded with zeros to a multiple of so many channels."""
 SCALED_CHANNELS = 128
