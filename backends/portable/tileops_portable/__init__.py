@@ -3,48 +3,25 @@
 from importlib.util import find_spec
 
 from tileops.backend import Backend, hookimpl
+from tileops_portable import (
+    attention,
+    experts,
+    gemm,
+    indexer,
+    int4,
+    latent,
+    rows,
+    sparse24,
+    subquadratic,
+)
+from tileops_portable.tables import KernelTable, class_name, kernel_table
 
 __version__ = "0.1.0+tl"
 
-KernelTable = dict[str, list[str]]
-"""Each op's kernel classes as `"module:Class"`, in the order to try. Listing imports nothing."""
+__all__ = ["OPS", "KernelTable", "class_name", "kernel_paths", "kernel_table"]
 
-
-def kernel_table(package: str, **ops: str) -> KernelTable:
-    """From each op's classes, named within the package and apart by spaces."""
-    return {op: [f"{package}.{path}" for path in paths.split()] for op, paths in ops.items()}
-
-
-OPS = kernel_table(
-    "tileops_portable",
-    gemm="gemm.kernel:TiledGemm",
-    activation_backward="rows.activation_backward:ActivationBackward",
-    attention="attention.kernel:FlashDecode attention.kernel:FlashAttention",
-    attention_backward="attention.kernel:FlashAttentionBackward",
-    attention_varlen="attention.kernel:PackedFlashAttention",
-    attention_varlen_backward="attention.kernel:PackedFlashAttentionBackward",
-    merge_attention="rows.merge_attention:MergeAttention",
-    merge_attention_backward="rows.merge_attention:MergeAttentionBackward",
-    write_cache_="rows.write_cache:WriteCache",
-    mla_decode="latent.kernel:MLADecode",
-    sparse_mla="latent.kernel:SparseMLA",
-    sparse_mla_backward="latent.backward:SparseMLABackward",
-    pack_mla_cache="latent.pack:PackMLACache",
-    index_scores="indexer.scores:IndexScores",
-    topk_indices="indexer.topk:TopKIndices",
-    rope="rows.rope:Rope",
-    rope_table_backward="rows.rope:RopeTableBackward",
-    rms_norm="rows.rms_norm:RMSNorm",
-    rms_norm_backward="rows.rms_norm_backward:RMSNormBackward",
-    softmax="rows.softmax:Softmax",
-    softmax_backward="rows.softmax:SoftmaxBackward",
-    gated_activation="rows.gated_activation:GatedActivation",
-    gated_activation_backward="rows.gated_activation:GatedActivationBackward",
-)
-
-
-def class_name(path: str) -> str:
-    return path.partition(":")[2]
+_FAMILIES = (gemm, int4, sparse24, experts, attention, latent, indexer, subquadratic, rows)
+OPS = {op: paths for family in _FAMILIES for op, paths in family.OPS.items()}
 
 
 def kernel_paths(bound: str, ops: KernelTable = OPS) -> KernelTable:

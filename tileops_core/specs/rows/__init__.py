@@ -1,0 +1,20 @@
+"""Ops on rows and on elements."""
+
+from tileops_core.spec import Spec
+from tileops_core.specs.rows.activation_backward import ActivationBackward
+from tileops_core.specs.rows.gated_activation import GatedActivation, GatedActivationBackward
+from tileops_core.specs.rows.rms_norm import RMSNorm, RMSNormBackward
+from tileops_core.specs.rows.rope import Rope, RopeTableBackward
+from tileops_core.specs.rows.softmax import Softmax, SoftmaxBackward
+
+SPECS: tuple[Spec, ...] = (
+    ActivationBackward(),
+    Rope(),
+    RopeTableBackward(),
+    RMSNorm(),
+    RMSNormBackward(),
+    Softmax(),
+    SoftmaxBackward(),
+    GatedActivation(),
+    GatedActivationBackward(),
+)

@@ -1,0 +1,19 @@
+"""Ops on rows and on elements."""
+
+from tileops_portable.tables import kernel_table
+
+OPS = kernel_table(
+    __name__,
+    activation_backward="activation_backward:ActivationBackward",
+    merge_attention="merge_attention:MergeAttention",
+    merge_attention_backward="merge_attention:MergeAttentionBackward",
+    write_cache_="write_cache:WriteCache",
+    rope="rope:Rope",
+    rope_table_backward="rope:RopeTableBackward",
+    rms_norm="rms_norm:RMSNorm",
+    rms_norm_backward="rms_norm_backward:RMSNormBackward",
+    softmax="softmax:Softmax",
+    softmax_backward="softmax:SoftmaxBackward",
+    gated_activation="gated_activation:GatedActivation",
+    gated_activation_backward="gated_activation:GatedActivationBackward",
+)

@@ -1,0 +1,7 @@
+"""Products with 2:4 sparse weights."""
+
+from tileops_portable.tables import kernel_table
+
+OPS = kernel_table(
+    __name__,
+)
