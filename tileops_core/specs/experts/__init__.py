@@ -1,5 +1,15 @@
 """Mixtures of experts."""
 
 from tileops_core.spec import Spec
+from tileops_core.specs.experts.moe import MoE
+from tileops_core.specs.experts.route import MoERoute, MoERouteBackward
+from tileops_core.specs.experts.steps import MoECombine, MoEDispatch, MoEGateBackward
 
-SPECS: tuple[Spec, ...] = ()
+SPECS: tuple[Spec, ...] = (
+    MoERoute(),
+    MoERouteBackward(),
+    MoE(),
+    MoEDispatch(),
+    MoECombine(),
+    MoEGateBackward(),
+)
