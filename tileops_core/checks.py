@@ -81,3 +81,10 @@ def check_within(name: str, values: Tensor | None, low: int, high: int | Tensor)
 def check_choice(name: str, value: object, choices: Collection[str]) -> None:
     if not isinstance(value, str) or value not in choices:
         raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, got {value!r}")
+
+
+def check_pair(name: str, value: object, least: int) -> None:
+    if not isinstance(value, tuple) or len(value) != 2:
+        raise TypeError(f"{name} must be a pair of Python ints, got {value!r}")
+    for count in value:
+        check_count(name, count, least)

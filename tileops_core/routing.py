@@ -63,11 +63,12 @@ def _input_meta(tensor: Tensor) -> TensorMeta:
 
 
 def _output_meta(output: Output) -> TensorMeta:
-    strides, step = [], 1
-    for size in reversed(output.shape):
-        strides.append(step)
-        step *= max(size, 1)
-    return TensorMeta(tuple(output.shape), tuple(reversed(strides)), output.dtype)
+    shape, channels_last = tuple(output.shape), output.memory_format == torch.channels_last
+    strides, step = [0] * len(shape), 1
+    for axis in (1, 3, 2, 0) if channels_last else reversed(range(len(shape))):
+        strides[axis] = step
+        step *= shape[axis] if channels_last else max(shape[axis], 1)  # As PyTorch does.
+    return TensorMeta(shape, tuple(strides), output.dtype)
 
 
 def route(spec: Spec, call: Call, selection: Selection) -> Route:

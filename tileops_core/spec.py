@@ -18,6 +18,7 @@ Options = tuple[Any, ...]
 class Output(NamedTuple):
     shape: Sequence[int]
     dtype: torch.dtype
+    memory_format: torch.memory_format = torch.contiguous_format
 
 
 class Roofline(NamedTuple):

@@ -21,7 +21,9 @@ _SCHEMA_TYPES: dict[object, str] = {
     float | None: "float?",
     str: "str",
     str | None: "str?",
+    torch.dtype: "ScalarType",
     torch.dtype | None: "ScalarType?",
+    tuple[int, int]: "int[]",
     tuple[int, int] | None: "int[]?",
 }
 
@@ -44,8 +46,11 @@ def register(
 
     def fake(*arguments: Any) -> Any:
         tensors, options, _ = unpack(arguments)
-        outputs = spec.validate(tensors, options)
-        return _as_returned(tuple(arguments[0].new_empty(o.shape, dtype=o.dtype) for o in outputs))
+        outputs = (
+            torch.empty(shape, dtype=dtype, device=arguments[0].device, memory_format=order)
+            for shape, dtype, order in spec.validate(tensors, options)
+        )
+        return _as_returned(tuple(outputs))
 
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
         tensors, options, selection = unpack(inputs)

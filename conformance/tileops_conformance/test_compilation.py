@@ -9,6 +9,7 @@ from torch import Tensor
 import tileops
 from tileops_conformance.trial import Named, Trial, gradients, with_leaves
 from tileops_core.cases import Check
+from tileops_core.checks import FP8
 from tileops_core.dispatch import OPERATORS
 from tileops_core.selection import current_selection
 
@@ -59,7 +60,11 @@ def test_opcheck(trial: Trial) -> None:
         arguments = with_leaves(arguments)
     tensors, options = trial.spec.split(arguments)
     op = getattr(torch.ops.tileops, trial.spec.name).default
-    torch.library.opcheck(op, (*tensors, *options, *current_selection()))
+    checks = ["test_autograd_registration", "test_faketensor", "test_aot_dispatch_dynamic"]
+    # PyTorch looks for changed inputs with arithmetic that FP8 lacks. `test_values` compares bits.
+    if not any(tensor is not None and tensor.dtype == FP8 for tensor in tensors):
+        checks.append("test_schema")
+    torch.library.opcheck(op, (*tensors, *options, *current_selection()), test_utils=checks)
 
 
 @pytest.mark.tileops_check(Check.TRACING)

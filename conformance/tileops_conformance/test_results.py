@@ -17,8 +17,13 @@ def test_values(trial: Trial) -> None:
     if trial.case.kind == "huge":
         # float64 has no room for the whole, and a 32-bit offset goes wrong at the end.
         whole = dict(zip(trial.spec.outputs, trial.run(arguments), strict=True))
+        described = trial.spec.validate(*trial.spec.split(arguments))
         for smaller, places in trial.excerpts(arguments, 2):
-            trial.assert_outputs(smaller, [out[places[n]].contiguous() for n, out in whole.items()])
+            parts = [
+                out[places[name]].contiguous(memory_format=like.memory_format)
+                for (name, out), like in zip(whole.items(), described, strict=True)
+            ]
+            trial.assert_outputs(smaller, parts)
         return
     with unchanged(arguments):
         outputs = trial.run(arguments)

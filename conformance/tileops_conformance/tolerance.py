@@ -17,7 +17,7 @@ def assert_close(
 
     It must hold for the largest magnitudes, which finds one wrong element, and for the root mean
     squares, which finds a small error in many. Infinities must match, and NaN never does.
-    Integers must be equal.
+    Integers and FP8 codes must be equal.
 
     Args:
         exact: the float64 result.
@@ -27,7 +27,7 @@ def assert_close(
     assert actual.shape == exact.shape, f"{label} has shape {actual.shape}, not {exact.shape}"
     if actual.numel() == 0:
         return
-    if not actual.is_floating_point():
+    if not actual.is_floating_point() or actual.element_size() == 1:
         error = _distance(actual, exact.double())
         assert not error.any(), f"{label} must be exact; {_locate(error, 0, actual, exact)}"
         return

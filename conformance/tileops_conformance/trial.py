@@ -10,6 +10,7 @@ from torch import Tensor
 from tileops_conformance.memory import poisoned_allocations, twin
 from tileops_conformance.tolerance import assert_close
 from tileops_core.cases import Case, Excerpt, Inputs
+from tileops_core.checks import FLOATS
 from tileops_core.dispatch import OPERATORS
 from tileops_core.spec import Spec
 
@@ -79,12 +80,15 @@ class Trial:
             label = context + name
             if described:
                 assert out.dtype == described[i].dtype, f"{label} has dtype {out.dtype}"
-                assert out.is_contiguous(), f"{label} has strides {out.stride()}"
+                dense = out.is_contiguous(memory_format=described[i].memory_format)
+                assert dense, f"{label} has strides {out.stride()}"
             found, right, usual = out.detach(), exact[i], plain[i]
             if self.case.gives_nan:
                 nan = right.isnan()
                 assert found[nan].isnan().all(), f"{label} is a number where it must be NaN"
-                found, right, usual = (t.masked_fill(nan, 0) for t in (found, right, usual))
+                found, right, usual = (
+                    t.where(~nan, t.new_zeros(())) for t in (found, right, usual)
+                )
             assert_close(label, found, right, usual, self.dtype)
 
     def assert_known(self, arguments: Named, outputs: Outputs) -> None:
@@ -100,7 +104,7 @@ class Trial:
         outputs = self.spec.validate(*self.spec.split(arguments))
         return {
             name: make.randn(*out.shape, dtype=out.dtype)
-            if out.dtype.is_floating_point and name not in self.case.unused
+            if out.dtype in FLOATS and name not in self.case.unused
             else None
             for name, out in zip(self.spec.outputs, outputs, strict=True)
         }

@@ -1,11 +1,19 @@
 """Matrix products."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
 from tileops_core.dispatch import OPERATORS
+from tileops_core.specs.matmul.conv2d import in_pairs
+from tileops_core.specs.matmul.gemm_fp8 import as_scale
 
 _GEMM = OPERATORS["gemm"]
+_QUANTIZE_FP8 = OPERATORS["quantize_fp8"]
+_GEMM_FP8 = OPERATORS["gemm_fp8"]
+_GROUPED_GEMM = OPERATORS["grouped_gemm"]
+_CONV2D = OPERATORS["conv2d"]
 
 
 def gemm(
@@ -28,3 +36,75 @@ def gemm(
         out_dtype: the dtype of the `[..., M, N]` result; `a`'s by default.
     """
     return _GEMM((a, b, bias), (trans_a, trans_b, activation, out_dtype))[0]
+
+
+def quantize_fp8(
+    x: Tensor, block: Sequence[int] = (1, 128), *, pow2_scale: bool = False
+) -> tuple[Tensor, Tensor]:
+    """The e4m3 codes of `x`, and a float32 scale, `max(amax, 1e-4) / 448`, for each block.
+
+    Args:
+        x: `[..., M, K]`. The codes have its shape.
+        block: `(rows, columns)`, which need not divide `x`; the scales are
+            `[..., ⌈M/rows⌉, ⌈K/columns⌉]`. For `gemm_fp8`, use `(1, 128)` on activations and
+            `(128, 128)` on weights, or `(1, K)` on either.
+        pow2_scale: round each scale up to a power of two, as DeepSeek-V3.1 and later do.
+    """
+    pair = tuple(block) if isinstance(block, list | tuple) else block
+    codes, scales = _QUANTIZE_FP8((x,), (pair, pow2_scale))
+    return codes, scales
+
+
+def gemm_fp8(
+    a: Tensor,
+    b: Tensor,
+    a_scale: Tensor | float,
+    b_scale: Tensor | float,
+    *,
+    out_dtype: torch.dtype = torch.bfloat16,
+) -> Tensor:
+    """`(a * a_scale) @ (b * b_scale).T` for e4m3 codes, accumulated in float32 across blocks.
+
+    Args:
+        a: `[M, K]`.
+        b: `[N, K]`.
+        a_scale: float32, and a scalar, `[M, 1]` or `[M, ⌈K/128⌉]`. A Python number costs one more
+            launch than a tensor.
+        b_scale: float32, and a scalar, `[N, 1]` or `[⌈N/128⌉, ⌈K/128⌉]`.
+        out_dtype: bfloat16, float16 or float32, for the `[M, N]` result.
+    """
+    scales = as_scale("a_scale", a_scale, a), as_scale("b_scale", b_scale, a)
+    return _GEMM_FP8((a, b, *scales), (out_dtype,))[0]
+
+
+def grouped_gemm(a: Tensor, b: Tensor, offsets: Tensor) -> Tensor:
+    """`a[start:end] @ b[e].T` for each group `e` of rows, as one `[T, N]` tensor. Differentiable.
+
+    Args:
+        a: `[T, K]`, with each group's rows together.
+        b: `[E, N, K]`.
+        offsets: `[E]`, the row at which each group ends. A group may be empty. Rows past the last
+            give 0, whatever they hold.
+    """
+    return _GROUPED_GEMM((a, b, offsets), ())[0]
+
+
+def conv2d(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: int | Sequence[int] = 1,
+    padding: int | Sequence[int] | str = 0,
+    dilation: int | Sequence[int] = 1,
+) -> Tensor:
+    """PyTorch's `conv2d` with one group, giving a channels_last result. It has no backward pass.
+
+    Args:
+        x: `[B, C, H, W]` or `[C, H, W]`. Unless it is channels_last, each call copies it.
+        weight: `[O, C, R, S]`, also best channels_last.
+        bias: `[O]`.
+        stride: an int, or a pair for height and width, as are `padding` and `dilation`.
+        padding: may also be `"valid"`, or with a stride of 1, `"same"`.
+    """
+    (out,) = _CONV2D(*in_pairs(x, weight, bias, stride, padding, dilation))
+    return out[0] if x.dim() == 3 else out
