@@ -153,6 +153,7 @@ class Statements:
             "tl.tileop.cumsum": self._cumsum,
             "tl.tileop.fill": self._fill,
             "tl.tileop.gemm": self._gemm,
+            "tl.tileop.gemm_sp": self._sparse_gemm,
             "tl.tileop.reduce": self._reduce,
         }
         name = node.value.op.name
@@ -199,6 +200,21 @@ class Statements:
 
         return run
 
+    def _sparse_gemm(self, a: Node, e: Node, b: Node, c: Node, *rest: Node) -> Runner:
+        kept, places, right, accumulator = map(self._expressions.region, (a, e, b, c))
+        trans_a, trans_e, trans_b = (bool(flag.value) for flag in rest[:3])
+        if trans_a or trans_e:
+            raise unsupported("a transposed sparse operand")
+        clear = self._value(rest[7])  # After the flags, M, N, K and the warp policy.
+
+        def run(scope: Scope) -> None:
+            x = _expanded(_matrix(kept(scope).read(), False), places(scope).read())
+            region = accumulator(scope)
+            product = x @ _matrix(right(scope).read(), trans_b)
+            region.write(product if clear(scope) else product + region.read())
+
+        return run
+
     def _reduce(
         self, source: Node, destination: Node, kind: Node, dim: Node, clear: Node
     ) -> Runner:
@@ -221,3 +237,12 @@ def _already_done(*arguments: Node) -> Runner:
 def _matrix(tile: Array, transposed: bool) -> Array:
     matrix = tile.astype(np.float32).reshape(tile.shape[-2:])
     return matrix.T if transposed else matrix
+
+
+def _expanded(kept: Array, words: Array) -> Array:
+    """A 2:4 matrix, from two values of every four and their 2-bit places, lowest bits first."""
+    rows, count = kept.shape
+    places = words[..., None] >> np.arange(0, 8 * words.itemsize, 2) & 3
+    dense = np.zeros((rows, 2 * count), kept.dtype)
+    np.put_along_axis(dense, np.arange(count) // 2 * 4 + places.reshape(rows, count), kept, 1)
+    return dense

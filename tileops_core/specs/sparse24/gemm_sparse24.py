@@ -1,0 +1,65 @@
+"""The product with a weight that has at most two non-zeros in every four along K."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tileops_core.cases import Case, Workload
+from tileops_core.checks import FLOATS, check_axes, check_dtype, check_same_dtype, check_shape
+from tileops_core.spec import Output, Spec
+from tileops_core.specs.sparse24.gemm_sparse24_cases import gemm_sparse24_cases, sizes
+from tileops_core.specs.sparse24.packing import expand, positions_shape
+
+
+class GemmSparse24(Spec):
+    """`a @ weight.T + bias`. `packing.py` says how `values` and `positions` hold the weight."""
+
+    name = "gemm_sparse24"
+    autocast = ("a", "values", "bias")
+
+    def infer(
+        self, a: Tensor, values: Tensor, positions: Tensor, bias: Tensor | None = None
+    ) -> tuple[Output, ...]:
+        check_dtype("a", a, FLOATS)
+        check_same_dtype("weight", values, "a", a)
+        check_axes("values", values, ("N", "K/2"))
+        n, k = values.shape[0], 2 * values.shape[1]
+        if k % 4:
+            raise ValueError(f"the weight's K must be a multiple of 4, got {k}")
+        if a.dim() < 2 or a.shape[-1] != k:
+            raise ValueError(
+                f"a must be [..., M, {k}] for a weight of shape {[n, k]}, got {list(a.shape)}"
+            )
+        check_dtype("positions", positions, (torch.int16,))
+        check_shape("positions", positions, positions_shape(n, k), "N/16 and K, rounded up")
+        if bias is not None:
+            check_same_dtype("bias", bias, "a", a)
+            check_shape("bias", bias, (n,), "N")
+        return (Output((*a.shape[:-1], n), a.dtype),)
+
+    def reference(
+        self, a: Tensor, values: Tensor, positions: Tensor, bias: Tensor | None
+    ) -> tuple[Tensor, ...]:
+        out = a @ expand(values, positions).T
+        return (out if bias is None else out + bias,)
+
+    def flops(self, a: Tensor, values: Tensor, **_: Any) -> int:
+        """Those of the dense product, as sparse rates are quoted."""
+        return 2 * a.numel() * values.shape[0]
+
+    def cases(self) -> Iterable[Case]:
+        return gemm_sparse24_cases()
+
+    def workloads(self) -> Iterable[Workload]:
+        def dense(arguments: dict[str, Any]) -> dict[str, Any]:
+            return {"a": arguments["a"], "b": expand(arguments["values"], arguments["positions"])}
+
+        peers = {"dense cuBLAS": lambda a, b: a @ b.T}
+        for m, n, k, floor in (
+            (8192, 8192, 8192, 1.15),
+            (4096, 14336, 4096, None),
+            (16, 14336, 4096, None),
+        ):
+            yield Workload(f"{m}x{n}x{k}", sizes(m, n, k), peers, floor, for_peers=dense)
