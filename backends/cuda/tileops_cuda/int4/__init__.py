@@ -1,0 +1,1 @@
+"""The product with INT4 weights, on every card from Ampere on."""

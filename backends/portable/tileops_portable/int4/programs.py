@@ -1,0 +1,122 @@
+"""INT4 programs for any GPU.
+
+`tiled_gemm_int4` is bound by the instructions that expand codes when it has few tokens, and by
+the tensor cores when it has many. A block pipelines codes, scales and tokens through shared
+memory, and expands the codes into the registers of the product's first operand.
+"""
+
+from typing import Any
+
+import tilelang.language as T
+
+from tileops_portable.int4.weights import (
+    TILE_COLUMNS,
+    TILE_ROWS,
+    TILE_WORDS,
+    product_signature,
+    weight_of,
+    weight_signature,
+    word_of,
+)
+from tileops_portable.language import (
+    QUICK_PROVER,
+    assume_aligned,
+    divide,
+    opaque,
+    optional,
+    quotient,
+    strided,
+    warp_size,
+)
+
+COLUMNS_AT_ONCE = 256
+
+
+def tiled_gemm_int4(
+    dtype: str, has_bias: bool, span: int, tokens: int, rows: int, stages: int
+) -> Any:
+    """So many columns as `span` are known to share a scale."""
+    A, Codes, Scales, Bias, Out = product_signature(dtype, has_bias)
+    tiles = rows // TILE_ROWS
+
+    @T.prim_func
+    def program(
+        a: A, codes: Codes, scales: Scales, bias: Bias, out: Out, group_size: T.int32
+    ) -> None:
+        T.annotate_pass_configs(QUICK_PROVER)
+        token_blocks = T.ceildiv(out.shape[0], tokens)
+        blocks = token_blocks * T.ceildiv(out.shape[1], rows)
+        with T.Kernel(blocks, threads=4 * warp_size()) as block:
+            assume_aligned(a, codes, scales)
+            a_shared = T.alloc_shared((tokens, TILE_COLUMNS), dtype)
+            words = T.alloc_shared((tiles, TILE_WORDS), "int32")
+            groups = T.alloc_shared((TILE_COLUMNS // span, rows), "int32")
+            weights = T.alloc_fragment((rows, TILE_COLUMNS), dtype)
+            sums = T.alloc_fragment((rows, tokens), "float32")
+            row_block = divide(block, token_blocks)
+            token_block = opaque(block - row_block * token_blocks)
+            for index in (row_block, token_block):
+                T.assume(index >= 0)
+            token, row = token_block * tokens, row_block * rows
+
+            T.clear(sums)
+            for step in T.Pipelined(T.ceildiv(a.shape[1], TILE_COLUMNS), num_stages=stages):
+                T.copy(a[token, step * TILE_COLUMNS], a_shared)
+                T.copy(codes[row_block * tiles, step * TILE_WORDS], words)
+                for s, i in T.Parallel(*groups.shape):
+                    groups[s, i] = scales[
+                        quotient(step * TILE_COLUMNS + s * span, group_size), row + i
+                    ]
+                for i, j in T.Parallel(rows, TILE_COLUMNS):
+                    word = words[i // TILE_ROWS, word_of(i, j)]
+                    weights[i, j] = weight_of(word, groups[j // span, i], i, j)
+                T.gemm(weights, a_shared, sums, transpose_B=True, policy=T.GemmWarpPolicy.FullRow)
+            for i, j in T.Parallel(rows, tokens):
+                shift = T.cast(bias[row + i], "float32") if has_bias else 0
+                out[token + j, row + i] = sums[i, j] + shift
+
+    return program
+
+
+def reorder_columns(dtype: str, order_dtype: str) -> Any:
+    """`out[:, j] = a[:, order[j]]`, and zeros in the columns that pad `out`."""
+    A, Out = (strided(name, (None, None), dtype) for name in ("a", "out"))
+    Order = optional(T.dynamic("k"), order_dtype)
+
+    @T.prim_func
+    def program(a: A, order: Order, out: Out) -> None:
+        per_row = T.ceildiv(out.shape[1], COLUMNS_AT_ONCE)
+        with T.Kernel(out.shape[0] * per_row, threads=COLUMNS_AT_ONCE) as block:
+            row = divide(block, per_row)
+            first = opaque(block - row * per_row) * COLUMNS_AT_ONCE
+            for j in T.Parallel(COLUMNS_AT_ONCE):
+                source = T.if_then_else(first + j < order.shape[0], order[first + j], -1)
+                out[row, first + j] = a[row, source]
+
+    return program
+
+
+def dequantize_int4(dtype: str, order_dtype: str | None) -> Any:
+    """Bound by writing `out`. A thread expands one column of a tile's 16 rows."""
+    Codes, Scales = weight_signature()
+    Order, Out = optional(T.dynamic("k"), order_dtype), strided("out", (None, None), dtype)
+
+    @T.prim_func
+    def program(codes: Codes, scales: Scales, order: Order, out: Out, group_size: T.int32) -> None:
+        T.annotate_pass_configs(QUICK_PROVER)
+        per_tile = T.ceildiv(out.shape[1], COLUMNS_AT_ONCE)
+        with T.Kernel(codes.shape[0] * per_tile, threads=COLUMNS_AT_ONCE) as block:
+            tile = divide(block, per_tile)
+            strip = opaque(block - tile * per_tile)
+            for index in (tile, strip):
+                T.assume(index >= 0)
+            for j in T.Parallel(COLUMNS_AT_ONCE):
+                column = strip * COLUMNS_AT_ONCE + j
+                if column < out.shape[1]:
+                    group = quotient(column, group_size)
+                    place = column if order_dtype is None else order[column]
+                    for i in T.unroll(TILE_ROWS):
+                        word, row = codes[tile, word_of(i, column)], tile * TILE_ROWS + i
+                        out[row, place] = weight_of(word, scales[group, row], i, j)
+
+    return program
