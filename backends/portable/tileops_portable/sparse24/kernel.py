@@ -21,7 +21,9 @@ class TiledGemmSparse24(TileKernel):
             m, n, k, stages = 64, 64, 128, 3
         else:
             m, n, k, stages = 128, 128, 64, 3
-        tile = {"block_m": m, "block_n": n, "block_k": k, "stages": stages, "threads": 128}
+        # Leave room for the expanded tile, which a card without sparse products needs.
+        stages = min(stages, (target.shared_bytes - 2 * n * k) // (k * (2 * m + n + n // 8)))
+        tile = {"block_m": m, "block_n": n, "block_k": k, "stages": stages}
         return [{**tile, "slices": problem.slices(m, n, 2 * target.processors)}]
 
     def launcher(self, call: Call, config: Config) -> Launcher:

@@ -50,10 +50,11 @@ def _expand(kept: Buffer, places: Buffer, dense: Buffer) -> None:
 
 
 def tiled_gemm_sparse24(
-    variant: GemmVariant, block_m: int, block_n: int, block_k: int, stages: int, threads: int
+    variant: GemmVariant, block_m: int, block_n: int, block_k: int, stages: int
 ) -> Any:
     A, Values, Bias, Out, Partials = variant.signature()
     Positions, sparse_cores = positions_type(), warp_size() == 32
+    vector = ALIGN if sparse_cores else 1  # TileLang cannot spell a vector of int16 in HIP.
 
     @T.prim_func
     def program(
@@ -61,7 +62,7 @@ def tiled_gemm_sparse24(
     ) -> None:
         T.annotate_pass_configs(QUICK_PROVER)
         tiles = GemmTiles(variant, (a, values, out, partials), (block_m, block_n, block_k))
-        with T.Kernel(tiles.count, threads=threads) as item:
+        with T.Kernel(tiles.count, threads=4 * warp_size()) as item:
             assume_aligned(a, values, positions, out)
             a_shared = T.alloc_shared((block_m, block_k), variant.dtype)
             kept = T.alloc_shared((block_n, block_k // 2), variant.dtype)
@@ -80,7 +81,7 @@ def tiled_gemm_sparse24(
             for k in T.Pipelined(k_blocks, num_stages=stages):
                 T.copy(tiles.a_tile(layer, row, first + k, block_m), a_shared)
                 T.copy(window(values, 0, column, (first + k) * (block_k // 2), kept.shape), kept)
-                for i, j in T.Parallel(block_n // STRIP, block_k):
+                for i, j in T.Parallel(block_n // STRIP, block_k, coalesced_width=vector):
                     places[_meant_by(i, j)] = positions[
                         column // STRIP + i, (first + k) * block_k + j
                     ]
