@@ -34,7 +34,7 @@ def moe_route(
         int32 `ids` and float32 `weights`, each `[T, k]`, the best expert first. A tie goes to the
         lower id.
     """
-    ids, weights = _MOE_ROUTE((logits, bias), (k, scoring, renormalize, scale, groups, top_groups))
+    weights, ids = _MOE_ROUTE((logits, bias), (k, scoring, renormalize, scale, groups, top_groups))
     return ids, weights
 
 

@@ -4,7 +4,6 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from tileops_core.cases import Case, Workload
@@ -17,10 +16,12 @@ from tileops_core.checks import (
     check_same_dtype,
     check_shape,
 )
-from tileops_core.spec import Backward, Output, Spec, total_bytes
-#CASES
+from tileops_core.spec import Backward, Options, Output, Spec, Tensors, total_bytes
+from tileops_core.specs.experts.moe_cases import moe_cases
 from tileops_core.specs.experts.route import check_ids
 from tileops_core.specs.experts.steps import check_weights
+from tileops_core.specs.experts.workloads import moe_workloads
+from tileops_core.specs.matmul.quantize_fp8 import QuantizeFP8
 from tileops_core.specs.rows.activation_backward import ACTIVATIONS
 
 _BLOCK = 128
@@ -66,6 +67,11 @@ class MoE(Spec):
         _check_scale("w_scales[1]", down_scale, "w_down", w_down)
         check_choice("activation", activation, ACTIVATIONS)
         return (Output(x.shape, x.dtype),)
+
+    def split(self, arguments: Mapping[str, Any]) -> tuple[Tensors, Options]:
+        """Also takes the two scales as the public function does."""
+        scales = zip(self.tensor_names[-2:], arguments.get("w_scales") or (), strict=False)
+        return super().split({**arguments, **dict(scales)})
 
     def reference(
         self,
@@ -130,10 +136,10 @@ class MoE(Spec):
         return total_bytes(x, ids, weights, *read)
 
     def cases(self) -> Iterable[Case]:
-        return ()  # moe_cases()
+        return moe_cases()
 
     def workloads(self) -> Iterable[Workload]:
-        return ()  # moe_workloads()
+        return moe_workloads()
 
 
 def _check_scale(name: str, scale: Tensor | None, matrix_name: str, matrix: Tensor) -> None:
@@ -157,8 +163,7 @@ def _product(a: Tensor, matrix: Tensor, scales: Tensor | None, expert: int) -> T
     if scales is None:
         return a @ matrix.T
     (rows, width), wide = matrix.shape, torch.promote_types(a.dtype, torch.float32)
-    blocks = F.pad(a.float(), (0, -width % _BLOCK)).unflatten(1, (scales.shape[2], _BLOCK))
-    step = blocks.abs().amax(2, keepdim=True).clamp(min=1e-4) / torch.finfo(FP8).max
-    rounded = ((blocks / step).to(FP8).to(wide) * step).flatten(1)[:, :width]
+    codes, steps = QuantizeFP8().reference(a.float(), (1, _BLOCK), pow2_scale=False)
+    rounded = codes.to(wide) * steps.repeat_interleave(_BLOCK, 1)[:, :width]
     scale = scales[expert].repeat_interleave(_BLOCK, 0).repeat_interleave(_BLOCK, 1)
     return (rounded @ (matrix.to(wide) * scale[:rows, :width]).T).to(a.dtype)

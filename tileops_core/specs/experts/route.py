@@ -19,7 +19,8 @@ from tileops_core.checks import (
     check_shape,
 )
 from tileops_core.spec import Backward, Output, Spec
-#CASES
+from tileops_core.specs.experts.route_cases import route_backward_cases, route_cases
+from tileops_core.specs.experts.workloads import route_workloads
 
 SCORINGS = ("softmax", "sigmoid")
 TINY = 1e-20
@@ -35,7 +36,8 @@ class MoERoute(Spec):
     """
 
     name = "moe_route"
-    outputs = ("ids", "weights")
+    # `torch.library.opcheck` fails on any op whose integer output precedes a float one.
+    outputs = ("weights", "ids")
     saves_outputs = True
 
     def infer(
@@ -65,7 +67,7 @@ class MoERoute(Spec):
         eligible = experts // groups * top_groups
         if k > eligible:
             raise ValueError(f"k must be at most the {eligible} experts to choose from, got {k}")
-        return Output((tokens, k), torch.int32), Output((tokens, k), torch.float32)
+        return Output((tokens, k), torch.float32), Output((tokens, k), torch.int32)
 
     def reference(
         self,
@@ -90,13 +92,13 @@ class MoERoute(Spec):
         weights = scores.gather(1, ids)
         if renormalize:
             weights = weights / (weights.sum(1, keepdim=True) + TINY)
-        return ids.int(), weights * scale
+        return weights * scale, ids.int()
 
     def flops(self, logits: Tensor, k: int, **_: Any) -> int:
         return (4 + k) * logits.numel()
 
     def gradients(self, backward: Backward) -> Mapping[str, Any]:
-        grad = backward.grads[1]
+        grad = backward.grads[0]
         if grad is None:
             return dict.fromkeys(self.tensor_names)
         ids = backward.outputs["ids"]
@@ -104,10 +106,10 @@ class MoERoute(Spec):
         return {"logits": found, "bias": None}
 
     def cases(self) -> Iterable[Case]:
-        return ()  # route_cases()
+        return route_cases()
 
     def workloads(self) -> Iterable[Workload]:
-        return ()  # route_workloads()
+        return route_workloads()
 
 
 class MoERouteBackward(Spec):
@@ -154,7 +156,7 @@ class MoERouteBackward(Spec):
         return 6 * logits.numel()
 
     def cases(self) -> Iterable[Case]:
-        return ()  # route_backward_cases()
+        return route_backward_cases()
 
 
 def check_ids(name: str, ids: Tensor, tokens: int) -> None:

@@ -22,7 +22,7 @@ from tileops_core.checks import (
 )
 from tileops_core.spec import Output, Spec
 from tileops_core.specs.experts.route import check_ids
-#CASES
+from tileops_core.specs.experts.step_cases import combine_cases, dispatch_cases, gate_backward_cases
 from tileops_core.specs.rows.activation_backward import ACTIVATIONS, slope
 
 
@@ -53,7 +53,7 @@ class MoEDispatch(Spec):
         return ids.numel()
 
     def cases(self) -> Iterable[Case]:
-        return ()  # dispatch_cases()
+        return dispatch_cases()
 
 
 class MoECombine(Spec):
@@ -79,7 +79,7 @@ class MoECombine(Spec):
         return 2 * rows.numel()
 
     def cases(self) -> Iterable[Case]:
-        return ()  # combine_cases()
+        return combine_cases()
 
 
 class MoEGateBackward(Spec):
@@ -127,7 +127,7 @@ class MoEGateBackward(Spec):
         return 14 * grad.numel()
 
     def cases(self) -> Iterable[Case]:
-        return ()  # gate_backward_cases()
+        return gate_backward_cases()
 
 
 def check_weights(weights: Tensor, pairs: Tensor, dtype: torch.dtype) -> None:

@@ -1,0 +1,129 @@
+"""Copy each token's row to its pairs' places, in order of expert.
+
+Writing the copies is the bound. A block reads a piece of a row once, while the sort still runs,
+and then stores it for each of the token's choices.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import tilelang.language as T
+import torch
+
+from tileops.backend import Call, Config, Launcher, TensorMeta
+from tileops_portable.experts.pairs import AT_ONCE, PairKernel, piece_of
+from tileops_portable.experts.sort import WORD, sort_pairs
+from tileops_portable.language import (
+    QUICK_PROVER,
+    assume_aligned,
+    in_vectors,
+    opaque,
+    optional,
+    strided,
+)
+from tileops_portable.operands import adapted, reader
+from tileops_portable.rows.places import vector_of
+from tileops_portable.rows.tiling import RowTile, alloc_rows
+from tileops_portable.target import Target, ceil_div, dtype_name
+
+_FEW_SORTERS, _MANY_SORTERS = 128, 1024
+
+
+def dispatch(
+    dtype: str, id_dtype: str, vector: int, scaled: bool, sorters: int, lanes: int, overlap: bool
+) -> Any:
+    """If `scaled`, each row has float32 scales, which move with it."""
+    tokens, pairs, experts, blocks = map(T.dynamic, ("tokens", "pairs", "experts", "blocks"))
+    width = in_vectors("vectors", vector)
+    X, Rows = strided("x", (tokens, width), dtype), strided("rows", (pairs, width), dtype)
+    Ids, Places = T.Tensor((pairs,), id_dtype), T.Tensor((pairs,), "int32")
+    Offsets = T.Tensor((experts,), "int32")
+    Scales = T.Tensor((tokens, blocks), "float32") if scaled else optional(1, None)
+    RowScales = T.Tensor((pairs, blocks), "float32") if scaled else optional(1, None)
+    tile = RowTile(lanes, 1, vector)
+
+    @T.prim_func
+    def program(
+        x: X,
+        ids: Ids,
+        rows: Rows,
+        places: Places,
+        offsets: Offsets,
+        scales: Scales,
+        row_scales: RowScales,
+        k: T.int32,
+        pieces: T.int32,
+    ) -> None:
+        T.annotate_pass_configs({**QUICK_PROVER, "tl.disable_thread_storage_sync": True})
+        sort_pairs(ids, places, offsets, sorters, overlap)
+        with T.Kernel(tokens * pieces, threads=lanes) as block:
+            if vector > 1:
+                assume_aligned(x, rows)
+            values = alloc_rows(tile, dtype)
+            chosen = T.alloc_local((AT_ONCE,), "int32")
+            token, start = piece_of(block, pieces, tile)
+            for i, j in T.Parallel(*tile.shape):
+                values[i, j] = x[token, start + j]
+            if overlap:
+                T.pdl_sync()
+            live = opaque(offsets[experts - 1])
+            for step in T.serial(T.ceildiv(k, AT_ONCE)):
+                for u in T.unroll(AT_ONCE):
+                    choice = step * AT_ONCE + u
+                    chosen[u] = T.if_then_else(choice < k, places[token * k + choice], pairs)
+                for u in T.unroll(AT_ONCE):
+                    place = chosen[u]
+                    T.assume(place >= 0)
+                    if place < live:
+                        for i, j in T.Parallel(*tile.shape):
+                            rows[place, start + j] = values[i, j]
+                    else:
+                        for _, j in T.Parallel(*tile.shape):
+                            rows[place, start + j] = T.cast(0, dtype)
+                    if scaled:
+                        # A piece has more threads than it has scales.
+                        for j in T.Parallel(lanes):
+                            column = start // vector + j
+                            row_scales[place, column] = scales[token, column]
+
+    return program
+
+
+def dispatch_config(ids: TensorMeta) -> Config:
+    few = math.prod(ids.shape) <= _FEW_SORTERS * WORD
+    return {"sorters": _FEW_SORTERS if few else _MANY_SORTERS, "lanes": 128}
+
+
+def dispatcher(target: Target, x: TensorMeta, ids: TensorMeta, config: Config) -> Launcher:
+    """Takes `x, ids, rows, places, offsets, scales, row_scales`. FP8 rows come as bytes, and are
+    the only ones with scales."""
+    vector, pairs = vector_of(x, x.shape[1]), math.prod(ids.shape)
+    program = target.load(
+        dispatch,
+        dtype=dtype_name(x.dtype),
+        id_dtype=dtype_name(ids.dtype),
+        vector=vector,
+        scaled=x.dtype == torch.uint8,
+        sorters=config["sorters"],
+        lanes=config["lanes"],
+        overlap=target.overlaps_launches(),
+    )
+    adapters = (reader(x, align=vector), reader(ids, (pairs,)))
+    return adapted(program, adapters, ids.shape[1], ceil_div(x.shape[1], config["lanes"] * vector))
+
+
+class MoeDispatch(PairKernel):
+    name = "sort_and_copy"
+    arguments = ("x", "ids", "experts")
+    pairs = "ids"
+
+    def configs(self, call: Call) -> Sequence[Config]:
+        return [dispatch_config(call.tensors["ids"])]
+
+    def launcher(self, call: Call, config: Config) -> Launcher:
+        x, ids = call.tensors.values()
+        launch = dispatcher(self.target_of(call.device), x, ids, config)
+        return lambda x, ids, rows, places, offsets: launch(
+            x, ids, rows, places.view(-1), offsets, None, None
+        )
