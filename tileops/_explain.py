@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from tileops import functional
+from tileops._arguments import spec_arguments
 from tileops.ops._base import _Op
 from tileops_core.dispatch import OPERATORS
 from tileops_core.explain import Explanation, explain_call
@@ -24,6 +25,5 @@ def explain(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Expla
             f"explain needs a function of tileops.functional ({', '.join(functional.__all__)}) "
             f"or an instance from tileops.ops, got {function!r}"
         )
-    return explain_call(
-        OPERATORS[name], inspect.signature(function).bind(*args, **kwargs).arguments
-    )
+    arguments = inspect.signature(function).bind(*args, **kwargs).arguments
+    return explain_call(OPERATORS[name], spec_arguments(arguments))

@@ -127,10 +127,12 @@ def _measure(job: Job, function: Callable[..., Any], device: torch.device, resul
 
     contenders: dict[str, Callable[[], object]] = {_OURS: ours}
     peer_arguments = workload.for_peers(arguments)
-    for name, peer in workload.peers.items():
+    for name, peer in {**workload.peers, **workload.rivals}.items():
         try:
             run = bind(peer, peer_arguments)
-            check(run(), expected)
+            output = run()
+            if name in workload.peers:
+                check(output, expected)
             if not (workload.host or workload.backward):
                 timing.device_seconds({name: run}, repeats=1)  # It may refuse graph capture.
         except Exception as error:

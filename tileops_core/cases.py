@@ -169,6 +169,8 @@ class Workload:
     """The best peer's time over ours, a share of the copy bandwidth, or a rate."""
     backend: str = "cuda"
     """The backend that the peers and the floor are meant for."""
+    rivals: Mapping[str, Callable[..., Any]] = field(default_factory=dict)
+    """Peers that do the same job by another formula, so that their results are not checked."""
     host: bool = False
     """Time the CPU's part of a warm eager call instead of the device's."""
     backward: bool = False

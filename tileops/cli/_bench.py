@@ -1,7 +1,10 @@
 """Time each operator beside its peers on a GPU, and check its result."""
 
 import argparse
+import inspect
+from collections.abc import Callable
 from dataclasses import asdict
+from typing import Any
 
 import torch
 
@@ -16,8 +19,10 @@ from tileops.cli._common import (
 )
 from tileops_core import benchmark
 from tileops_core.benchmark import Result
+from tileops_core.dispatch import OPERATORS
 from tileops_core.plugin import Backend
 from tileops_core.provenance import provenance
+from tileops_core.spec import Spec
 from tileops_core.specs import SPECS
 from tileops_core.timing import GRAPH_CLASSES
 
@@ -56,7 +61,7 @@ def run(arguments: argparse.Namespace) -> int:
     print(_ROW.format("workload", "time", "× best peer", "floor", "rate", "roofline", "kernel"))
     results = []
     for job in jobs:
-        results.append(benchmark.run_job(job, getattr(functional, job.spec.name), device, peaks))
+        results.append(benchmark.run_job(job, _function(job.spec), device, peaks))
         print(_format(results[-1]), flush=True)
         # After every row, so that a run which is cut short keeps what it has measured.
         write_json(arguments.json, {**header, "results": [asdict(result) for result in results]})
@@ -64,6 +69,14 @@ def run(arguments: argparse.Namespace) -> int:
     failures = sum(result.failure is not None for result in results)
     print(f"{floors.count(True)} of {len(floors)} floors met; {failures} of {len(results)} failed")
     return 1 if failures else 0
+
+
+def _function(spec: Spec) -> Callable[..., Any]:
+    """The op's public form, unless that bundles the tensors which a workload gives one by one."""
+    function: Callable[..., Any] = getattr(functional, spec.name)
+    if set(spec.tensor_names) <= set(inspect.signature(function).parameters):
+        return function
+    return lambda **arguments: OPERATORS[spec.name](*spec.split(arguments))[0]
 
 
 def _gpu_for(backend: Backend) -> torch.device:

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from tileops._arguments import spec_arguments
 from tileops_core.dispatch import OPERATORS
 
 
@@ -14,18 +15,23 @@ class _Op:
         self._function = function
         self._options = options
         self._last: dict[str, tuple[Sequence[int], torch.dtype]] | None = None
-        self._last_lengths: dict[str, Any] = {}
+        self._last_values: dict[str, Any] = {}
 
     def _call(self, **arguments: Any) -> Any:
         result = self._function(**arguments, **self._options)
         operator = OPERATORS[self._function.__name__]
+        arguments = spec_arguments(arguments)
         # Shapes and not tensors, which would keep their memory alive.
         self._last = {
             name: (tensor.shape, operator.dtype_under_autocast(name, tensor))
             for name, tensor in arguments.items()
             if isinstance(tensor, Tensor)
         }
-        self._last_lengths = {name: arguments[name] for name in operator.spec.checked}
+        self._last_values = {
+            name: value
+            for name, value in arguments.items()
+            if name in operator.spec.checked or not isinstance(value, Tensor)
+        }
         return result
 
     def eval_roofline(self) -> tuple[int, int]:
@@ -40,7 +46,7 @@ class _Op:
             for name, (shape, dtype) in self._last.items()
         }
         spec = OPERATORS[self._function.__name__].spec
-        return spec.roofline(*spec.split({**tensors, **self._last_lengths, **self._options}))
+        return spec.roofline(*spec.split({**tensors, **self._last_values, **self._options}))
 
     def __repr__(self) -> str:
         options = ", ".join(f"{name}={value!r}" for name, value in self._options.items())

@@ -9,6 +9,11 @@ __version__ = "0.1.0+tl"
 HOPPER_OPS = kernel_table(
     "tileops_cuda.hopper",
     gemm="gemm_kernel:HopperGemm",
+    gemm_fp8="grouped_kernel:HopperGemmFP8",
+    gemm_sparse24="sparse24_kernel:HopperGemmSparse24",
+    grouped_gemm="grouped_kernel:HopperGroupedGemm",
+    moe="grouped_kernel:HopperMoe",
+    conv2d="convolution_kernel:HopperConv2d",
     attention="attention_kernel:HopperAttention",
     attention_backward="attention_kernel:HopperAttentionBackward",
     attention_varlen="attention_kernel:PackedHopperAttention",

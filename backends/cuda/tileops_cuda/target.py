@@ -12,6 +12,7 @@ from tileops_cuda.probe import OLDEST_CAPABILITY
 from tileops_portable.compiler import CompiledTarget, on_device
 from tileops_portable.target import ProgramFactory
 
+ADA = (8, 9)
 HOPPER = (9, 0)
 
 
@@ -40,6 +41,9 @@ class CudaTarget(CompiledTarget):
 
     def overlaps_launches(self) -> bool:
         return self.capability >= HOPPER and not self.ampere_only
+
+    def fp8_operands(self) -> str | None:
+        return "float8_e4m3fn" if self.capability >= ADA and not self.ampere_only else None
 
     def refusal(self) -> str | None:
         if self.capability < OLDEST_CAPABILITY:

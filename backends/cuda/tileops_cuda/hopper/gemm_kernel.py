@@ -1,16 +1,15 @@
 """Choose a configuration of the Hopper GEMM program, and launch it."""
 
 from collections.abc import Sequence
+from functools import partial
 
 from tileops.backend import Call, Config, Launcher
-from tileops_cuda.hopper.gemm import BLOCK_K, BLOCK_M, STORE_BYTES, hopper_gemm
-from tileops_cuda.hopper.pipeline import BARRIER_BYTES, needs_hopper
+from tileops_cuda.hopper.gemm import hopper_gemm
+from tileops_cuda.hopper.pipeline import needs_hopper
+from tileops_cuda.hopper.product_loop import BLOCK_M, most_stages, widths_by_speed
 from tileops_portable.gemm.kernel import FEW_ROWS, TiledGemm
 from tileops_portable.gemm.problem import GemmProblem
-from tileops_portable.target import TileKernel, ceil_div
-
-# The time of one output tile by its width. A narrow tile reads `a` twice as often.
-_TILE_COST = {256: 2.0, 128: 1.06}
+from tileops_portable.target import TileKernel
 
 
 class HopperGemm(TileKernel):
@@ -25,24 +24,19 @@ class HopperGemm(TileKernel):
 
     def configs(self, call: Call) -> Sequence[Config]:
         problem, processors = GemmProblem(call), self.target_of(call.device).processors
-
-        def duration(block_n: int) -> float:
-            return ceil_div(problem.tiles(BLOCK_M, block_n), processors) * _TILE_COST[block_n]
-
         return [
             {"block_n": block_n, "slices": problem.slices(BLOCK_M, block_n, processors)}
-            for block_n in sorted(_TILE_COST, key=duration)
+            for block_n in widths_by_speed(partial(problem.tiles, BLOCK_M), processors)
         ]
 
     def launcher(self, call: Call, config: Config) -> Launcher:
         problem, target = GemmProblem(call), self.target_of(call.device)
         block_n, slices = config["block_n"], config["slices"]
-        ring_bytes = target.shared_bytes - BLOCK_M * STORE_BYTES - BARRIER_BYTES
         program = target.load(
             hopper_gemm,
             variant=problem.variant(),
             block_n=block_n,
-            stages=ring_bytes // (2 * BLOCK_K * (BLOCK_M + block_n)),
+            stage_count=most_stages(target.shared_bytes, block_n),
         )
         blocks = min(problem.tiles(BLOCK_M, block_n) * slices, target.processors)
         return problem.launcher(program, slices, blocks)

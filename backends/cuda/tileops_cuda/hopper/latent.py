@@ -240,7 +240,7 @@ def hopper_latent_attention(variant: LatentVariant) -> Any:
             sequences, (behind, ahead), BLOCK, 1, None, out, lse, partials, directory, setup=1
         )
         keys = Keys(variant, sequences, cache, scales, rotary)
-        prelude = pipeline.PRELUDE + loader.PRELUDE
+        prelude = pipeline.PRELUDE + pipeline.GATHER_PRELUDE
         with T.Kernel(split.grid(BLOCK), threads=4 * WARPGROUP, prelude=prelude) as item:
             T.pdl_trigger()
             assume_aligned(q, cache, scales, rotary, out, partials)

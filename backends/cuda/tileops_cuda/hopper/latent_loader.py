@@ -5,7 +5,7 @@ from typing import Any
 
 import tilelang.language as T
 
-from tileops_cuda.hopper.pipeline import WARPGROUP, Ring
+from tileops_cuda.hopper.pipeline import MISSING, WARPGROUP, Ring
 from tileops_portable.attention.shares import Share
 from tileops_portable.attention.transfers import Team, alloc_places
 from tileops_portable.language import Buffer, Expr
@@ -19,16 +19,6 @@ Parts = tuple[tuple[Ring, range], ...]
 """Ranges of a block's channels, each with barriers of its own."""
 
 _TEAM = Team(WARPGROUP, LANES)
-_MISSING = -16
-
-PRELUDE = """
-__device__ __forceinline__ void copy_vector(void* to, const void* from, long long row, int column) {
-  asm volatile("{ .reg .pred missing; setp.lt.s32 missing, %2, 0;"
-    "cp.async.cg.shared.global.L2::128B [%0], [%1], 16, missing; }"
-    ::"r"((unsigned)__cvta_generic_to_shared(to)), "l"((const char*)from + row + column),
-      "r"((int)(row >> 32)) : "memory");
-}
-"""
 
 
 def _rows_and_lanes() -> Any:
@@ -44,7 +34,7 @@ def _rows_and_lanes() -> Any:
 def _offset(tensor: Buffer, row: tuple[Expr, ...], lane: Expr, present: Expr) -> Expr:
     """Of the lane's first vector, in bytes. A missing row is read as zeros."""
     element = sum(index * stride for index, stride in zip(row, tensor.strides, strict=False))
-    return T.if_then_else(present, (element + lane * 8) * tensor.dtype.bytes, T.int64(_MISSING))
+    return T.if_then_else(present, (element + lane * 8) * tensor.dtype.bytes, T.int64(MISSING))
 
 
 @T.macro

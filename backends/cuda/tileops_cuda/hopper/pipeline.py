@@ -37,6 +37,16 @@ __device__ __forceinline__ void named_arrive(int id, int threads) {
   asm volatile("bar.arrive %0, %1;" ::"r"(id), "r"(threads) : "memory");
 }
 """
+# Starts copying 16 bytes from `row + column` bytes into a tensor, or zeros if the row is `MISSING`.
+GATHER_PRELUDE = """
+__device__ __forceinline__ void copy_vector(void* to, const void* from, long long row, int column) {
+  asm volatile("{ .reg .pred missing; setp.lt.s32 missing, %2, 0;"
+    "cp.async.cg.shared.global.L2::128B [%0], [%1], 16, missing; }"
+    ::"r"((unsigned)__cvta_generic_to_shared(to)), "l"((const char*)from + row + column),
+      "r"((int)(row >> 32)) : "memory");
+}
+"""
+MISSING = -16
 
 
 def needs_hopper(target: Target) -> str | None:

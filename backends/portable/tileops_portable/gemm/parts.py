@@ -88,7 +88,7 @@ class GemmTiles:
 
     def locate(self, item: Expr) -> tuple[Expr, Expr, Expr]:
         """The item's layer, first row and first column."""
-        return _locate(item, self.rows, self.columns, self._tile)
+        return locate_tile(item, self.rows, self.columns, self._tile)
 
     def k_range(self, layer: Expr) -> tuple[Expr, Expr]:
         """The layer's first block of K, and how many it has."""
@@ -101,8 +101,8 @@ class GemmTiles:
 
 
 @T.macro
-def _locate(item: Expr, rows: Expr, columns: Expr, tile: tuple[int, ...]) -> Expr:
-    # Walk down a band of rows before moving right, so that running blocks share operands in L2.
+def locate_tile(item: Expr, rows: Expr, columns: Expr, tile: tuple[int, ...]) -> Expr:
+    """Walk down a band of rows before moving right, so that running blocks share operands in L2."""
     rows, columns = opaque(rows), opaque(columns)
     layer = divide(item, rows * columns)
     index = opaque(item - layer * (rows * columns))

@@ -1,12 +1,13 @@
 """Reduce a `gemm` call to the two or three dimensions that a GEMM program sees."""
 
 import math
+from typing import Any
 
 import torch
-from torch import Tensor
 
 from tileops.backend import Call, Launcher, TensorMeta
 from tileops_portable.gemm.parts import ALIGN, GemmVariant
+from tileops_portable.language import VECTOR_BYTES
 from tileops_portable.operands import Adapter, adapted, reader, scratch, with_scratch
 from tileops_portable.target import ceil_div, dtype_name, round_up
 
@@ -17,8 +18,8 @@ _MIN_SLICE = 1024
 class GemmProblem:
     def __init__(self, call: Call) -> None:
         self._call = call
-        self._a, self.trans_a = _Matrix.of(call.tensors["a"], call.options["trans_a"])
-        self._b, self.trans_b = _Matrix.of(call.tensors["b"], call.options["trans_b"])
+        self._a, self.trans_a = Matrix.of(call.tensors["a"], call.options["trans_a"])
+        self._b, self.trans_b = Matrix.of(call.tensors["b"], call.options["trans_b"])
         *batches, self.m, self.n = call.outputs["out"].shape
         self.k = self._a.meta.shape[-2 if self.trans_a else -1]
         self.batches = math.prod(batches)
@@ -74,18 +75,33 @@ class GemmProblem:
             # The number of slices is read from this tensor's shape.
             unused = scratch((1, 1, ALIGN), torch.float32, self._call.device)
             launch = adapted(program, adapters, None if self.batched else unused, *constants)
-        if direct:
-            return launch
-
-        def launch_padded(a: Tensor, b: Tensor, bias: Tensor | None, out: Tensor) -> None:
-            padded = scratch(padded_out, stored_dtype, out.device)
-            launch(a, b, bias, padded)
-            out.view(out_shape).copy_(padded[..., : self.n])
-
-        return launch_padded
+        return launch if direct else through_padded(launch, 3, padded_out, self.n, stored_dtype)
 
 
-class _Matrix:
+def through_padded(
+    launch: Launcher, index: int, shape: tuple[int, ...], width: int, dtype: torch.dtype
+) -> Launcher:
+    """Have the argument at `index`, an output of that `width`, written to scratch of that `shape`
+    and then copied."""
+
+    def launch_padded(*arguments: Any) -> None:
+        out = arguments[index]
+        padded = scratch(shape, dtype, out.device)
+        launch(*arguments[:index], padded, *arguments[index + 1 :])
+        out.view(*shape[:-1], width).copy_(padded[..., :width])
+
+    return launch_padded
+
+
+def writing_rows(launch: Launcher, index: int, out: TensorMeta) -> Launcher:
+    """Let the argument at `index` be an output whose rows are not whole vectors."""
+    *outer, width = out.shape
+    if width % ALIGN == 0:
+        return launch
+    return through_padded(launch, index, (*outer, round_up(width, ALIGN)), width, out.dtype)
+
+
+class Matrix:
     """An operand. A transposed view is read as its base, with the opposite flag."""
 
     def __init__(self, meta: TensorMeta, flipped: bool) -> None:
@@ -93,7 +109,7 @@ class _Matrix:
         self._flipped = flipped
 
     @classmethod
-    def of(cls, meta: TensorMeta, transposed: bool) -> tuple["_Matrix", bool]:
+    def of(cls, meta: TensorMeta, transposed: bool) -> tuple["Matrix", bool]:
         shape, stride = meta.shape, meta.stride
         if stride[-2] != 1 or stride[-1] == 1 or 1 in shape[-2:]:
             return cls(meta, False), bool(transposed)
@@ -103,7 +119,7 @@ class _Matrix:
         return cls(base, True), not transposed
 
     def reader(self, shape: tuple[int, ...]) -> Adapter:
-        read = reader(self.meta, shape, ALIGN)
+        read = reader(self.meta, shape, VECTOR_BYTES // self.meta.dtype.itemsize)
         if not self._flipped:
             return read
         return (lambda tensor: read(tensor.mT)) if read else lambda tensor: tensor.mT

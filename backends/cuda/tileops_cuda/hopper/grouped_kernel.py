@@ -1,0 +1,55 @@
+"""Launch the Hopper grouped program, for `grouped_gemm`, `gemm_fp8` and `moe`."""
+
+from collections.abc import Sequence
+
+from tileops.backend import Call, Config, Launcher
+from tileops_cuda.hopper.grouped import HALF, hopper_grouped_gemm
+from tileops_cuda.hopper.pipeline import needs_hopper
+from tileops_cuda.hopper.product_loop import BLOCK_M, most_stages
+from tileops_portable.experts.moe import Moe
+from tileops_portable.gemm.fp8_kernel import GemmFP8
+from tileops_portable.gemm.grouped_kernel import GroupedGemm, GroupedProblem
+from tileops_portable.gemm.groups import SCALE_BLOCK
+from tileops_portable.gemm.kernel import FEW_ROWS
+from tileops_portable.target import ceil_div
+
+
+class HopperGroupedGemm(GroupedGemm):
+    name = "hopper_grouped_gemm"
+
+    def decline(self, call: Call) -> str | None:
+        reason = needs_hopper(self.target_of(call.device))
+        return reason or super().decline(call) or self._unsuited(call)
+
+    def _unsuited(self, call: Call) -> str | None:
+        problem = GroupedProblem(call)
+        if problem.tall_group <= (FEW_ROWS if problem.groups == 1 else 16):
+            return "with so few rows, the portable kernel streams b faster"
+        if problem.variant.scaled and problem.variant.gate and problem.n % SCALE_BLOCK:
+            return "the second half of b must start on a block of scales"
+        return None
+
+    def kernel_for(self, call: Call) -> GroupedGemm:
+        return GroupedGemm(self.target_of) if self._unsuited(call) else self
+
+    def configs(self, call: Call) -> Sequence[Config]:
+        return [{"stage_count": most_stages(self.target_of(call.device).shared_bytes, 2 * HALF)}]
+
+    def product(self, call: Call, config: Config) -> Launcher:
+        problem, target = GroupedProblem(call), self.target_of(call.device)
+        program = target.load(hopper_grouped_gemm, variant=problem.variant, **config)
+        columns = ceil_div(problem.n, HALF if problem.variant.gate else 2 * HALF)
+        blocks = min(problem.most_rows(BLOCK_M) * columns, target.processors)
+        return problem.launcher(program, BLOCK_M, blocks)
+
+
+class HopperGemmFP8(GemmFP8, HopperGroupedGemm):
+    name = "hopper_gemm_fp8"
+
+
+class HopperMoe(Moe):
+    name = "hopper_moe"
+    grouped = HopperGroupedGemm
+
+    def decline(self, call: Call) -> str | None:
+        return needs_hopper(self.target_of(call.device)) or super().decline(call)

@@ -1,0 +1,171 @@
+"""The loop of every matrix product on Hopper: persistent and warp-specialised.
+
+The tensor cores are the bound, so they must never wait for a load or a store. One block stays on
+each SM and takes output tiles in turn:
+
+- The producer streams tiles of `a` and `b` into a ring. It runs ahead into the next output tile
+  while the consumers store this one.
+- Each of two consumer warpgroups owns 64 rows, and keeps one WGMMA in flight while it frees the
+  slot of the one before. Its output leaves through shared memory by TMA, which nobody waits for.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import tilelang.language as T
+from tilelang.layout import make_swizzled_layout
+
+from tileops_cuda.hopper import pipeline
+from tileops_cuda.hopper.pipeline import BARRIER_BYTES, CONSUMERS, WARP, WARPGROUP, Ring
+from tileops_portable.language import Buffer, Expr, divide
+from tileops_portable.target import ceil_div
+
+BLOCK_M = 64 * CONSUMERS
+BLOCK_K = 64
+STORE_BYTES = 256
+"""How much of each output row passes through shared memory at a time."""
+# The time of one output tile by its width. A narrow tile reads `a` twice as often.
+_TILE_COST = {256: 2.0, 128: 1.06}
+
+
+def widths_by_speed(tiles: Callable[[int], int], processors: int) -> list[int]:
+    """From the number of output tiles at each width."""
+    return sorted(_TILE_COST, key=lambda n: ceil_div(tiles(n), processors) * _TILE_COST[n])
+
+
+def most_stages(shared_bytes: int, block_n: int) -> int:
+    ring_bytes = shared_bytes - BLOCK_M * STORE_BYTES - BARRIER_BYTES
+    return ring_bytes // (2 * BLOCK_K * (BLOCK_M + block_n))
+
+
+@dataclass(frozen=True)
+class Stages:
+    """A block's shared memory."""
+
+    a: Buffer
+    b: Buffer
+    out: Buffer
+    ring: Ring
+    step: Buffer
+    """How many blocks of K this thread has seen pass."""
+
+    def slot(self) -> Expr:
+        return self.ring.slot(self.step[0])
+
+
+@T.macro
+def alloc_stages(
+    count: int, shapes: Sequence[Sequence[int]], dtypes: tuple[str, str], loaders: int = WARP
+) -> Stages:
+    """For the shapes of `a`'s and `b`'s tiles, and the dtypes of the operands and the output."""
+    a_shared = T.alloc_shared((count, *shapes[0]), dtypes[0])
+    b_shared = T.alloc_shared((count, *shapes[1]), dtypes[0])
+    out_shared = T.alloc_shared((BLOCK_M, STORE_BYTES // T.dtype(dtypes[1]).bytes), dtypes[1])
+    T.annotate_layout({out_shared: make_swizzled_layout(out_shared)})
+    ring = pipeline.alloc_ring(count, loaders)
+    step = T.alloc_local((1,), "int32")
+    step[0] = 0
+    return Stages(a_shared, b_shared, out_shared, ring, step)
+
+
+@T.macro
+def take_turns(
+    items: tuple[Expr, Expr, Expr],
+    load: Callable[[Expr], None],
+    compute: Callable[[Expr], None],
+    loaders: int = WARP,
+) -> None:
+    """Give each role the `range(*items)` of output tiles."""
+    first, count, stride = items
+    turns = divide(count - first + stride - 1, stride)
+    thread = T.get_thread_binding()
+    if thread < WARPGROUP:
+        # A warp only names tiles to TMA. A warpgroup works out addresses.
+        T.dec_max_nreg(24 if loaders == WARP else 72)
+        if thread < loaders:
+            for turn in T.serial(turns):
+                load(first + turn * stride)
+    else:
+        T.inc_max_nreg(240 if loaders == WARP else 216)
+        for turn in T.serial(turns):
+            compute(first + turn * stride)
+        T.tma_store_wait(0)
+
+
+@T.macro
+def stream(
+    stages: Stages,
+    k_blocks: Expr,
+    a_tile: Callable[[Expr], Buffer],
+    *b_tiles: Callable[[Expr], Buffer],
+) -> None:
+    """Load each block of K by TMA. Several tiles of `b` lie one under another."""
+    ring, rows = T.meta_var((stages.ring, int(stages.b.shape[1]) // len(b_tiles)))
+    for k in T.serial(k_blocks):
+        ring.wait_empty(stages.step[0])
+        slot = T.meta_var(stages.slot())
+        T.tma_copy(a_tile(k), stages.a[slot, :, :], barrier=ring.full[slot])
+        for part in tuple(range(len(b_tiles))):
+            to = T.meta_var(stages.b[slot, part * rows : (part + 1) * rows, :])
+            T.tma_copy(b_tiles[part](k), to, barrier=ring.full[slot])
+        ring.commit(stages.step[0])
+        stages.step[0] += 1
+
+
+@T.macro
+def multiply(
+    stages: Stages, k_blocks: Expr, product: Buffer, trans_a: bool = False, trans_b: bool = True
+) -> None:
+    for k in T.serial(k_blocks):
+        stages.ring.wait_full(stages.step[0])
+        slot = T.meta_var(stages.slot())
+        T.wgmma_gemm(
+            stages.a[slot, :, :],
+            stages.b[slot, :, :],
+            product,
+            trans_a,
+            trans_b,
+            T.GemmWarpPolicy.FullRow,
+            clear_accum=k == 0,
+        )
+        T.wait_wgmma(1)
+        if k > 0:
+            stages.ring.release(stages.step[0] - 1)
+        stages.step[0] += 1
+    pipeline.finish_wgmma(0, product)
+    stages.ring.release(stages.step[0] - 1)
+
+
+@T.macro
+def store(
+    stages: Stages, product: Buffer, out: Buffer, corner: tuple[Expr, ...], end: Expr = None
+) -> None:
+    """Write the tile at `corner`, less any rows from `end` on."""
+    layer, row, column = corner
+    width = T.meta_var(int(stages.out.shape[1]))
+    consumer = pipeline.consumer_index()
+    for part in tuple(range(0, int(product.shape[1]), width)):
+        # Only a whole fragment is stored with `stmatrix`. This one costs no instructions.
+        piece = T.alloc_fragment((BLOCK_M, width), "float32")
+        T.copy(product[:, part : part + width], piece)
+        pipeline.wait_for_store(consumer)
+        T.copy(piece, stages.out)
+        if end is None or row + 64 * (consumer + 1) <= end:
+            pipeline.store_rows(stages.out, width, consumer, out, (layer, row, column + part))
+        else:
+            _store_some_rows(stages.out, out, row, column + part, end)
+
+
+@T.macro
+def _store_some_rows(shared: Buffer, out: Buffer, row: Expr, column: Expr, end: Expr) -> None:
+    """TMA stops only at a tensor's end. Each warp copies the 16 rows that it has just written."""
+    T.sync_warp()
+    thread = T.get_thread_binding() - WARPGROUP
+    vector = T.meta_var(int(shared.shape[1]) // 16)
+    for pair in T.serial(8):
+        i = thread // WARP * 16 + pair * 2 + thread % WARP // 16
+        if row + i < end:
+            for j in T.vectorized(vector):
+                out[row + i, column + thread % 16 * vector + j] = shared[
+                    i, thread % 16 * vector + j
+                ]
