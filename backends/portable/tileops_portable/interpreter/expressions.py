@@ -77,6 +77,9 @@ class Expressions:
         if kind == "Not":
             operand = self.compile(node.a)
             return lambda scope: np.logical_not(operand(scope))
+        if kind == "Select":
+            parts = [self.compile(x) for x in (node.condition, node.true_value, node.false_value)]
+            return lambda scope: np.where(*[part(scope) for part in parts])
         if kind == "Cast":
             value, dtype = self.compile(node.value), numpy_dtype(node.dtype)
             return lambda scope: convert(value(scope), dtype)
