@@ -5,6 +5,8 @@ from torch import Tensor
 from tileops_core.dispatch import OPERATORS
 
 _RMS_NORM = OPERATORS["rms_norm"]
+_ADD_RMS_NORM = OPERATORS["add_rms_norm"]
+_LAYER_NORM = OPERATORS["layer_norm"]
 _ROPE = OPERATORS["rope"]
 _SOFTMAX = OPERATORS["softmax"]
 _GATED_ACTIVATION = OPERATORS["gated_activation"]
@@ -20,6 +22,35 @@ def rms_norm(
         weight_offset: added to `weight`, if there is one; Gemma's is 1.
     """
     return _RMS_NORM((x, weight), (eps, weight_offset))[0]
+
+
+def add_rms_norm(
+    x: Tensor,
+    residual: Tensor,
+    weight: Tensor | None,
+    eps: float = 1e-6,
+    *,
+    weight_offset: float = 0.0,
+) -> tuple[Tensor, Tensor]:
+    """`(rms_norm(x + residual, weight, eps), x + residual)` in one pass. Differentiable.
+
+    Args:
+        x, residual: of one shape and dtype.
+        weight, weight_offset: as in `rms_norm`.
+    """
+    normed, total = _ADD_RMS_NORM((x, residual, weight), (eps, weight_offset))
+    return normed, total
+
+
+def layer_norm(
+    x: Tensor, weight: Tensor | None = None, bias: Tensor | None = None, eps: float = 1e-5
+) -> Tensor:
+    """Give the last dimension a mean of 0 and a variance of 1, in float32. Differentiable.
+
+    Args:
+        weight, bias: one factor and one shift for each column, in `x`'s dtype or float32.
+    """
+    return _LAYER_NORM((x, weight, bias), (eps,))[0]
 
 
 def rope(x: Tensor, cos: Tensor, sin: Tensor, *, interleaved: bool = False) -> Tensor:

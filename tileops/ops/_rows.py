@@ -28,6 +28,26 @@ class RMSNormOp(_Op):
         return self._call(x=x, weight=weight)
 
 
+class AddRMSNormOp(_Op):
+    """`tileops.functional.add_rms_norm` with its options bound."""
+
+    def __init__(self, eps: float = 1e-6, *, weight_offset: float = 0.0) -> None:
+        super().__init__(functional.add_rms_norm, eps=eps, weight_offset=weight_offset)
+
+    def __call__(self, x: Tensor, residual: Tensor, weight: Tensor | None) -> Any:
+        return self._call(x=x, residual=residual, weight=weight)
+
+
+class LayerNormOp(_Op):
+    """`tileops.functional.layer_norm` with its option bound."""
+
+    def __init__(self, eps: float = 1e-5) -> None:
+        super().__init__(functional.layer_norm, eps=eps)
+
+    def __call__(self, x: Tensor, weight: Tensor | None = None, bias: Tensor | None = None) -> Any:
+        return self._call(x=x, weight=weight, bias=bias)
+
+
 class SoftmaxOp(_Op):
     """`tileops.functional.softmax` with its option bound."""
 

@@ -2,7 +2,9 @@
 
 from tileops_core.spec import Spec
 from tileops_core.specs.rows.activation_backward import ActivationBackward
+from tileops_core.specs.rows.add_rms_norm import AddRMSNorm, AddRMSNormBackward
 from tileops_core.specs.rows.gated_activation import GatedActivation, GatedActivationBackward
+from tileops_core.specs.rows.layer_norm import LayerNorm, LayerNormBackward
 from tileops_core.specs.rows.rms_norm import RMSNorm, RMSNormBackward
 from tileops_core.specs.rows.rope import Rope, RopeTableBackward
 from tileops_core.specs.rows.softmax import Softmax, SoftmaxBackward
@@ -13,6 +15,10 @@ SPECS: tuple[Spec, ...] = (
     RopeTableBackward(),
     RMSNorm(),
     RMSNormBackward(),
+    AddRMSNorm(),
+    AddRMSNormBackward(),
+    LayerNorm(),
+    LayerNormBackward(),
     Softmax(),
     SoftmaxBackward(),
     GatedActivation(),

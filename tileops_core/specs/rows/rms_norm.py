@@ -27,13 +27,13 @@ class RMSNorm(Spec):
     def infer(
         self, x: Tensor, weight: Tensor | None = None, eps: float = 1e-6, weight_offset: float = 0.0
     ) -> tuple[Output, ...]:
-        _check(x, weight, eps, weight_offset)
+        check_norm(x, weight, eps, weight_offset)
         return (Output(x.shape, x.dtype),)
 
     def reference(
         self, x: Tensor, weight: Tensor | None, eps: float, weight_offset: float
     ) -> tuple[Tensor, ...]:
-        normed = x * _inverse_rms(x, eps)
+        normed = x * inverse_rms(x, eps)
         if weight is not None:
             normed = normed * (weight.to(normed.dtype) + weight_offset)
         return (normed.to(x.dtype),)
@@ -54,9 +54,10 @@ class RMSNorm(Spec):
         def rows(count: int, width: int) -> Arguments:
             return lambda make: {"x": make.randn(count, width), "weight": make.randn(width)}
 
-        peers = {"PyTorch": _torch_rms_norm, "torch.compile": compiled_peer(_plain_rms_norm)}
+        peers = {"PyTorch": _torch_rms_norm, "torch.compile": compiled_peer(plain_rms_norm)}
         yield Workload("16384x7168", rows(16384, 7168), peers, floor=0.97)
-        yield Workload("16384x4096", rows(16384, 4096), peers)
+        yield Workload("16384x4096", rows(16384, 4096), peers, floor=0.95)
+        yield Workload("backward 16384x4096", rows(16384, 4096), peers, floor=0.95, backward=True)
         yield Workload("262144x128", rows(262144, 128), peers)
         yield Workload("host", rows(16, 4096), {"PyTorch": _torch_rms_norm}, floor=0.6, host=True)
 
@@ -75,21 +76,18 @@ class RMSNormBackward(Spec):
         eps: float = 1e-6,
         weight_offset: float = 0.0,
     ) -> tuple[Output, ...]:
-        _check(x, weight, eps, weight_offset)
+        check_norm(x, weight, eps, weight_offset)
         check_same_dtype("grad", grad, "x", x)
         check_shape("grad", grad, tuple(x.shape), "as x")
-        dweight = Output((0,), x.dtype) if weight is None else Output(weight.shape, weight.dtype)
-        return Output(x.shape, x.dtype), dweight
+        return Output(x.shape, x.dtype), gradient_of(weight, x)
 
     def reference(
         self, grad: Tensor, x: Tensor, weight: Tensor | None, eps: float, weight_offset: float
     ) -> tuple[Tensor, ...]:
-        inverse_rms = _inverse_rms(x, eps)
-        normed = x * inverse_rms
+        scale = inverse_rms(x, eps)
+        normed = x * scale
         scaled = grad if weight is None else grad * (weight.to(normed.dtype) + weight_offset)
-        dx = (inverse_rms * (scaled - normed * (scaled * normed).mean(-1, keepdim=True))).to(
-            x.dtype
-        )
+        dx = (scale * (scaled - normed * (scaled * normed).mean(-1, keepdim=True))).to(x.dtype)
         if weight is None:
             return dx, x.new_empty(0)
         return dx, (grad * normed).sum_to_size(weight.shape).to(weight.dtype)
@@ -101,7 +99,7 @@ class RMSNormBackward(Spec):
         return rms_norm_backward_cases()
 
 
-def _check(x: Tensor, weight: Tensor | None, eps: float, weight_offset: float) -> None:
+def check_norm(x: Tensor, weight: Tensor | None, eps: float, weight_offset: float) -> None:
     check_dtype("x", x, FLOATS)
     if x.dim() == 0:
         raise ValueError("x must have at least one dimension, got a scalar")
@@ -114,7 +112,11 @@ def _check(x: Tensor, weight: Tensor | None, eps: float, weight_offset: float) -
         raise ValueError(f"eps must be at least 0, got {eps}")
 
 
-def _inverse_rms(x: Tensor, eps: float) -> Tensor:
+def gradient_of(vector: Tensor | None, x: Tensor) -> Output:
+    return Output((0,), x.dtype) if vector is None else Output(vector.shape, vector.dtype)
+
+
+def inverse_rms(x: Tensor, eps: float) -> Tensor:
     # At least float32, as in PyTorch: a float16 square overflows from 256.
     wide = x.to(torch.promote_types(x.dtype, torch.float32))
     return torch.rsqrt(wide.square().mean(-1, keepdim=True) + eps)
@@ -124,5 +126,5 @@ def _torch_rms_norm(x: Tensor, weight: Tensor) -> Tensor:
     return F.rms_norm(x, weight.shape, weight, 1e-6)
 
 
-def _plain_rms_norm(x: Tensor, weight: Tensor) -> Tensor:
-    return (x * _inverse_rms(x, 1e-6) * weight).to(x.dtype)
+def plain_rms_norm(x: Tensor, weight: Tensor) -> Tensor:
+    return (x * inverse_rms(x, 1e-6) * weight).to(x.dtype)

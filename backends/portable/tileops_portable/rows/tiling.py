@@ -6,8 +6,8 @@ from typing import NamedTuple
 import tilelang.language as T
 import torch
 
-from tileops.backend import Call, TensorMeta
-from tileops_portable.language import VECTOR_BYTES, Buffer
+from tileops.backend import Call, Config, TensorMeta
+from tileops_portable.language import VECTOR_BYTES, Buffer, Expr
 from tileops_portable.operands import Adapter, reader
 from tileops_portable.target import HALF_DTYPES, MAX_EXTENT, TileKernel, ceil_div
 
@@ -32,6 +32,19 @@ class RowTile(NamedTuple):
         lanes = min(1 << (ceil_div(vectors, loads) - 1).bit_length(), max_lanes)
         return cls(lanes, min(ceil_div(vectors, lanes), loads), vector)
 
+    @classmethod
+    def of(cls, config: Config) -> "RowTile":
+        return cls(*(config[name] for name in cls._fields))
+
+    @property
+    def held(self) -> int:
+        """The elements in each thread."""
+        return self.loads * self.vector
+
+    def column(self, lane: Expr, k: Expr) -> Expr:
+        """Where in the tile a lane's element `k` lies."""
+        return (k // self.vector * self.lanes + lane) * self.vector + k % self.vector
+
     @property
     def threads(self) -> int:
         return max(self.lanes, _MIN_THREADS)
@@ -55,6 +68,24 @@ def alloc_rows(tile: RowTile, dtype: str) -> Buffer:
     values = T.alloc_fragment(tile.shape, dtype)
     T.annotate_layout({values: tile.layout()})
     return values
+
+
+def alloc_lanes(tile: RowTile) -> Buffer:
+    """One float32 in each thread."""
+    return alloc_rows(RowTile(tile.lanes, 1, 1), "float32")
+
+
+@T.macro
+def prefetch(tensor: Buffer, row: Expr, column: Expr, tile: RowTile, step_bytes: int) -> None:
+    """Ask L2 for a tile of a matrix, which costs no registers."""
+    (rows, chunk), step = tile.shape, step_bytes // tensor.dtype.bytes
+    for i, j in T.Parallel(rows, ceil_div(chunk, step)):
+        if row + i < tensor.shape[0] and column + j * step < tensor.shape[1]:
+            T.prefetch_l2(tensor[row + i, column + j * step])
+
+
+def wide(value: Expr) -> Expr:
+    return T.cast(value, "float32")
 
 
 def row_count(meta: TensorMeta) -> int:
