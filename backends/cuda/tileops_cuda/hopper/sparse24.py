@@ -52,8 +52,7 @@ def _alloc_cluster_ring(slots: int, blocks: int) -> pipeline.Ring:
 
 @T.macro
 def _fetch(ring: pipeline.Ring, step: Expr, places: Buffer, consumer: Expr, words: Buffer) -> None:
-    """Wait for a step's tiles, and read this thread's positions."""
-    ring.wait_full(step)
+    """Read this thread's positions."""
     for slab in tuple(range(int(words.shape[0]))):
         words[slab] = T.call_extern(
             "int32",
@@ -239,29 +238,26 @@ def hopper_gemm_sparse24(
                     column = left + block % cluster * block_n + consumer * (slabs * SLAB)
                     _, k_blocks = tiles.k_range(layer)
                     if in_flight:
+                        ring.wait_full(step)
+                    if in_flight == 2:
                         _fetch(ring, step, places, consumer, next_words)
                     for k in T.serial(k_blocks):
-                        if in_flight:
+                        if in_flight == 0:
+                            ring.wait_full(step)
+                        if in_flight == 2:
                             for slab in T.unroll(slabs):
                                 words[slab] = next_words[slab]
                         else:
                             _fetch(ring, step, places, consumer, words)
                         slot = ring.slot(step)
                         _multiply((a_shared, kept, words), slot, consumer, product, k > 0)
-                        if in_flight:
-                            if k + 1 < k_blocks:
+                        if k + 1 < (k_blocks if in_flight else 0):
+                            ring.wait_full(step + 1)
+                            if in_flight == 2:
                                 _fetch(ring, step + 1, places, consumer, next_words)
-                        if in_flight == 2:
-                            T.wait_wgmma(1)
-                            if k > 0:
-                                ring.release(step - 1)
-                        else:
-                            T.wait_wgmma(0)
-                            ring.release(step)
-                        step += 1
-                    if in_flight == 2:
                         T.wait_wgmma(0)
-                        ring.release(step - 1)
+                        ring.release(step)
+                        step += 1
                     _pin(product)
 
                     if tiles.split:
