@@ -1,6 +1,6 @@
 """Fast LLM operators written in TileLang, on pluggable backends."""
 
-from tileops import functional, layers, ops
+from tileops import functional, layers, ops, quant
 from tileops._explain import explain
 from tileops_core.disk_cache import cache_info
 from tileops_core.errors import BackendUnavailableError, UnsupportedError
@@ -19,6 +19,7 @@ __all__ = [
     "layers",
     "list_backends",
     "ops",
+    "quant",
     "set_backend",
     "use_backend",
 ]

@@ -13,23 +13,32 @@ import tileops
 from tileops_core.cases import Inputs
 from tileops_core.routing import decline_reason, describe_call
 from tileops_core.specs import SPECS
-from tileops_cuda import HOPPER_OPS
+from tileops_cuda import AMPERE_OPS, HOPPER_OPS
 from tileops_portable import OPS, class_name
 
 pytestmark = pytest.mark.compile
 
 # Processors, shared memory and capability. An RTX 4090 has the least memory of any card.
 CARDS = {"sm_80": (108, 99 << 10, (8, 0)), "sm_90a": (132, 227 << 10, (9, 0))}
-MATRIX_OPS = ("gemm", "attention", "mla_decode", "sparse_mla", "index_scores")
+ADA = (128, 99 << 10, (8, 9))
+MATRIX_OPS = ("gemm", "grouped", "conv2d", "attention", "mla_decode", "sparse_mla", "index_scores")
+# These widen their narrow operands in registers; the others copy asynchronously.
+THROUGH_REGISTERS = ("IndexScores", "TiledGemmInt4")
 # In these, products overlap between warpgroups and not within one.
-ONE_PRODUCT_AT_A_TIME = ("HopperMLADecode", "HopperSparseMLA", "HopperIndexScores")
+ONE_PRODUCT_AT_A_TIME = (
+    "HopperMLADecode",
+    "HopperSparseMLA",
+    "HopperIndexScores",
+    "HopperGemmFP8",
+    "HopperGemmSparse24",
+)
 
 
 def by_name(ops):
     return {class_name(path): (op, path) for op, paths in ops.items() for path in paths}
 
 
-PORTABLE, HOPPER = by_name(OPS), by_name(HOPPER_OPS)
+PORTABLE, HOPPER = by_name(OPS) | by_name(AMPERE_OPS), by_name(HOPPER_OPS)
 
 
 def make_kernel(name, target):
@@ -52,27 +61,35 @@ def compile_default(name, target, call=None):
     op, kernel = make_kernel(name, target)
     call = call or first_accepted_call(kernel, op)
     kernel.launcher(call, kernel.configs(call)[0])
-    (cubin,) = target.binaries
-    return cubin
+    assert target.binaries
+    return target.binaries
 
 
 @pytest.mark.parametrize("arch", CARDS)
 @pytest.mark.parametrize("name", PORTABLE)
 def test_portable_kernel_keeps_to_ampere_instructions(name, arch, compiling_target, disassemble):
-    target = compiling_target(*CARDS[arch])
-    code = disassemble(compile_default(name, target))
+    card = CARDS[arch]
+    if (name, arch) == ("GemmFP8", "sm_80"):
+        card, arch = ADA, "sm_89"
+    code = "".join(map(disassemble, compile_default(name, compiling_target(*card))))
     assert f"code for {arch}" in code
     assert not re.search("HGMMA|UTMA", code)
     if PORTABLE[name][0].startswith(MATRIX_OPS):
-        assert "HMMA" in code
-        # The indexer widens FP8 keys in registers; the others copy asynchronously.
-        load = "LDG" if name == "IndexScores" else "LDGSTS"
+        assert ("QMMA" if arch == "sm_89" else "HMMA") in code
+        load = "LDG" if name in THROUGH_REGISTERS else "LDGSTS"
         assert re.search(rf"{load}\.\S*128", code), "tiles do not load in whole vectors"
+
+
+def test_a_card_without_fp8_says_so(compiling_target):
+    _, kernel = make_kernel("GemmFP8", compiling_target(*ADA))
+    call = first_accepted_call(kernel, "gemm_fp8")
+    _, kernel = make_kernel("GemmFP8", compiling_target(*CARDS["sm_80"]))
+    assert "FP8 tensor cores" in kernel.decline(call)
 
 
 @pytest.mark.parametrize("name", HOPPER)
 def test_hopper_kernel_overlaps_its_products(name, compiling_target, disassemble):
-    code = disassemble(compile_default(name, compiling_target(*CARDS["sm_90a"])))
+    code = "".join(map(disassemble, compile_default(name, compiling_target(*CARDS["sm_90a"]))))
     # Latent attention gathers its keys row by row, which TMA cannot.
     assert ("LDGSTS" if "MLA" in name else "UTMALDG") in code and "USETMAXREG" in code
     # Where ptxas cannot prove an overlap safe, it quietly waits after every WGMMA.

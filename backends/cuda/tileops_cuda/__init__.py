@@ -2,10 +2,12 @@
 
 from tileops.backend import Backend, hookimpl
 from tileops_cuda.probe import describe_devices, missing_requirement
-from tileops_portable import kernel_paths, kernel_table
+from tileops_portable import KernelTable, kernel_paths, kernel_table
 
 __version__ = "0.1.0+tl"
 
+AMPERE_OPS = kernel_table("tileops_cuda", gemm_int4="int4.kernel:MmaGemmInt4")
+"""Kernels that need NVIDIA's instructions, but none newer than sm_80's."""
 HOPPER_OPS = kernel_table(
     "tileops_cuda.hopper",
     gemm="gemm_kernel:HopperGemm",
@@ -22,17 +24,20 @@ HOPPER_OPS = kernel_table(
     sparse_mla="latent_kernel:HopperSparseMLA",
     index_scores="index_scores:HopperIndexScores",
 )
+_KERNELS = "tileops_cuda.kernels"
+
+
+def _with_own(table: KernelTable, bound: str, own: KernelTable) -> KernelTable:
+    """This plugin's kernels go before an op's last, general one, and after the others."""
+    added = kernel_paths(f"{_KERNELS}:{bound}", own)
+    return {op: [*paths[:-1], *added.get(op, ()), paths[-1]] for op, paths in table.items()}
 
 
 @hookimpl
 def tileops_backends() -> list[Backend]:
-    ampere = kernel_paths("tileops_cuda.kernels:ampere")
-    portable = kernel_paths("tileops_cuda.kernels:portable")
-    # A Hopper kernel goes before the op's last, general one, and after any for special shapes.
-    hopper = {
-        op: [*portable[op][:-1], *paths, portable[op][-1]]
-        for op, paths in kernel_paths("tileops_cuda.kernels:hopper", HOPPER_OPS).items()
-    }
+    ampere = _with_own(kernel_paths(f"{_KERNELS}:ampere"), "ampere", AMPERE_OPS)
+    every = _with_own(kernel_paths(f"{_KERNELS}:portable"), "hopper", HOPPER_OPS)
+    every = _with_own(every, "portable", AMPERE_OPS)
     return [
         Backend(
             name=name,
@@ -43,5 +48,5 @@ def tileops_backends() -> list[Backend]:
             devices=describe_devices,
             auto=name == "cuda",
         )
-        for name, kernels in (("cuda", portable | hopper), ("cuda-sm80", ampere))
+        for name, kernels in (("cuda", every), ("cuda-sm80", ampere))
     ]

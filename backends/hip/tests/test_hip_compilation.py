@@ -31,7 +31,7 @@ ON_REQUEST = pytest.mark.skipif(
 )
 CHIPS = [chip if chip == "gfx942" else pytest.param(chip, marks=ON_REQUEST) for chip in LDS]
 KERNELS = {class_name(path): (op, path) for op, paths in CDNA_OPS.items() for path in paths}
-MATRIX_OPS = ("gemm", "attention", "mla_decode", "sparse_mla", "index_scores")
+MATRIX_OPS = ("gemm", "grouped", "conv2d", "attention", "mla_decode", "sparse_mla", "index_scores")
 # How many of an op's launches multiply, if more than one. The others add up, copy or prepare.
 PRODUCTS = {"attention_backward": 2, "attention_varlen_backward": 2}
 

@@ -12,9 +12,15 @@ from tileops_portable.target import Target, TileKernel
 class BoundKernels:
     """Has each class's kernel as an attribute of that name, which is imported at its first use."""
 
-    def __init__(self, target_of: Callable[[torch.device], Target], ops: KernelTable = OPS) -> None:
+    def __init__(self, target_of: Callable[[torch.device], Target], *tables: KernelTable) -> None:
+        """For the kernels of those tables, or else the portable ones."""
         self._target_of = target_of
-        self._paths = {class_name(path): path for paths in ops.values() for path in paths}
+        self._paths = {
+            class_name(path): path
+            for table in tables or (OPS,)
+            for paths in table.values()
+            for path in paths
+        }
 
     def __getattr__(self, name: str) -> TileKernel:
         if name not in self._paths:
