@@ -11,6 +11,7 @@ from tileops_core.cases import (
     Arguments,
     Case,
     Check,
+    Inputs,
     Known,
     Workload,
     amid_poison,
@@ -34,6 +35,13 @@ def _uneven(x: Tensor) -> Tensor:
 def _spoiled(x: Tensor) -> Tensor:
     x[2, 130] = torch.nan
     return x
+
+
+def _every_quotient(make: Inputs) -> dict[str, Any]:
+    """Each bfloat16 mantissa under each other one as the peak. Many fall between two codes."""
+    mantissas = torch.arange(128, 256, device=make.device)
+    x = (mantissas / 2).repeat(128, 1)
+    return {"x": torch.cat([mantissas[:, None], x, -x / 4096], 1).to(make.dtype), "block": (1, 257)}
 
 
 def _transposed(x: Tensor) -> Tensor:
@@ -77,6 +85,9 @@ def cases() -> Iterator[Case]:
         known = [Known("codes", code), Known("scales", scale)]
         yield Case("basic", f"pow2_of_{abs(value)}", constant, known=known)
     yield Case("extreme", "largest", viewed(_sizes(3, 136), _filling(3e38), "x"))
+    infinite = viewed(_sizes(3, 264), lambda x: _spoiled(x).nan_to_num(torch.inf), "x")
+    yield Case("extreme", "infinite", infinite, gives_nan=True)
+    yield Case("extreme", "ties", _every_quotient)
     yield Case("empty", "no_rows", _sizes(0, 256, block=(128, 128)))
     yield Case("empty", "no_columns", _sizes(3, 0))
     for view in (misaligned, every_other, _transposed):
