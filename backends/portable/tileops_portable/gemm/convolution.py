@@ -7,7 +7,7 @@ from typing import Any
 
 import tilelang.language as T
 
-from tileops_portable.gemm.parts import ALIGN, GemmVariant, apply_epilogue, locate_tile
+from tileops_portable.gemm.parts import ALIGN, WARPS, GemmVariant, apply_epilogue, locate_tile
 from tileops_portable.language import (
     QUICK_PROVER,
     Buffer,
@@ -15,6 +15,7 @@ from tileops_portable.language import (
     assume_aligned,
     quotient,
     strided,
+    warp_size,
     window,
 )
 
@@ -55,7 +56,7 @@ def signature(variant: GemmVariant) -> tuple[Buffer, ...]:
 
 
 def tiled_conv2d(
-    variant: GemmVariant, block_m: int, block_n: int, block_k: int, stages: int, threads: int
+    variant: GemmVariant, block_m: int, block_n: int, block_k: int, stages: int
 ) -> Any:
     X, Weight, Bias, Out = signature(variant)
     vectors = block_k // ALIGN
@@ -74,7 +75,7 @@ def tiled_conv2d(
             stride_y, stride_x, padding_y, padding_x, dilation_y, dilation_x,
         ))  # fmt: skip
         rows, columns = T.ceildiv(out.shape[0], block_m), T.ceildiv(out.shape[1], block_n)
-        with T.Kernel(rows * columns, threads=threads) as item:
+        with T.Kernel(rows * columns, threads=WARPS * warp_size()) as item:
             assume_aligned(x, weight, out)
             corners = T.alloc_shared((3, block_m), "int32")
             x_shared = T.alloc_shared((block_m, block_k), variant.dtype)

@@ -69,7 +69,7 @@ class TiledConv2d(TileKernel):
 
     def configs(self, call: Call) -> Sequence[Config]:
         block_n = 128 if ConvolutionProblem(call).filters > 64 else 64
-        return [{"block_m": 128, "block_n": block_n, "block_k": 32, "stages": 3, "threads": 128}]
+        return [{"block_m": 128, "block_n": block_n, "block_k": 32, "stages": 3}]
 
     def launcher(self, call: Call, config: Config) -> Launcher:
         problem = ConvolutionProblem(call)

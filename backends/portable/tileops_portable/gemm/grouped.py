@@ -17,7 +17,7 @@ from tileops_portable.gemm.groups import (
     group_rows,
     list_tiles,
 )
-from tileops_portable.gemm.parts import ALIGN, locate_tile
+from tileops_portable.gemm.parts import ALIGN, WARPS, locate_tile
 from tileops_portable.language import (
     QUICK_PROVER,
     Buffer,
@@ -26,6 +26,7 @@ from tileops_portable.language import (
     in_vectors,
     opaque,
     strided,
+    warp_size,
     window,
 )
 
@@ -55,7 +56,6 @@ def grouped_gemm(
     block_n: int,
     block_k: int,
     stages: int,
-    threads: int,
 ) -> Any:
     A, B, Offsets, Out, AScale, BScale, Listing = variant.signature()
     gated, listed = variant.gate is not None, variant.offsets is not None
@@ -69,7 +69,7 @@ def grouped_gemm(
         tiles = GroupedTiles(variant, tensors, (block_m, block_n, block_k))
         if listed:
             list_tiles(offsets, listing, out, block_m)
-        with T.Kernel(tiles.most_rows * tiles.columns, threads=threads) as item:
+        with T.Kernel(tiles.most_rows * tiles.columns, threads=WARPS * warp_size()) as item:
             assume_aligned(a, b, out)
             a_shared = T.alloc_shared((block_m, block_k), operand_dtype)
             b_shared = T.alloc_shared(tiles.b_shape(block_n), operand_dtype)
@@ -104,7 +104,7 @@ def grouped_gemm(
 
 
 def grouped_gemm_backward(
-    dtype: str, index_dtype: str, block: int, block_k: int, stages: int, threads: int
+    dtype: str, index_dtype: str, block: int, block_k: int, stages: int
 ) -> Any:
     """The gradient of `b`. Here a group's rows are the summed dimension."""
     Grad = strided("grad", (None, in_vectors("grad_width", ALIGN)), dtype)
@@ -116,7 +116,7 @@ def grouped_gemm_backward(
     def program(grad: Grad, a: A, offsets: Offsets, out: Out) -> None:
         T.annotate_pass_configs(QUICK_PROVER)
         rows, columns = T.ceildiv(out.shape[1], block), T.ceildiv(out.shape[2], block)
-        with T.Kernel(out.shape[0] * rows * columns, threads=threads) as item:
+        with T.Kernel(out.shape[0] * rows * columns, threads=WARPS * warp_size()) as item:
             assume_aligned(grad, a, out)
             grad_shared = T.alloc_shared((block_k, block), dtype)
             a_shared = T.alloc_shared((block_k, block), dtype)

@@ -72,14 +72,14 @@ class GroupedGemm(TileKernel):
         variant = problem.variant
         halves = 2 if variant.gate else 1
         if problem.tall_group <= 16:
-            m, n, k, threads = 16, 64, 128, 128
+            m, n, k = 16, 64, 128
         elif problem.tall_group <= FEW_ROWS or variant.scaled:
-            m, n, k, threads = 64, 64, 128 if variant.scaled else 64, 128
+            m, n, k = 64, 64, 128 if variant.scaled else 64
         else:
-            m, n, k, threads = 128, 128 // halves, 32, 128
+            m, n, k = 128, 128 // halves, 32
         stage_bytes = (m + halves * n) * k * (1 if self._operands(call) == FP8 else 2)
         stages = min(4, target.shared_bytes // stage_bytes)
-        return [{"block_m": m, "block_n": n, "block_k": k, "stages": stages, "threads": threads}]
+        return [{"block_m": m, "block_n": n, "block_k": k, "stages": stages}]
 
     def _operands(self, call: Call) -> str | None:
         if "b_scale" in call.tensors:
@@ -146,7 +146,7 @@ class GroupedGemmBackward(TileKernel):
     arguments = ("grad", "a", "offsets")
 
     def configs(self, call: Call) -> Sequence[Config]:
-        return [{"block": 128, "block_k": 32, "stages": 3, "threads": 128}]
+        return [{"block": 128, "block_k": 32, "stages": 3}]
 
     def launcher(self, call: Call, config: Config) -> Launcher:
         grad, a, offsets = (call.tensors[name] for name in self.arguments)

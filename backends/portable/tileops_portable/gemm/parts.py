@@ -19,6 +19,8 @@ from tileops_portable.language import (
 
 ALIGN = 8
 """The rows of every matrix start and end on a multiple of this many elements."""
+WARPS = 4
+"""In a block of the grouped and the convolving programs."""
 _BAND = 8
 
 
