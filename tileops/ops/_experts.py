@@ -54,10 +54,6 @@ class MoEOp(_Op):
         *,
         w_scales: tuple[Tensor, Tensor] | None = None,
     ) -> Any:
-        result = self._call(
+        return self._call(
             x=x, w_gate_up=w_gate_up, w_down=w_down, ids=ids, weights=weights, w_scales=w_scales
         )
-        if w_scales is not None and self._last is not None:
-            for name, scale in zip(("gate_up_scale", "down_scale"), w_scales, strict=True):
-                self._last[name] = (scale.shape, scale.dtype)
-        return result

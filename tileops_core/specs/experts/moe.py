@@ -16,7 +16,7 @@ from tileops_core.checks import (
     check_same_dtype,
     check_shape,
 )
-from tileops_core.spec import Backward, Options, Output, Spec, Tensors, total_bytes
+from tileops_core.spec import Backward, Output, Spec, total_bytes
 from tileops_core.specs.experts.moe_cases import moe_cases
 from tileops_core.specs.experts.route import check_ids
 from tileops_core.specs.experts.steps import check_weights
@@ -67,11 +67,6 @@ class MoE(Spec):
         _check_scale("w_scales[1]", down_scale, "w_down", w_down)
         check_choice("activation", activation, ACTIVATIONS)
         return (Output(x.shape, x.dtype),)
-
-    def split(self, arguments: Mapping[str, Any]) -> tuple[Tensors, Options]:
-        """Also takes the two scales as the public function does."""
-        scales = zip(self.tensor_names[-2:], arguments.get("w_scales") or (), strict=False)
-        return super().split({**arguments, **dict(scales)})
 
     def reference(
         self,

@@ -29,7 +29,7 @@ from tileops_portable.target import Target, ceil_div, dtype_name
 def combine(dtype: str, weight_dtype: str | None, vector: int, lanes: int, overlap: bool) -> Any:
     tokens, pairs, experts = map(T.dynamic, ("tokens", "pairs", "experts"))
     width = in_vectors("vectors", vector)
-    Rows, Out = strided("rows", (pairs, width), dtype), strided("out", (tokens, width), dtype)
+    Rows, Out = strided("rows", (pairs, width), dtype), T.Tensor((tokens, width), dtype)
     Places, Offsets = T.Tensor((pairs,), "int32"), T.Tensor((experts,), "int32")
     Weights = optional(pairs, weight_dtype)
     tile = RowTile(lanes, 1, vector)
@@ -53,7 +53,7 @@ def combine(dtype: str, weight_dtype: str | None, vector: int, lanes: int, overl
         T.annotate_pass_configs(QUICK_PROVER)
         with T.Kernel(tokens * pieces, threads=lanes) as block:
             if vector > 1:
-                assume_aligned(rows, out)
+                assume_aligned(rows)
             values = T.alloc_fragment((AT_ONCE, columns), dtype)
             T.annotate_layout({values: layout})
             sums = alloc_rows(tile, "float32")

@@ -16,8 +16,8 @@ from tileops_portable.target import dtype_name
 
 def gate_backward(dtype: str, weight_dtype: str, kind: str, vector: int) -> Any:
     pairs, experts, width = T.dynamic("pairs"), T.dynamic("experts"), in_vectors("vectors", vector)
-    Grad, Weighted = (strided(name, (pairs, width), dtype) for name in ("grad", "weighted"))
-    Both, DBoth = (strided(name, (pairs, 2, width), dtype) for name in ("both", "dboth"))
+    Grad, Weighted = strided("grad", (pairs, width), dtype), T.Tensor((pairs, width), dtype)
+    Both, DBoth = strided("both", (pairs, 2, width), dtype), T.Tensor((pairs, 2, width), dtype)
     Places, Offsets = T.Tensor((pairs,), "int32"), T.Tensor((experts,), "int32")
     Weights, DWeights = T.Tensor((pairs,), weight_dtype), T.Tensor((pairs,), weight_dtype)
     tile = RowTile(128, 1, vector)
@@ -37,7 +37,7 @@ def gate_backward(dtype: str, weight_dtype: str, kind: str, vector: int) -> Any:
         T.annotate_pass_configs({**QUICK_PROVER, "tl.enable_fast_math": True})
         with T.Kernel(pairs, threads=tile.threads) as pair:
             if vector > 1:
-                assume_aligned(grad, both, dboth, weighted)
+                assume_aligned(grad, both)
             grads = alloc_rows(tile, dtype)
             gates = alloc_rows(tile, dtype)
             ups = alloc_rows(tile, dtype)

@@ -1,0 +1,142 @@
+"""The references of `moe_route` and `moe` against loops and known values, and their errors."""
+
+import math
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import tileops
+from tileops.functional import moe, moe_route
+from tileops.ops import MoEOp, MoERouteOp
+
+FP8 = torch.float8_e4m3fn
+
+
+def layer(tokens=5, k=2, experts=3, hidden=6, inner=4, dtype=torch.float64):
+    generator = torch.Generator().manual_seed(0)
+    shapes = {
+        "x": (tokens, hidden),
+        "w_gate_up": (experts, 2 * inner, hidden),
+        "w_down": (experts, hidden, inner),
+        "weights": (tokens, k),
+    }
+    floats = {n: torch.randn(s, dtype=dtype, generator=generator) for n, s in shapes.items()}
+    return {**floats, "ids": torch.randint(-1, experts + 1, (tokens, k), generator=generator)}
+
+
+def fp8_layer():
+    """Every value on the way is exact in FP8."""
+    return {
+        "x": torch.ones(1, 256),
+        "w_gate_up": torch.ones(1, 256, 256).to(FP8),
+        "w_down": torch.ones(1, 256, 128).to(FP8),
+        "ids": torch.zeros(1, 1, dtype=torch.int32),
+        "weights": torch.tensor([[0.5]]),
+        "w_scales": (torch.tensor([[[1.0, 2], [3, 4]]]) / 128, torch.tensor([[[0.3], [1.7]]])),
+    }
+
+
+def test_softmax_routing_has_known_weights():
+    logits = torch.tensor([[1.0, 4, 2, 3]]).log()
+    ids, weights = moe_route(logits, 2, renormalize=False)
+    assert ids.tolist() == [[1, 3]] and ids.dtype == torch.int32
+    torch.testing.assert_close(weights, torch.tensor([[0.4, 0.3]]))
+    torch.testing.assert_close(moe_route(logits, 2, scale=7.0)[1], torch.tensor([[4.0, 3]]))
+
+
+def test_a_group_scores_its_best_two_and_bias_only_chooses():
+    scores = torch.tensor([[0.9, 0.1, 0.1, 0.6, 0.5, 0.05, 0.4, 0.4, 0.4]])
+    op = MoERouteOp(2, scoring="sigmoid", renormalize=False, groups=3)
+    assert op(scores.logit())[0].tolist() == [[3, 4]]
+    ids, weights = op(scores.logit(), bias=torch.eye(9)[8])
+    assert ids.tolist() == [[8, 6]]
+    torch.testing.assert_close(weights, torch.tensor([[0.4, 0.4]]))
+
+
+def test_nan_and_infinite_logits_still_give_distinct_experts():
+    logits = torch.tensor([[math.nan, -math.inf, 0.0, math.nan]])
+    assert moe_route(logits, 4)[0].tolist() == [[2, 0, 1, 3]]
+
+
+def test_moe_is_a_sum_over_valid_choices():
+    given = layer()
+    expected = torch.zeros_like(given["x"])
+    for token, row in enumerate(given["x"]):
+        for expert, weight in zip(given["ids"][token], given["weights"][token], strict=True):
+            if 0 <= expert < 3:
+                gate, up = (given["w_gate_up"][expert] @ row).chunk(2)
+                expected[token] += weight * given["w_down"][expert] @ (F.silu(gate) * up)
+    torch.testing.assert_close(moe(**given), expected)
+
+
+def test_moe_gradients_match_finite_differences():
+    x, w_gate_up, w_down, weights, ids = layer().values()
+    leaves = [tensor.requires_grad_() for tensor in (x, w_gate_up, w_down, weights)]
+    assert torch.autograd.gradcheck(lambda *t: moe(*t[:3], ids, t[3]), leaves, fast_mode=True)
+
+
+@pytest.mark.parametrize("name", ["x", "w_gate_up", "w_down", "weights"])
+def test_one_gradient_alone_is_the_same_as_among_all(name):
+    def gradient(*tracked):
+        given = {n: t.requires_grad_(n in tracked) for n, t in layer().items()}
+        moe(**given).square().sum().backward()
+        return given[name].grad
+
+    torch.testing.assert_close(gradient(name), gradient("x", "w_gate_up", "w_down", "weights"))
+
+
+def test_fp8_scales_apply_block_by_block():
+    # The gate is 1 + 2 and up is 3 + 4, in each of 128 channels.
+    expected = 0.5 * 128 * 21 * torch.tensor([[0.3, 1.7]]).repeat_interleave(128, 1)
+    torch.testing.assert_close(moe(**fp8_layer(), activation="relu"), expected)
+
+
+def test_fp8_experts_raise_only_when_the_backward_pass_runs():
+    given = fp8_layer()
+    given["x"].requires_grad_()
+    out = moe(**given)
+    with pytest.raises(tileops.UnsupportedError, match="FP8 experts has no backward"):
+        out.sum().backward()
+
+
+def test_the_roofline_counts_scales():
+    op = MoEOp()
+    op(**fp8_layer())
+    assert op.eval_roofline() == (6 * 256 * 128, 3 * 256 * 128 + 4 * (2 * 256 + 2 + 6))
+    assert tileops.explain(moe, **fp8_layer()).kernel == "reference"
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"k": 0}, "k must be at least 1"),
+        ({"k": 9}, "k must be at most the 8 experts"),
+        ({"k": 3, "groups": 4}, "k must be at most the 2 experts"),
+        ({"groups": 3}, "groups must divide the 8 experts"),
+        ({"groups": 8, "top_groups": 4}, "runs of at least 2"),
+        ({"groups": 2, "top_groups": 3}, "top_groups must be at most groups"),
+        ({"scoring": "tanh"}, "scoring must be one of"),
+        ({"bias": torch.zeros(7)}, r"bias must have shape \[8\]"),
+    ],
+)
+def test_bad_routing_names_its_cause(options, message):
+    with pytest.raises(ValueError, match=message):
+        moe_route(torch.zeros(3, 8), **{"k": 2, **options})
+
+
+@pytest.mark.parametrize(
+    ("change", "error", "message"),
+    [
+        ({"w_scales": None}, ValueError, "no scale for w_gate_up"),
+        ({"w_scales": torch.ones(2)}, TypeError, "w_scales must be 2 tensors"),
+        ({"w_scales": (torch.ones(1, 2, 2),) * 2}, ValueError, r"w_scales\[1\] .* \[1, 2, 1\]"),
+        ({"w_down": torch.ones(1, 256, 128)}, TypeError, "w_down must have w_gate_up's dtype"),
+        ({"w_down": torch.ones(1, 128, 256).to(FP8)}, ValueError, "w_down must have shape"),
+        ({"ids": torch.zeros(1, 1)}, TypeError, "ids must have dtype"),
+        ({"weights": torch.ones(1, 2)}, ValueError, r"weights must have shape \[1, 1\]"),
+    ],
+)
+def test_bad_experts_name_their_cause(change, error, message):
+    with pytest.raises(error, match=message):
+        moe(**{**fp8_layer(), **change})
