@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import tilelang.language as T
 
+from tileops_portable.int4.weights import scale_of
 from tileops_portable.language import Buffer, Expr
 
 
@@ -39,6 +40,9 @@ __device__ __forceinline__ int fma_pairs(int x, int y, int z) {
   asm("fma.rn.HALFx2 %0, %0, %1, %2;" : "+r"(x) : "r"(y), "r"(z));
   return x;
 }
+__device__ __forceinline__ void set_pair(void* registers, int index, int pair) {
+  ((int*)registers)[index] = pair;
+}
 __device__ __forceinline__ void multiply(float* c, const int* a, const int* b) {
   asm("mma.sync.aligned.m16n8k16.row.col.f32.HALF.HALF.f32"
     "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
@@ -69,22 +73,21 @@ def multiply(sums: Expr, weights: Expr, tokens: Expr) -> Expr:
     return T.call_extern("handle", "multiply", *map(T.address_of, (sums, weights, tokens)))
 
 
-def zero_pair(word: Expr, dtype: str) -> Expr:
-    """What `centred_pair` adds, from a word of `scales`."""
-    return (word & 15) * _BOTH + (_SIGNS + _FORMATS[dtype].base * _BOTH)
+def set_pair(fragment: Buffer, index: Expr, pair: Expr) -> Expr:
+    """Write one of this thread's registers of a fragment."""
+    return T.call_extern("handle", "set_pair", fragment.data, index, pair)
 
 
-def centred_pair(codes: Expr, zeros: Expr, dtype: str) -> Expr:
-    """Nibbles 0 and 4 less the zero point, which is exact."""
+def centred_pair(codes: Expr, group: Expr, dtype: str) -> Expr:
+    """Nibbles 0 and 4 less the group's zero point, which is exact."""
     form = _FORMATS[dtype]
     biased = T.call_extern("int32", "mask_or", codes, 15 * _BOTH, form.base * _BOTH)
-    return T.call_extern("int32", "fma_pairs", biased, form.one * _BOTH, zeros)
+    shift = (group & 15) * _BOTH + (_SIGNS + form.base * _BOTH)
+    return T.call_extern("int32", "fma_pairs", biased, form.one * _BOTH, shift)
 
 
-def pair_of(value: Expr, dtype: str) -> Expr:
-    bits = T.cast(T.reinterpret(T.cast(value, dtype), "uint16"), "int32")
-    return bits | bits << 16
-
-
-def pair_product(x: Expr, y: Expr) -> Expr:
-    return T.call_extern("int32", "fma_pairs", x, y, _SIGNS)
+def weight_pair(codes: Expr, group: Expr, dtype: str) -> Expr:
+    """The weights that nibbles 0 and 4 stand for."""
+    scale = T.cast(T.reinterpret(T.cast(scale_of(group), dtype), "uint16"), "int32")
+    centred = centred_pair(codes, group, dtype)
+    return T.call_extern("int32", "fma_pairs", centred, scale | scale << 16, _SIGNS)

@@ -202,6 +202,7 @@ def _multiply_slot(t: Tiling, dtype: str, ring: Buffer, slot: Expr, sums: Buffer
     weights = T.alloc_local((t.tiles, 2, 4), "int32")
     tokens = T.alloc_local((4,), "int32")
     unscaled = T.alloc_local(sums.shape, "float32") if t.scale_sums else sums
+    expand = ptx.centred_pair if t.scale_sums else ptx.weight_pair
     lane, first_tile, part = _position(t)
     codes_at = slot + first_tile * t.code_pitch + part * (2 * t.depth) + lane * _VECTOR
     tokens_at = slot + t.tokens_at + lane % 8 * t.token_pitch + part * (t.depth // 2)
@@ -221,7 +222,7 @@ def _multiply_slot(t: Tiling, dtype: str, ring: Buffer, slot: Expr, sums: Buffer
                         groups[tile, i] = ring[at + tile * TILE_ROWS + i * 8]
                 for i in T.unroll(4):
                     codes = words[tile, strip % 2 * 2 + half] >> 4 * i
-                    weights[tile, half, i] = _weight_pair(t, dtype, codes, groups[tile, i % 2])
+                    weights[tile, half, i] = expand(codes, groups[tile, i % 2], dtype)
         for eight in T.unroll(t.tokens // 8):
             at = tokens_at + eight * 8 * t.token_pitch + strip * 16 + lane // 8 * _VECTOR
             ptx.load_matrices(tokens[0], ring[at])
@@ -234,13 +235,6 @@ def _multiply_slot(t: Tiling, dtype: str, ring: Buffer, slot: Expr, sums: Buffer
                     for i in T.unroll(4):
                         scale = scale_of(groups[tile, i // 2])
                         sums[tile, eight, i] += unscaled[tile, eight, i] * scale
-
-
-def _weight_pair(t: Tiling, dtype: str, codes: Expr, group: Expr) -> Expr:
-    centred = ptx.centred_pair(codes, ptx.zero_pair(group, dtype), dtype)
-    if t.scale_sums:
-        return centred
-    return ptx.pair_product(centred, ptx.pair_of(scale_of(group), dtype))
 
 
 @T.macro

@@ -9,7 +9,6 @@ from tileops.backend import Call, Config, Launcher
 from tileops_portable.gemm.parts import ALIGN
 from tileops_portable.int4.problem import Int4Problem
 from tileops_portable.int4.programs import dequantize_int4, reorder_columns, tiled_gemm_int4
-from tileops_portable.int4.weights import TILE_COLUMNS
 from tileops_portable.operands import Adapter, adapted, reader, scratch
 from tileops_portable.target import TileKernel, dtype_name, optional_dtype, round_up
 
@@ -70,15 +69,15 @@ class TiledGemmInt4(Int4Product):
 
     def configs(self, call: Call) -> Sequence[Config]:
         if Int4Problem(call).m <= 32:
-            return [{"tokens": 16, "rows": 64, "stages": 3}]
-        return [{"tokens": 128, "rows": 64, "stages": 2}]
+            return [{"tokens": 16, "rows": 64, "columns": 128, "stages": 3}]
+        return [{"tokens": 128, "rows": 64, "columns": 64, "stages": 2}]
 
     def program(self, problem: Int4Problem, config: Config) -> Launcher:
         return self.target_of(problem.device).load(
             tiled_gemm_int4,
             dtype=problem.dtype,
             has_bias=problem.has_bias,
-            span=problem.span(TILE_COLUMNS),
+            span=problem.span(config["columns"]),
             **config,
         )
 

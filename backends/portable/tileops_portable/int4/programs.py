@@ -33,11 +33,11 @@ COLUMNS_AT_ONCE = 256
 
 
 def tiled_gemm_int4(
-    dtype: str, has_bias: bool, span: int, tokens: int, rows: int, stages: int
+    dtype: str, has_bias: bool, span: int, tokens: int, rows: int, columns: int, stages: int
 ) -> Any:
     """So many columns as `span` are known to share a scale."""
     A, Codes, Scales, Bias, Out = product_signature(dtype, has_bias)
-    tiles = rows // TILE_ROWS
+    tiles, words_wide = rows // TILE_ROWS, columns // TILE_COLUMNS * TILE_WORDS
 
     @T.prim_func
     def program(
@@ -48,10 +48,10 @@ def tiled_gemm_int4(
         blocks = token_blocks * T.ceildiv(out.shape[1], rows)
         with T.Kernel(blocks, threads=4 * warp_size()) as block:
             assume_aligned(a, codes, scales)
-            a_shared = T.alloc_shared((tokens, TILE_COLUMNS), dtype)
-            words = T.alloc_shared((tiles, TILE_WORDS), "int32")
-            groups = T.alloc_shared((TILE_COLUMNS // span, rows), "int32")
-            weights = T.alloc_fragment((rows, TILE_COLUMNS), dtype)
+            a_shared = T.alloc_shared((tokens, columns), dtype)
+            words = T.alloc_shared((tiles, words_wide), "int32")
+            groups = T.alloc_shared((columns // span, rows), "int32")
+            weights = T.alloc_fragment((rows, columns), dtype)
             sums = T.alloc_fragment((rows, tokens), "float32")
             row_block = divide(block, token_blocks)
             token_block = opaque(block - row_block * token_blocks)
@@ -60,14 +60,12 @@ def tiled_gemm_int4(
             token, row = token_block * tokens, row_block * rows
 
             T.clear(sums)
-            for step in T.Pipelined(T.ceildiv(a.shape[1], TILE_COLUMNS), num_stages=stages):
-                T.copy(a[token, step * TILE_COLUMNS], a_shared)
-                T.copy(codes[row_block * tiles, step * TILE_WORDS], words)
+            for step in T.Pipelined(T.ceildiv(a.shape[1], columns), num_stages=stages):
+                T.copy(a[token, step * columns], a_shared)
+                T.copy(codes[row_block * tiles, step * words_wide], words)
                 for s, i in T.Parallel(*groups.shape):
-                    groups[s, i] = scales[
-                        quotient(step * TILE_COLUMNS + s * span, group_size), row + i
-                    ]
-                for i, j in T.Parallel(rows, TILE_COLUMNS):
+                    groups[s, i] = scales[quotient(step * columns + s * span, group_size), row + i]
+                for i, j in T.Parallel(rows, columns):
                     word = words[i // TILE_ROWS, word_of(i, j)]
                     weights[i, j] = weight_of(word, groups[j // span, i], i, j)
                 T.gemm(weights, a_shared, sums, transpose_B=True, policy=T.GemmWarpPolicy.FullRow)

@@ -1,0 +1,173 @@
+"""The INT4 product with many tokens on Hopper: persistent and warp-specialised.
+
+The tensor cores are the bound. One block stays on each SM and takes output tiles in turn:
+
+- The producer warp streams codes, scales and tokens into a ring with TMA.
+- Each of two consumer warpgroups expands 64 rows of codes into the registers of a WGMMA's first
+  operand, while the other's WGMMA runs.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import tilelang.language as T
+
+from tileops.backend import Call, Config, Launcher
+from tileops_cuda.hopper import pipeline
+from tileops_cuda.hopper.pipeline import BARRIER_BYTES, CONSUMERS, WARP, WARPGROUP, needs_hopper
+from tileops_cuda.int4 import instructions as ptx
+from tileops_portable.int4.kernel import Int4Product
+from tileops_portable.int4.problem import Int4Problem
+from tileops_portable.int4.weights import TILE_COLUMNS, TILE_ROWS, TILE_WORDS, product_signature
+from tileops_portable.language import Buffer, Expr, divide, opaque, quotient
+from tileops_portable.target import ceil_div
+
+_ROWS = 64 * CONSUMERS
+_TILES = _ROWS // TILE_ROWS
+_FEW_TOKENS = 64
+_MOST_STAGES = 8
+# The time of one output tile by its tokens. A narrow tile expands each code twice as often.
+_TILE_COST = {256: 2.0, 128: 1.15}
+
+
+def hopper_gemm_int4(dtype: str, has_bias: bool, span: int, tokens: int, stages: int) -> Any:
+    A, Codes, Scales, Bias, Out = product_signature(dtype, has_bias)
+    prelude = pipeline.PRELUDE + ptx.prelude(dtype)
+
+    @T.prim_func
+    def program(
+        a: A,
+        codes: Codes,
+        scales: Scales,
+        bias: Bias,
+        out: Out,
+        group_size: T.int32,
+        blocks: T.int32,
+    ) -> None:
+        T.annotate_pass_configs(pipeline.PASS_CONFIGS)
+        with T.Kernel(blocks, threads=pipeline.THREADS, prelude=prelude) as block:
+            a_shared = T.alloc_shared((stages, tokens, TILE_COLUMNS), dtype)
+            words = T.alloc_shared((stages, _TILES, TILE_WORDS), "int32")
+            groups = T.alloc_shared((stages, TILE_COLUMNS // span, _ROWS), "int32")
+            weights = T.alloc_fragment((_ROWS, TILE_COLUMNS), dtype)
+            sums = T.alloc_fragment((_ROWS, tokens), "float32")
+            ring = pipeline.alloc_ring(stages)
+            step = T.alloc_var("int32", init=0)
+            thread = T.get_thread_binding()
+            row_blocks = opaque(T.ceildiv(out.shape[1], _ROWS))
+            items = T.ceildiv(out.shape[0], tokens) * row_blocks
+            turns = divide(items - block + blocks - 1, blocks)
+            depth = opaque(T.ceildiv(a.shape[1], TILE_COLUMNS))
+
+            if thread < WARPGROUP:
+                pipeline.give_up_registers()
+                if thread < WARP:
+                    for turn in T.serial(turns):
+                        token, row = _corner(block + turn * blocks, row_blocks, tokens)
+                        for k in T.serial(depth):
+                            ring.wait_empty(step)
+                            column, tile = k * TILE_COLUMNS, row // TILE_ROWS
+                            T.tma_copy(
+                                a[token : token + tokens, column : column + TILE_COLUMNS],
+                                a_shared[ring.slot(step), :, :],
+                                barrier=ring.barrier(step),
+                            )
+                            T.tma_copy(
+                                codes[tile : tile + _TILES, k * TILE_WORDS : (k + 1) * TILE_WORDS],
+                                words[ring.slot(step), :, :],
+                                barrier=ring.barrier(step),
+                            )
+                            for s in tuple(range(TILE_COLUMNS // span)):
+                                group = opaque(quotient(column + s * span, group_size))
+                                T.tma_copy(
+                                    scales[group : group + 1, row : row + _ROWS],
+                                    groups[ring.slot(step), s : s + 1, :],
+                                    barrier=ring.barrier(step),
+                                )
+                            ring.commit(step)
+                            step += 1
+            else:
+                pipeline.take_registers()
+                for turn in T.serial(turns):
+                    token, row = _corner(block + turn * blocks, row_blocks, tokens)
+                    for k in T.serial(depth):
+                        ring.wait_full(step)
+                        _expand(words, groups, ring.slot(step), weights)
+                        T.wgmma_gemm(
+                            weights,
+                            a_shared[ring.slot(step), :, :],
+                            sums,
+                            transpose_B=True,
+                            policy=T.GemmWarpPolicy.FullRow,
+                            clear_accum=k == 0,
+                        )
+                        pipeline.finish_wgmma(0, sums)
+                        ring.release(step)
+                        step += 1
+                    for i, j in T.Parallel(_ROWS, tokens):
+                        shift = T.cast(bias[row + i], "float32") if has_bias else 0
+                        out[token + j, row + i] = sums[i, j] + shift
+
+    return program
+
+
+@T.macro
+def _corner(item: Expr, row_blocks: Expr, tokens: int) -> tuple[Expr, Expr]:
+    """The first token and row. Running blocks share their tokens, the larger operand, in L2."""
+    token_block = divide(item, row_blocks)
+    row_block = opaque(item - token_block * row_blocks)
+    for index in (token_block, row_block):
+        T.assume(index >= 0)
+    return token_block * tokens, row_block * _ROWS
+
+
+@T.macro
+def _expand(words: Buffer, groups: Buffer, slot: Expr, weights: Buffer) -> None:
+    """A consumer warp takes one tile of codes."""
+    thread = T.get_thread_binding() - WARPGROUP
+    tile, lane = thread // WARP, thread % WARP
+    own = T.alloc_local((4,), "int32")
+    for w in T.vectorized(4):
+        own[w] = words[slot, tile, lane * 4 + w]
+    for w in T.unroll(4):
+        for i in T.unroll(4):
+            group = groups[slot, w * groups.shape[1] // 4, tile * TILE_ROWS + i % 2 * 8 + lane // 4]
+            pair = ptx.weight_pair(own[w] >> 4 * i, group, str(weights.dtype))
+            ptx.set_pair(weights, 4 * w + i, pair)
+
+
+class HopperGemmInt4(Int4Product):
+    name = "hopper_gemm_int4"
+
+    def decline(self, call: Call) -> str | None:
+        reason = needs_hopper(self.target_of(call.device)) or super().decline(call)
+        if reason is None and Int4Problem(call).m <= _FEW_TOKENS:
+            return f"up to {_FEW_TOKENS} rows, mma_gemm_int4 streams the weight faster"
+        return reason
+
+    def configs(self, call: Call) -> Sequence[Config]:
+        problem, processors = Int4Problem(call), self.target_of(call.device).processors
+
+        def duration(tokens: int) -> float:
+            return ceil_div(_items(problem, tokens), processors) * _TILE_COST[tokens]
+
+        return [{"tokens": tokens} for tokens in sorted(_TILE_COST, key=duration)]
+
+    def program(self, problem: Int4Problem, config: Config) -> Launcher:
+        target, tokens = self.target_of(problem.device), config["tokens"]
+        span = problem.span(TILE_COLUMNS)
+        slot_bytes = TILE_COLUMNS * (2 * tokens + _ROWS // 2 + 4 * _ROWS // span)
+        program = target.load(
+            hopper_gemm_int4,
+            dtype=problem.dtype,
+            has_bias=problem.has_bias,
+            span=span,
+            tokens=tokens,
+            stages=min(_MOST_STAGES, (target.shared_bytes - 2 * BARRIER_BYTES) // slot_bytes),
+        )
+        blocks = min(_items(problem, tokens), target.processors)
+        return lambda *arguments: program(*arguments, blocks)
+
+
+def _items(problem: Int4Problem, tokens: int) -> int:
+    return ceil_div(problem.m, tokens) * ceil_div(problem.n, _ROWS)
