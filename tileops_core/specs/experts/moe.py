@@ -91,7 +91,7 @@ class MoE(Spec):
         return (terms.sum(1),)
 
     def without_gradient(self, arguments: Mapping[str, Any]) -> str | None:
-        return None if arguments["down_scale"] is None else "moe with FP8 experts"
+        return None if arguments.get("down_scale") is None else "moe with FP8 experts"
 
     def gradients(self, backward: Backward) -> Mapping[str, Tensor]:
         """Recomputes the first product, so that the forward pass keeps only its inputs."""
