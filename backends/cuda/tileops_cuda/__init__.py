@@ -14,6 +14,7 @@ HOPPER_OPS = kernel_table(
     gemm_fp8="grouped_kernel:HopperGemmFP8",
     gemm_sparse24="sparse24_kernel:HopperGemmSparse24",
     grouped_gemm="grouped_kernel:HopperGroupedGemm",
+    grouped_gemm_backward="grouped_kernel:HopperGroupedGemmBackward",
     moe="grouped_kernel:HopperMoe",
     conv2d="convolution_kernel:HopperConv2d",
     attention="attention_kernel:HopperAttention",

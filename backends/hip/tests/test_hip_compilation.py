@@ -103,7 +103,9 @@ def test_code_object(name, chip, emulator, rocm, tmp_path):
         if spec.name.startswith(MATRIX_OPS):
             products = [code for _, code in functions if "v_mfma_f32_16x16x16" in code]
             assert len(products) >= PRODUCTS.get(spec.name, 1)
-            assert all("global_load_dwordx4" in code for code in products)
+            # Eight FP8 values widen to one vector.
+            load = "global_load_dwordx2" if name == "GemmFP8" else "global_load_dwordx4"
+            assert all(load in code for code in products)
 
 
 def test_too_much_lds_is_refused_before_a_launch(emulator):

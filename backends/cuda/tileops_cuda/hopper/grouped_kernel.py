@@ -1,16 +1,19 @@
 """Launch the Hopper grouped program, for `grouped_gemm`, `gemm_fp8` and `moe`."""
 
 from collections.abc import Sequence
+from typing import Any
 
 from tileops.backend import Call, Config, Launcher
 from tileops_cuda.hopper.grouped import HALF, hopper_grouped_gemm
+from tileops_cuda.hopper.grouped_backward import BLOCK_N, hopper_grouped_gemm_backward
 from tileops_cuda.hopper.pipeline import needs_hopper
 from tileops_cuda.hopper.product_loop import BLOCK_M, most_stages
 from tileops_portable.experts.moe import Moe
 from tileops_portable.gemm.fp8_kernel import GemmFP8
-from tileops_portable.gemm.grouped_kernel import GroupedGemm, GroupedProblem
+from tileops_portable.gemm.grouped_kernel import GroupedGemm, GroupedGemmBackward, GroupedProblem
 from tileops_portable.gemm.groups import SCALE_BLOCK
 from tileops_portable.gemm.kernel import FEW_ROWS
+from tileops_portable.operands import adapted
 from tileops_portable.target import ceil_div
 
 
@@ -45,6 +48,22 @@ class HopperGroupedGemm(GroupedGemm):
 
 class HopperGemmFP8(GemmFP8, HopperGroupedGemm):
     name = "hopper_gemm_fp8"
+
+
+class HopperGroupedGemmBackward(GroupedGemmBackward):
+    name = "hopper_grouped_gemm_backward"
+
+    def decline(self, call: Call) -> str | None:
+        return needs_hopper(self.target_of(call.device)) or super().decline(call)
+
+    def configs(self, call: Call) -> Sequence[Config]:
+        return [{"stage_count": most_stages(self.target_of(call.device).shared_bytes, BLOCK_N)}]
+
+    def program(self, call: Call, **static: Any) -> Launcher:
+        target, (out,) = self.target_of(call.device), call.outputs.values()
+        groups, n, k = out.shape
+        blocks = min(groups * ceil_div(n, BLOCK_M) * ceil_div(k, BLOCK_N), target.processors)
+        return adapted(target.load(hopper_grouped_gemm_backward, **static), (), blocks)
 
 
 class HopperMoe(Moe):

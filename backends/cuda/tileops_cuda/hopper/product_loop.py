@@ -114,10 +114,18 @@ def stream(
 
 @T.macro
 def multiply(
-    stages: Stages, k_blocks: Expr, product: Buffer, trans_a: bool = False, trans_b: bool = True
+    stages: Stages,
+    k_blocks: Expr,
+    product: Buffer,
+    trans_a: bool = False,
+    trans_b: bool = True,
+    prepare: Callable[[Expr], None] | None = None,
 ) -> None:
+    """`prepare` may change a block of K once it has arrived."""
     for k in T.serial(k_blocks):
         stages.ring.wait_full(stages.step[0])
+        if prepare is not None:
+            prepare(k)
         slot = T.meta_var(stages.slot())
         T.wgmma_gemm(
             stages.a[slot, :, :],

@@ -103,14 +103,20 @@ def grouped_gemm(
     return program
 
 
+def backward_signature(dtype: str, index_dtype: str) -> tuple[Buffer, ...]:
+    return (
+        strided("grad", (None, in_vectors("grad_width", ALIGN)), dtype),
+        strided("a", (None, in_vectors("a_width", ALIGN)), dtype),
+        T.Tensor((T.dynamic("groups"),), index_dtype),
+        strided("out", (None, None, in_vectors("out_width", ALIGN)), dtype),
+    )
+
+
 def grouped_gemm_backward(
     dtype: str, index_dtype: str, block: int, block_k: int, stages: int
 ) -> Any:
     """The gradient of `b`. Here a group's rows are the summed dimension."""
-    Grad = strided("grad", (None, in_vectors("grad_width", ALIGN)), dtype)
-    A = strided("a", (None, in_vectors("a_width", ALIGN)), dtype)
-    Offsets = T.Tensor((T.dynamic("groups"),), index_dtype)
-    Out = strided("out", (None, None, in_vectors("out_width", ALIGN)), dtype)
+    Grad, A, Offsets, Out = backward_signature(dtype, index_dtype)
 
     @T.prim_func
     def program(grad: Grad, a: A, offsets: Offsets, out: Out) -> None:

@@ -1,6 +1,7 @@
 """Choose a configuration of the portable grouped programs, and launch them."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -148,14 +149,12 @@ class GroupedGemmBackward(TileKernel):
     def configs(self, call: Call) -> Sequence[Config]:
         return [{"block": 128, "block_k": 32, "stages": 3}]
 
+    def program(self, call: Call, **static: Any) -> Launcher:
+        return self.target_of(call.device).load(grouped_gemm_backward, **static)
+
     def launcher(self, call: Call, config: Config) -> Launcher:
         grad, a, offsets = (call.tensors[name] for name in self.arguments)
-        program = self.target_of(call.device).load(
-            grouped_gemm_backward,
-            dtype=dtype_name(a.dtype),
-            index_dtype=dtype_name(offsets.dtype),
-            **config,
-        )
+        dtypes = {"dtype": dtype_name(a.dtype), "index_dtype": dtype_name(offsets.dtype)}
         adapters = reader(grad, align=ALIGN), reader(a, align=ALIGN), reader(offsets)
         (out,) = call.outputs.values()
-        return writing_rows(adapted(program, adapters), 3, out)
+        return writing_rows(adapted(self.program(call, **dtypes, **config), adapters), 3, out)
