@@ -1,5 +1,6 @@
 """Operators over rows and elements."""
 
+import torch
 from torch import Tensor
 
 from tileops_core.dispatch import OPERATORS
@@ -9,6 +10,9 @@ _ADD_RMS_NORM = OPERATORS["add_rms_norm"]
 _LAYER_NORM = OPERATORS["layer_norm"]
 _ROPE = OPERATORS["rope"]
 _SOFTMAX = OPERATORS["softmax"]
+_LOG_SOFTMAX = OPERATORS["log_softmax"]
+_CROSS_ENTROPY = OPERATORS["cross_entropy"]
+_REDUCE = OPERATORS["reduce"]
 _GATED_ACTIVATION = OPERATORS["gated_activation"]
 
 
@@ -72,6 +76,53 @@ def softmax(x: Tensor, dim: int = -1) -> Tensor:
     As in PyTorch, a row is NaN if it holds NaN or +inf, or only -inf.
     """
     return _SOFTMAX((x,), (dim,))[0]
+
+
+def log_softmax(x: Tensor, dim: int = -1) -> Tensor:
+    """`x - log Σ exp(x)` along `dim`, computed in float32. Differentiable.
+
+    As in PyTorch, a row is NaN if it holds NaN or +inf, or only -inf.
+    """
+    return _LOG_SOFTMAX((x,), (dim,))[0]
+
+
+def cross_entropy(
+    logits: Tensor,
+    target: Tensor,
+    *,
+    ignore_index: int = -100,
+    reduction: str = "mean",
+    out_dtype: torch.dtype | None = None,
+) -> Tensor:
+    """The loss `-log_softmax(logits)[target]`, with no copy in float32. Differentiable.
+
+    Args:
+        logits: `[N, C]`, `[C]` or `[N, C, ...]`. As in PyTorch, the classes are dimension 1, so
+            flatten a language model's `[B, S, C]` first.
+        target: a class for each row, int32 or int64. One out of range has an infinite loss.
+        ignore_index: rows with this target have no loss and no gradient, whatever they hold.
+        reduction: `"mean"` over the rows not ignored, which is NaN for none; `"sum"`; or `"none"`.
+        out_dtype: `logits`' dtype, which is the default, or float32, the default under autocast.
+    """
+    if out_dtype is None and _under_autocast(logits):
+        out_dtype = torch.float32
+    return _CROSS_ENTROPY((logits, target), (ignore_index, reduction, out_dtype))[0]
+
+
+def _under_autocast(x: Tensor) -> bool:
+    eligible = isinstance(x, Tensor) and x.dtype != torch.float64 and not x.is_meta
+    return eligible and torch.is_autocast_enabled(x.device.type)
+
+
+def reduce(x: Tensor, kind: str, dim: int = -1, keepdim: bool = False) -> Tensor:
+    """Reduce one dimension, in float32. Differentiable.
+
+    Args:
+        kind: `"sum"`, `"mean"`, `"max"` or `"min"`. As in `torch.amax` and `torch.amin`, NaN wins,
+            and ties share the gradient equally.
+        keepdim: leave the dimension in place, with size 1.
+    """
+    return _REDUCE((x,), (kind, dim, keepdim))[0]
 
 
 def gated_activation(gate: Tensor, up: Tensor, activation: str = "silu") -> Tensor:

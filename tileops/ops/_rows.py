@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from tileops import functional
@@ -53,6 +54,47 @@ class SoftmaxOp(_Op):
 
     def __init__(self, dim: int = -1) -> None:
         super().__init__(functional.softmax, dim=dim)
+
+    def __call__(self, x: Tensor) -> Any:
+        return self._call(x=x)
+
+
+class LogSoftmaxOp(_Op):
+    """`tileops.functional.log_softmax` with its option bound."""
+
+    def __init__(self, dim: int = -1) -> None:
+        super().__init__(functional.log_softmax, dim=dim)
+
+    def __call__(self, x: Tensor) -> Any:
+        return self._call(x=x)
+
+
+class CrossEntropyOp(_Op):
+    """`tileops.functional.cross_entropy` with its options bound."""
+
+    def __init__(
+        self,
+        *,
+        ignore_index: int = -100,
+        reduction: str = "mean",
+        out_dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__(
+            functional.cross_entropy,
+            ignore_index=ignore_index,
+            reduction=reduction,
+            out_dtype=out_dtype,
+        )
+
+    def __call__(self, logits: Tensor, target: Tensor) -> Any:
+        return self._call(logits=logits, target=target)
+
+
+class ReduceOp(_Op):
+    """`tileops.functional.reduce` with its options bound."""
+
+    def __init__(self, kind: str, dim: int = -1, keepdim: bool = False) -> None:
+        super().__init__(functional.reduce, kind=kind, dim=dim, keepdim=keepdim)
 
     def __call__(self, x: Tensor) -> Any:
         return self._call(x=x)

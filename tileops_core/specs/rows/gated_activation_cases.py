@@ -23,6 +23,7 @@ from tileops_core.cases import (
     viewed,
 )
 from tileops_core.specs.rows.activation_backward import ACTIVATIONS
+from tileops_core.specs.rows.common_cases import both_passes
 
 _TRAINING = Check.VALUES | Check.GRADIENTS
 
@@ -102,6 +103,7 @@ def gated_workloads() -> Iterator[Workload]:
     yield Workload("8192x14336", _sizes(8192, 14336), peers, 0.97)
     yield Workload("halves of 8192x28672", _halves(8192, 28672), peers)
     yield Workload("backward 8192x14336", _sizes(8192, 14336), eager, backward=True)
+    yield from both_passes("16384x4096", _sizes(16384, 4096), _swiglu)
     yield Workload("host", _sizes(16, 4096), eager, host=True)
 
 

@@ -40,7 +40,8 @@ class Softmax(Spec):
     def gradients(self, backward: Backward) -> Mapping[str, Tensor]:
         (grad,), out = backward.grads, backward.outputs["out"]
         grad = torch.zeros_like(out) if grad is None else grad
-        (dx,) = backward.run("softmax_backward", grad=grad, out=out, dim=backward.arguments["dim"])
+        dim = backward.arguments["dim"]
+        (dx,) = backward.run(f"{self.name}_backward", grad=grad, out=out, dim=dim)
         return {"x": dx}
 
     def cases(self) -> Iterable[Case]:
@@ -70,4 +71,4 @@ class SoftmaxBackward(Spec):
         return 4 * out.numel()
 
     def cases(self) -> Iterable[Case]:
-        return softmax_backward_cases()
+        return softmax_backward_cases(Tensor.softmax)

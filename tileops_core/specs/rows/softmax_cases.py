@@ -1,6 +1,6 @@
-"""Conformance cases and workloads for `softmax`. Each new width costs a compile."""
+"""Conformance cases and workloads for `softmax` and `log_softmax`."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -22,6 +22,7 @@ from tileops_core.cases import (
     misaligned,
     viewed,
 )
+from tileops_core.specs.rows.common_cases import both_passes
 
 _TRAINING = Check.VALUES | Check.GRADIENTS
 
@@ -43,6 +44,15 @@ def _spoilt(x: Tensor) -> Tensor:
 
 def softmax_cases() -> Iterator[Case]:
     return (replace(case, constant_sum=True) for case in _cases())
+
+
+def log_softmax_cases() -> Iterator[Case]:
+    for case in _cases():
+        known = [
+            part._replace(value=float(torch.tensor(part.value, dtype=torch.float64).log()))
+            for part in case.known
+        ]
+        yield replace(case, known=known)
 
 
 def _cases() -> Iterator[Case]:
@@ -88,11 +98,11 @@ def _cases() -> Iterator[Case]:
     yield Case("basic", "width_sweep", _sizes(3, 65), Check.COMPILE_STORM, then=sweep)
 
 
-def softmax_backward_cases() -> Iterator[Case]:
+def softmax_backward_cases(function: Callable[[Tensor, int], Tensor]) -> Iterator[Case]:
     def after(forward: Arguments) -> Arguments:
         def arguments(make: Inputs) -> dict[str, Any]:
             x, dim = forward(make).values()
-            return {"grad": make.randn(*x.shape), "out": x.softmax(dim), "dim": dim}
+            return {"grad": make.randn(*x.shape), "out": function(x, dim), "dim": dim}
 
         return arguments
 
@@ -117,8 +127,16 @@ def softmax_workloads() -> Iterator[Workload]:
     peers = {**eager, "torch.compile": compiled_peer(_torch_softmax)}
     yield Workload("16384x4096", _sizes(16384, 4096), peers, 0.88, "copy")
     yield Workload("1024x131072", _sizes(1024, 131072), peers, 0.78, "copy")
-    yield Workload("backward 16384x4096", _sizes(16384, 4096), eager, backward=True)
+    yield Workload("backward 16384x4096", _sizes(16384, 4096), peers, 0.95, backward=True)
     yield Workload("host", _sizes(16, 4096), eager, host=True)
+
+
+def log_softmax_workloads() -> Iterator[Workload]:
+    return both_passes("16384x4096", _sizes(16384, 4096), _torch_log_softmax)
+
+
+def _torch_log_softmax(x: Tensor, dim: int) -> Tensor:
+    return x.log_softmax(dim)
 
 
 def _torch_softmax(x: Tensor, dim: int) -> Tensor:

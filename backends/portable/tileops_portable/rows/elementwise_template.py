@@ -1,18 +1,17 @@
-"""One program for operators that map elements. A thread moves one vector of each tensor.
+"""One program for operators that map elements. A thread moves whole vectors of each tensor.
 
-Vectors are numbered across the rows, so blocks are full at any width, and each tensor has its own
-row stride, so the halves of a fused projection are read in place.
+Vectors are numbered across the rows, so blocks are full at any width. Each tensor has its own
+strides, so the halves of a fused projection are read in place, and so is a broadcast operand.
 """
 
-import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, ClassVar, NamedTuple
 
 import tilelang.language as T
 
 from tileops.backend import Call, Config, Launcher
 from tileops_portable.language import (
-    VECTOR_BYTES,
+    QUICK_PROVER,
     Buffer,
     Expr,
     assume_aligned,
@@ -21,17 +20,25 @@ from tileops_portable.language import (
     quotient,
     strided,
 )
-from tileops_portable.operands import adapted, reader
-from tileops_portable.rows.tiling import RowKernel, RowTile, alloc_rows
+from tileops_portable.operands import adapted
+from tileops_portable.rows.broadcasting import Broadcast
+from tileops_portable.rows.tiling import RowKernel, TallTile, alloc_rows, wide
 from tileops_portable.target import MAX_EXTENT, TileKernel, ceil_div, dtype_name
 
 _MOST_INPUTS, _MOST_OUTPUTS = 3, 2
 
 
+class Operand(NamedTuple):
+    dtype: str
+    per_row: bool
+
+
 class ElementwiseOperator(TileKernel):
-    """A subclass names up to three tensors of one shape and dtype, and gives the formula."""
+    """A subclass names up to three tensors that broadcast, and gives the formula."""
 
     dtypes = RowKernel.dtypes
+    fast_math: ClassVar[bool] = True
+    """Allow quick division and exponentials, which also flush subnormal values to 0."""
 
     @staticmethod
     def formula(values: Sequence[Expr], *options: Any) -> Sequence[Expr]:
@@ -39,96 +46,119 @@ class ElementwiseOperator(TileKernel):
         raise NotImplementedError
 
     def decline(self, call: Call) -> str | None:
-        rows, width, vector = _matrix(call)
-        if rows * width // vector > MAX_EXTENT:
-            return f"it takes up to {MAX_EXTENT} vectors of {vector}, not {rows * width // vector}"
+        seen = _broadcast(call)
+        if seen.vectors > MAX_EXTENT:
+            return f"it takes up to {MAX_EXTENT} vectors of {seen.vector}, not {seen.vectors}"
+        for meta in call.outputs.values():
+            if meta.dtype not in self.dtypes:
+                return f"it takes {' or '.join(map(str, self.dtypes))}, not {meta.dtype}"
         return super().decline(call)
 
+    def configs(self, call: Call) -> Sequence[Config]:
+        loads = 8 if _broadcast(call).vector == 1 else 1
+        return [{"loads": loads, "threads": 128}]
+
     def launcher(self, call: Call, config: Config) -> Launcher:
-        rows, width, vector = _matrix(call)
-        inputs, outputs = len(call.tensors), len(call.outputs)
+        seen, inputs, outputs = _broadcast(call), len(call.tensors), len(call.outputs)
+        tile = TallTile(1, config["loads"], seen.vector, config["threads"])
+        operands = [
+            Operand(dtype_name(meta.dtype), seen.per_row(n))
+            for n, meta in enumerate((*call.tensors.values(), *call.outputs.values()))
+        ]
         program = self.target_of(call.device).load(
             elementwise_program,
             operator=type(self),
             options=tuple(call.options.values()),
-            dtype=dtype_name(call.tensors[self.arguments[0]].dtype),
-            vector=vector,
-            inputs=inputs,
-            outputs=outputs,
+            inputs=tuple(operands[:inputs]),
+            outputs=tuple(operands[inputs:]),
+            dimensions=len(seen.shape),
+            tile=tile,
         )
-        blocks = ceil_div(rows * width // vector, RowTile(1, 1, vector).shape[0])
+        blocks = ceil_div(seen.vectors, tile.shape[0])
         gap, end = (None,) * (_MOST_INPUTS - inputs), (None,) * (_MOST_OUTPUTS - outputs)
-        metas = (*call.tensors.values(), *call.outputs.values())
         return adapted(
             lambda *tensors: program(*tensors[:inputs], *gap, *tensors[inputs:], *end, blocks),
-            [reader(meta, (rows, width), vector) for meta in metas],
+            [seen.adapter(n) for n in range(inputs + outputs)],
         )
 
 
-def _matrix(call: Call) -> tuple[int, int, int]:
-    """The rows and the width to see the tensors as, and the elements in a vector."""
-    meta = next(iter(call.tensors.values()))
-    size, width = math.prod(meta.shape), math.prod(meta.shape[-1:])
-    vector = VECTOR_BYTES // meta.dtype.itemsize
-    if width % vector == 0:
-        return size // width, width, vector
-    return (size // width, width, 1) if size % vector else (size // vector, vector, vector)
+def _broadcast(call: Call) -> Broadcast:
+    return Broadcast([*call.tensors.values(), *call.outputs.values()])
 
 
 def elementwise_program(
     operator: type[ElementwiseOperator],
     options: tuple[Any, ...],
-    dtype: str,
-    vector: int,
-    inputs: int,
-    outputs: int,
+    inputs: tuple[Operand, ...],
+    outputs: tuple[Operand, ...],
+    dimensions: int,
+    tile: TallTile,
 ) -> Any:
-    count, width = T.dynamic("count"), in_vectors("vectors", vector)
-    tile = RowTile(1, 1, vector)
-    threads = tile.shape[0]
+    vectors, vector = tile.shape
+    outer = [T.dynamic(f"size{dim}") for dim in range(dimensions - 1)]
+    width = in_vectors("vectors", vector)
 
-    def matrices(names: str, used: int) -> list[Buffer]:
-        return [
-            strided(name, (count, width), dtype) if n < used else optional(1, None)
-            for n, name in enumerate(names)
+    def declare(names: str, used: Sequence[Operand]) -> list[Buffer]:
+        given = [
+            strided(name, (*outer, 1 if per_row else width), dtype)
+            for name, (dtype, per_row) in zip(names, used, strict=False)
         ]
+        return given + [optional(1, None) for _ in names[len(used) :]]
 
-    (A, B, C), (Y, Z) = matrices("abc", inputs), matrices("yz", outputs)
+    (A, B, C), (Y, Z) = declare("abc", inputs), declare("yz", outputs)
+
+    def at(place: Sequence[Buffer], i: Expr, j: Expr, per_row: bool = False) -> tuple[Expr, ...]:
+        return *(index[i] for index in place[:-1]), 0 if per_row else place[-1][i] * vector + j
 
     def results(tiles: Sequence[Buffer], i: Expr, j: Expr) -> Sequence[Expr]:
-        return operator.formula([T.cast(values[i, j], "float32") for values in tiles], *options)
+        return operator.formula([wide(values[i, j]) for values in tiles], *options)
 
     @T.macro
-    def load(tensor: Buffer, row: Buffer, part: Buffer) -> Buffer:
-        values = alloc_rows(tile, dtype)
-        for i, j in T.Parallel(threads, vector):
-            values[i, j] = tensor[row[i], part[i] * vector + j]
+    def number(block: Expr) -> Buffer:
+        numbers = T.alloc_fragment((vectors,), "int32")
+        for i in T.Parallel(vectors):
+            numbers[i] = block * vectors + i
+        return numbers
+
+    @T.macro
+    def carry(index: Buffer, size: Expr) -> Buffer:
+        """Leave the remainder in `index`, and return the quotient."""
+        higher = T.alloc_fragment((vectors,), "int32")
+        for i in T.Parallel(vectors):
+            higher[i] = quotient(index[i], size)
+            index[i] = index[i] - higher[i] * size
+        return higher
+
+    @T.macro
+    def load(tensor: Buffer, per_row: bool, place: Sequence[Buffer]) -> Buffer:
+        values = alloc_rows(tile, tensor.dtype)
+        for i, j in T.Parallel(vectors, vector):
+            values[i, j] = tensor[at(place, i, j, per_row)]
         return values
 
     @T.macro
-    def store(tiles: Sequence[Buffer], n: int, tensor: Buffer, row: Buffer, part: Buffer) -> None:
-        found = alloc_rows(tile, dtype)
-        for i, j in T.Parallel(threads, vector):
+    def store(tiles: Sequence[Buffer], n: int, tensor: Buffer, place: Sequence[Buffer]) -> None:
+        found = alloc_rows(tile, tensor.dtype)
+        for i, j in T.Parallel(vectors, vector):
             found[i, j] = results(tiles, i, j)[n]
-        for i, j in T.Parallel(threads, vector):
-            tensor[row[i], part[i] * vector + j] = found[i, j]
+        for i, j in T.Parallel(vectors, vector):
+            tensor[at(place, i, j)] = found[i, j]
 
-    def transform(sources: Sequence[Buffer], targets: Sequence[Buffer], *place: Buffer) -> None:
+    def transform(sources: Sequence[Buffer], targets: Sequence[Buffer], block: Expr) -> None:
+        given = list(zip(sources, inputs, strict=False))
         if vector > 1:
-            assume_aligned(*sources, *targets)
-        tiles = [load(source, *place) for source in sources]
+            assume_aligned(*(source for source, operand in given if not operand.per_row), *targets)
+        place = [number(block)]
+        for size in (width // vector, *outer[:0:-1]):
+            place.insert(0, carry(place[0], size))
+        tiles = [load(source, operand.per_row, place) for source, operand in given]
         for n, target in enumerate(targets):
-            store(tiles, n, target, *place)
+            store(tiles, n, target, place)
 
     @T.prim_func
     def program(a: A, b: B, c: C, y: Y, z: Z, blocks: T.int32) -> None:
-        T.annotate_pass_configs({"tl.enable_fast_math": True})
-        with T.Kernel(blocks, threads=threads) as block:
-            row = T.alloc_fragment((threads,), "int32")
-            part = T.alloc_fragment((threads,), "int32")
-            for i in T.Parallel(threads):
-                row[i] = quotient(block * threads + i, width // vector)
-                part[i] = block * threads + i - row[i] * (width // vector)
-            transform((a, b, c)[:inputs], (y, z)[:outputs], row, part)
+        T.annotate_pass_configs({**QUICK_PROVER, "tl.enable_fast_math": operator.fast_math})
+        with T.Kernel(blocks, threads=tile.threads) as block:
+            transform((a, b, c), (y, z)[: len(outputs)], block)
 
     return program

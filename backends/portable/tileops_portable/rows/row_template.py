@@ -2,7 +2,8 @@
 
 Memory is the bound, so a row waits on the chip between its one read and its write: in registers,
 and its earlier chunks in shared memory. Only what fits in neither is read again, latest first,
-while it is still in L2. Each lane keeps statistics of its own, so the chunks need no barrier.
+while it is still in L2. Such a row has its processor to itself, so it asks L2 for its chunks ahead
+of time, and memory stays busy while it computes.
 """
 
 import math
@@ -10,12 +11,9 @@ from collections.abc import Sequence
 from typing import Any, ClassVar
 
 import tilelang.language as T
-import torch
-from torch import Tensor
 
 from tileops.backend import Call, Config, Launcher, TensorMeta
 from tileops_portable.language import (
-    LOG2_E,
     QUICK_PROVER,
     Buffer,
     Expr,
@@ -25,124 +23,128 @@ from tileops_portable.language import (
     strided,
     window,
 )
-from tileops_portable.operands import adapted, scratch
-from tileops_portable.rows.tiling import RowKernel, RowTile, alloc_rows, as_rows, row_count
-from tileops_portable.target import MAX_EXTENT, TileKernel, ceil_div, dtype_name
+from tileops_portable.operands import adapted, reader
+from tileops_portable.rows.exponentials import LOWEST, raise_peaks, share_peak
+from tileops_portable.rows.tiling import (
+    RowKernel,
+    RowTile,
+    alloc_lanes,
+    alloc_rows,
+    moved_last,
+    prefetch,
+    row_count,
+    rows_along,
+    wide,
+    writing_along,
+)
+from tileops_portable.target import ceil_div, dtype_name
 
-_LOWEST = torch.finfo(torch.float32).min
 _REDUCTION_BYTES = 16 << 10
 
 
-class RowOperator(TileKernel):
-    """A subclass names one or two tensors of one shape and then `dim`, and gives the formulas.
+class RowOperator(RowKernel):
+    """A subclass names one or two tensors of one shape, any `per_row` ones, and then `dim`.
 
-    They receive a float32 element of each tensor.
+    Its formulas receive a float32 element of each tensor.
     """
 
-    dtypes = RowKernel.dtypes
+    per_row: ClassVar[int] = 0
+    """How many tensors, up to two, hold just one element for each row."""
     exponential: ClassVar[bool] = False
-    """Give the formulas `exp(x - max(x))` in place of the first tensor's `x`. `term` must then be
-    proportional to it, since the sum is rescaled as the maximum grows."""
+    """Give the formulas `x - max(x)` in place of the first tensor's `x`. `term` must then be
+    proportional to the exponential of that, since the sum is rescaled as the maximum grows."""
 
     @staticmethod
     def term(*values: Expr) -> Expr:
-        """What an element adds to its row's total. It must be 0 when the values are."""
+        """What an element adds to its row's total."""
         raise NotImplementedError
 
     @staticmethod
     def result(total: Expr, *values: Expr) -> Expr:
         raise NotImplementedError
 
-    def decline(self, call: Call) -> str | None:
-        rows = row_count(_metas(call)[0])
-        if rows > MAX_EXTENT:
-            return f"it takes up to {MAX_EXTENT} rows, not {rows}"
-        return super().decline(call)
+    @classmethod
+    def matrices(cls) -> int:
+        return len(cls.arguments) - 1 - cls.per_row
+
+    def rows(self, call: Call) -> TensorMeta:
+        return moved_last(super().rows(call), call.options["dim"])
 
     def configs(self, call: Call) -> Sequence[Config]:
-        loads = 4 // len(call.tensors)
-        tiles = (RowTile.fitting(_metas(call)[0], n, 1024) for n in (loads, loads // 2))
-        return [tile._asdict() for tile in dict.fromkeys(tiles)]
+        loads = 4 // self.matrices()
+        tiles = (RowTile.fitting(self.rows(call), n, 1024) for n in (loads, loads // 2))
+        return [
+            {**tile._asdict(), "ahead": 1, "next": 1, "step": 64} for tile in dict.fromkeys(tiles)
+        ]
 
     def launcher(self, call: Call, config: Config) -> Launcher:
-        target, tile, metas = self.target_of(call.device), RowTile(**config), _metas(call)
-        shape, dtype, inputs = metas[0].shape, metas[0].dtype, len(metas)
-        chunk_bytes = inputs * math.prod(tile.shape) * dtype.itemsize
-        room = (target.shared_bytes - _REDUCTION_BYTES) // chunk_bytes
+        target, tile, rows = self.target_of(call.device), RowTile.of(config), self.rows(call)
+        width, matrices, dim = rows.shape[-1], self.matrices(), call.options["dim"]
+        chunk_bytes = matrices * math.prod(tile.shape) * rows.dtype.itemsize
+        resident = 1024 // tile.threads
+        room = (target.shared_bytes - _REDUCTION_BYTES) // resident // chunk_bytes
         program = target.load(
             row_program,
             operator=type(self),
-            dtype=dtype_name(dtype),
-            vector=1 if shape[-1] % tile.vector else tile.vector,
+            dtype=dtype_name(rows.dtype),
+            vector=1 if width % tile.vector else tile.vector,
             tile=tile,
-            streamed=shape[-1] > tile.shape[1],
-            kept=min(ceil_div(shape[-1], tile.shape[1]) - 1, room),
+            streamed=width > tile.shape[1],
+            kept=min(ceil_div(width, tile.shape[1]) - 1, room),
+            ahead=(config["ahead"], config["next"], config["step"]),
         )
-        (out,) = call.outputs.values()
-        dim = call.options["dim"] % len(shape)
-        moved = dim != len(shape) - 1
-        if moved:
-            out = _last(out, dim)._replace(stride=torch.empty(shape, device="meta").stride())
-        launch = adapted(
-            program if inputs == 2 else lambda first, out: program(first, None, out),
-            [as_rows(meta) for meta in (*metas, out if moved else _last(out, dim))],
-        )
-        if not moved:
-            return launch
+        metas = [call.tensors[name] for name in self.arguments[:-1]]
+        adapters = [rows_along(meta, dim) for meta in metas[:matrices]]
+        adapters += [reader(meta, (row_count(rows),)) for meta in metas[matrices:]]
+        gap, end = (None,) * (2 - matrices), (None,) * (2 - self.per_row)
+        wave = target.processors * resident
 
-        def along_another_dimension(*tensors: Tensor) -> None:
-            *given, out = (tensor.movedim(dim, -1) for tensor in tensors)
-            rows = scratch(shape, dtype, call.device)
-            launch(*given, rows)
-            out.copy_(rows)
+        def launch(*given: Any) -> None:
+            program(*given[:matrices], *gap, *given[matrices:-1], *end, given[-1], wave)
 
-        return along_another_dimension
-
-
-def _metas(call: Call) -> list[TensorMeta]:
-    return [_last(meta, call.options["dim"]) for meta in call.tensors.values()]
-
-
-def _last(meta: TensorMeta, dim: int) -> TensorMeta:
-    """With that dimension moved to the end. A scalar becomes a row of one."""
-    view = torch.empty_strided(meta.shape or (1,), meta.stride or (1,), device="meta")
-    view = view.movedim(dim, -1)
-    return meta._replace(shape=tuple(view.shape), stride=view.stride())
+        return writing_along(adapted(launch, adapters), call, dim)
 
 
 def row_program(
-    operator: type[RowOperator], dtype: str, vector: int, tile: RowTile, streamed: bool, kept: int
+    operator: type[RowOperator],
+    dtype: str,
+    vector: int,
+    tile: RowTile,
+    streamed: bool,
+    kept: int,
+    ahead: tuple[int, int, int],
 ) -> Any:
     """The width is a run-time multiple of `vector`. If `streamed`, it spans several chunks, of
     which the first `kept` wait in shared memory."""
     count, width = T.dynamic("count"), in_vectors("vectors", vector)
-    paired, exponential = len(operator.arguments) == 3, operator.exponential
+    paired, exponential, per_row = operator.matrices() == 2, operator.exponential, operator.per_row
     First, Out = strided("first", (count, width), dtype), strided("out", (count, width), dtype)
     Second = strided("second", (count, width), dtype) if paired else optional(1, None)
+    Third, Fourth = (optional(count, dtype if n < per_row else None) for n in range(2))
     (rows, chunk), lanes = tile.shape, tile.lanes
-    held = tile.loads * tile.vector
-
-    def column(lane: Expr, k: Expr) -> Expr:
-        return (k // tile.vector * lanes + lane) * tile.vector + k % tile.vector
-
-    def shifted(value: Expr, peak: Expr) -> Expr:
-        return T.exp2((value - peak) * LOG2_E)
+    lead, following, step_bytes = ahead
 
     def elements(tiles: Sequence[Buffer], i: Expr, j: Expr, peak: Expr) -> list[Expr]:
-        values = [T.cast(source[i, j], "float32") for source in tiles[: 1 + paired]]
-        return [shifted(values[0], peak), *values[1:]] if exponential else values
+        values = [wide(source[i, j]) for source in tiles[: 1 + paired]]
+        values += [source[i] for source in tiles[2 : 2 + per_row]]
+        return [values[0] - peak, *values[1:]] if exponential else values
 
-    @T.macro
-    def for_each_lane() -> Buffer:
-        values = T.alloc_fragment((rows, lanes), "float32")
-        T.annotate_layout({values: RowTile(lanes, 1, 1).layout()})
-        return values
+    def term(tiles: Sequence[Buffer], i: Expr, j: Expr, peak: Expr, columns: Expr) -> Expr:
+        found = operator.term(*elements(tiles, i, j, peak))
+        # Past a row's end lie zeros, or -inf, which add nothing unless a row's own value enters.
+        return T.if_then_else(j < columns, found, T.float32(0)) if per_row else found
 
     @T.macro
     def load(tensors: Sequence[Buffer], tiles: Sequence[Buffer], row: Expr, c: Expr) -> None:
         T.copy(window(tensors[0], 0, row, c * chunk, tile.shape), tiles[0])
         if paired:
             T.copy(window(tensors[1], 0, row, c * chunk, tile.shape), tiles[1])
+
+    @T.macro
+    def request(tensors: Sequence[Buffer], row: Expr, c: Expr) -> None:
+        prefetch(tensors[0], row, c * chunk, tile, step_bytes)
+        if paired:
+            prefetch(tensors[1], row, c * chunk, tile, step_bytes)
 
     @T.macro
     def move(sources: Sequence[Buffer], targets: Sequence[Buffer]) -> None:
@@ -154,8 +156,10 @@ def row_program(
         return [waiting[c, n, :, :] for n in range(1 + paired)]
 
     @T.prim_func
-    def program(first: First, second: Second, out: Out) -> None:
-        T.annotate_pass_configs({**QUICK_PROVER, "tl.enable_fast_math": True})
+    def program(
+        first: First, second: Second, third: Third, fourth: Fourth, out: Out, wave: T.int32
+    ) -> None:
+        T.annotate_pass_configs({**QUICK_PROVER, "tl.enable_fast_math": not per_row})
         with T.Kernel(T.ceildiv(count, rows), threads=tile.threads) as block:
             T.annotate_min_blocks_per_sm(1024 // tile.threads)
             if vector > 1:
@@ -164,43 +168,43 @@ def row_program(
                     assume_aligned(second)
             values, others = alloc_rows(tile, dtype), alloc_rows(tile, dtype)
             waiting = T.alloc_shared((max(kept, 1), 1 + paired, rows, chunk), dtype)
-            lane_peak, lane_total, before = for_each_lane(), for_each_lane(), for_each_lane()
+            lane_peak, lane_total = alloc_lanes(tile), alloc_lanes(tile)
             peak = T.alloc_fragment((rows,), "float32")
             total = T.alloc_fragment((rows,), "float32")
-            tensors, tiles = (first, second), (values, others)
+            thirds = T.alloc_fragment((rows,), "float32")
+            fourths = T.alloc_fragment((rows,), "float32")
+            tensors, tiles = (first, second), (values, others, thirds, fourths)
             chunks = T.ceildiv(width, chunk) if streamed else 1
 
-            T.fill(lane_peak, _LOWEST)  # Finite, so that a lane of -inf adds 0 and not NaN.
+            if per_row > 0:
+                for i in T.Parallel(rows):
+                    thirds[i] = third[block * rows + i]
+                    if per_row > 1:
+                        fourths[i] = fourth[block * rows + i]
+            T.fill(lane_peak, LOWEST)
             T.clear(lane_total)
             for c in T.serial(chunks):
                 load(tensors, tiles, block * rows, c)
+                if streamed and lead > 0:
+                    request(tensors, block * rows, c + lead)
                 if kept > 0:
                     if c < kept:
                         move(tiles, places(waiting, c))
                 if exponential:
-                    if (c + 1) * chunk > width:
-                        for i, j in T.Parallel(rows, chunk):
-                            if c * chunk + j >= width:
-                                values[i, j] = -T.infinity(dtype)
-                    for i, lane in T.Parallel(rows, lanes):
-                        before[i, lane] = lane_peak[i, lane]
-                        for k in T.unroll(held):
-                            value = T.cast(values[i, column(lane, k)], "float32")
-                            lane_peak[i, lane] = T.max(lane_peak[i, lane], value)
-                        if streamed:
-                            lane_total[i, lane] *= shifted(before[i, lane], lane_peak[i, lane])
+                    raise_peaks(values, width - c * chunk, lane_peak, lane_total, tile)
                     if not streamed:  # The result can then reuse each exponential.
                         T.reduce_max(lane_peak, peak, dim=1)
                 for i, lane in T.Parallel(rows, lanes):
-                    for k in T.unroll(held):
+                    for k in T.unroll(tile.held):
                         shift = lane_peak[i, lane] if streamed else peak[i]
-                        lane_total[i, lane] += operator.term(
-                            *elements(tiles, i, column(lane, k), shift)
+                        lane_total[i, lane] += term(
+                            tiles, i, tile.column(lane, k), shift, width - c * chunk
                         )
+            if streamed and following > 0:
+                for c in T.serial(following):
+                    request(tensors, (block + wave) * rows, c)
             if exponential and streamed:
-                T.reduce_max(lane_peak, peak, dim=1)
-                for i, lane in T.Parallel(rows, lanes):
-                    lane_total[i, lane] *= shifted(lane_peak[i, lane], peak[i])
+                share_peak(lane_peak, lane_total, peak)
             T.reduce_sum(lane_total, total, dim=1)
 
             for step in T.serial(chunks):

@@ -1,6 +1,7 @@
-"""Softmax and its backward, as formulas for the row template."""
+"""Softmax, its logarithm and their backwards, as formulas for the row template."""
 
 from tileops_portable.language import Expr
+from tileops_portable.rows.exponentials import exp, log
 from tileops_portable.rows.row_template import RowOperator
 
 
@@ -11,11 +12,19 @@ class Softmax(RowOperator):
 
     @staticmethod
     def term(*values: Expr) -> Expr:
-        return values[0]
+        return exp(values[0])
 
     @staticmethod
     def result(total: Expr, *values: Expr) -> Expr:
-        return values[0] * (1 / total)
+        return exp(values[0]) * (1 / total)
+
+
+class LogSoftmax(Softmax):
+    name = "row_log_softmax"
+
+    @staticmethod
+    def result(total: Expr, *values: Expr) -> Expr:
+        return values[0] - log(total)
 
 
 class SoftmaxBackward(RowOperator):
@@ -31,3 +40,16 @@ class SoftmaxBackward(RowOperator):
     def result(total: Expr, *values: Expr) -> Expr:
         grad, out = values
         return out * (grad - total)
+
+
+class LogSoftmaxBackward(SoftmaxBackward):
+    name = "row_log_softmax_backward"
+
+    @staticmethod
+    def term(*values: Expr) -> Expr:
+        return values[0]
+
+    @staticmethod
+    def result(total: Expr, *values: Expr) -> Expr:
+        grad, out = values
+        return grad - exp(out) * total

@@ -5,10 +5,11 @@ from typing import NamedTuple
 
 import tilelang.language as T
 import torch
+from torch import Tensor
 
-from tileops.backend import Call, Config, TensorMeta
+from tileops.backend import Call, Config, Launcher, TensorMeta
 from tileops_portable.language import VECTOR_BYTES, Buffer, Expr
-from tileops_portable.operands import Adapter, reader
+from tileops_portable.operands import Adapter, reader, scratch
 from tileops_portable.target import HALF_DTYPES, MAX_EXTENT, TileKernel, ceil_div
 
 _MIN_THREADS = 128
@@ -63,8 +64,30 @@ class RowTile(NamedTuple):
         )
 
 
+class TallTile(NamedTuple):
+    """A row is one vector in each of `lanes` threads, and a thread holds parts of `loads` rows."""
+
+    lanes: int
+    loads: int
+    vector: int
+    threads: int
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.threads // self.lanes * self.loads, self.lanes * self.vector
+
+    def layout(self) -> Buffer:
+        lanes, _, vector, threads = self
+        at_once = threads // lanes
+        return T.Fragment(
+            self.shape,
+            forward_thread_fn=lambda i, j: i % at_once * lanes + j // vector,
+            forward_index_fn=lambda i, j: i // at_once * vector + j % vector,
+        )
+
+
 @T.macro
-def alloc_rows(tile: RowTile, dtype: str) -> Buffer:
+def alloc_rows(tile: RowTile | TallTile, dtype: str) -> Buffer:
     values = T.alloc_fragment(tile.shape, dtype)
     T.annotate_layout({values: tile.layout()})
     return values
@@ -104,11 +127,50 @@ def as_rows(meta: TensorMeta) -> Adapter:
     return reader(meta, (row_count(meta), width), 1 if width % vector else vector)
 
 
+def moved_last(meta: TensorMeta, dim: int) -> TensorMeta:
+    """With that dimension at the end. A scalar becomes a row of one."""
+    view = torch.empty_strided(meta.shape or (1,), meta.stride or (1,), device="meta")
+    view = view.movedim(dim, -1)
+    return meta._replace(shape=tuple(view.shape), stride=view.stride())
+
+
+def rows_along(meta: TensorMeta, dim: int) -> Adapter:
+    """Show an input as a matrix whose rows run along `dim`."""
+    adapter = as_rows(moved_last(meta, dim))
+    if adapter is None and len(meta.shape) == 2 and dim % 2 == 0:
+        return lambda matrix: matrix.mT
+    if adapter is None or dim in (-1, len(meta.shape) - 1):
+        return adapter
+    return lambda tensor: adapter(tensor.movedim(dim, -1))
+
+
+def writing_along(program: Launcher, call: Call, dim: int) -> Launcher:
+    """Let the program write the call's last output as a matrix whose rows run along `dim`."""
+    out = [*call.outputs.values()][-1]
+    moved = moved_last(out, dim)
+    if dim in (-1, len(moved.shape) - 1):
+        adapter = as_rows(moved)
+        if adapter is None:
+            return program
+        return lambda *tensors: program(*tensors[:-1], adapter(tensors[-1]))
+
+    def through_a_copy(*tensors: Tensor) -> None:
+        rows = scratch(moved.shape, out.dtype, call.device)
+        program(*tensors[:-1], rows.view(-1, moved.shape[-1]))
+        tensors[-1].movedim(dim, -1).copy_(rows)
+
+    return through_a_copy
+
+
 class RowKernel(TileKernel):
     dtypes = (*HALF_DTYPES, torch.float32)
 
+    def rows(self, call: Call) -> TensorMeta:
+        """The first input, with its rows along the last dimension."""
+        return call.tensors[self.arguments[0]]
+
     def decline(self, call: Call) -> str | None:
-        rows = row_count(call.tensors[self.arguments[0]])
+        rows = row_count(self.rows(call))
         if rows > MAX_EXTENT:
             return f"it takes up to {MAX_EXTENT} rows, not {rows}"
         return super().decline(call)
