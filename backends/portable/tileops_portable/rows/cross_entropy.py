@@ -172,6 +172,7 @@ def cross_entropy_backward(variant: Variant, mean: bool) -> Any:
         T.annotate_pass_configs(_PASSES)
         chunks = T.ceildiv(width, chunk)
         with T.Kernel(T.ceildiv(count, rows) * chunks, threads=tile.threads) as block:
+            T.annotate_min_blocks_per_sm(1024 // tile.threads)
             if vector > 1:
                 assume_aligned(logits, out)
             values = alloc_rows(tile, dtype)
@@ -182,6 +183,7 @@ def cross_entropy_backward(variant: Variant, mean: bool) -> Any:
             band = divide(block, chunks)
             row, start = band * rows, opaque(block - band * chunks) * chunk
             T.assume(row >= 0)
+            T.assume(row < count)
             T.assume(start >= 0)
 
             T.copy(window(logits, 0, row, start, tile.shape), values)
@@ -251,7 +253,7 @@ class CrossEntropyBackward(_LossKernel):
     arguments = ("logits", "target", "grad", "lse", "count", "ignore_index")
 
     def configs(self, call: Call) -> Sequence[Config]:
-        return [RowTile.fitting(self.rows(call), 2, 256)._asdict()]
+        return [RowTile.fitting(self.rows(call), 4, 128)._asdict()]
 
     def launcher(self, call: Call, config: Config) -> Launcher:
         program = self.target_of(call.device).load(
