@@ -1,7 +1,4 @@
-"""Conformance cases and workloads for `conv2d`.
-
-Kernels choose their tiles by the output's pixels: up to 16, up to 64, and more.
-"""
+"""Conformance cases and workloads for `conv2d`."""
 
 from collections.abc import Iterator
 from typing import Any
