@@ -1,5 +1,16 @@
 """Attention whose cost grows more slowly than the square of the length."""
 
 from tileops_core.spec import Spec
+from tileops_core.specs.subquadratic.block_sparse import BlockSparseAttention
+from tileops_core.specs.subquadratic.linear import (
+    GatedDeltaRule,
+    LinearAttention,
+    LinearAttentionBackward,
+)
 
-SPECS: tuple[Spec, ...] = ()
+SPECS: tuple[Spec, ...] = (
+    LinearAttention(),
+    LinearAttentionBackward(),
+    GatedDeltaRule(),
+    BlockSparseAttention(),
+)

@@ -1,0 +1,84 @@
+"""The part of the delta rule that does not depend on the state, for all chunks at once.
+
+Token `i` writes `u_i = beta_i (r_i - Σ_{j<i} decay_ij (k_i·k_j) u_j)`, where `r_i` is its value
+less what the chunk's first state recalls for its key. So `u = M r` for a triangular `M`, which
+this program finds by forward substitution in float32, a column in each thread's registers.
+"""
+
+from typing import Any
+
+import tilelang.language as T
+
+from tileops_portable.attention import transfers
+from tileops_portable.language import Buffer, assume_aligned, strided
+from tileops_portable.subquadratic.decays import LOG, decays_type
+from tileops_portable.subquadratic.tiles import (
+    PANEL,
+    gate_type,
+    sequence_types,
+    split,
+    start_loading,
+)
+
+_THREADS = 64
+
+
+def mixes_type(dtype: str, chunk: int) -> Buffer:
+    """Each token's row of `M`: `[B, S, H, chunk]`."""
+    return strided("mixes", (None, None, None, chunk), dtype)
+
+
+def chunk_corrections(dtype: str, beta_dtype: str, chunk: int) -> Any:
+    (K,) = sequence_types(dtype, "k", "")
+    Beta, Decays, Mixes = (
+        gate_type("beta", beta_dtype),
+        decays_type(chunk),
+        mixes_type(dtype, chunk),
+    )
+    by_column = T.Fragment(
+        (_THREADS, chunk), forward_thread_fn=lambda c, i: c, forward_index_fn=lambda c, i: i
+    )
+
+    @T.prim_func
+    def program(k: K, beta: Beta, decays: Decays, mixes: Mixes) -> None:
+        T.annotate_pass_configs(transfers.PASS_CONFIGS)
+        batches, heads, chunks, _ = decays.shape
+        with T.Kernel(batches * chunks * heads, threads=_THREADS) as item:
+            assume_aligned(k)
+            k_shared = T.alloc_shared((chunk, PANEL), dtype)
+            overlaps = T.alloc_shared((chunk, chunk + 4), "float32")
+            logs = T.alloc_shared((chunk,), "float32")
+            betas = T.alloc_shared((chunk,), "float32")
+            products = T.alloc_fragment((chunk, chunk), "float32")
+            columns = T.alloc_fragment((_THREADS, chunk), "float32")
+            solved = T.alloc_fragment((_THREADS,), "float32")
+            T.annotate_layout({columns: by_column})
+
+            rest, head = split(item, heads)
+            batch, index = split(rest, chunks)
+            for i in T.Parallel(chunk):
+                logs[i] = decays[batch, head, index, LOG * chunk + i]
+                betas[i] = beta[batch, index * chunk + i, head]
+            T.clear(products)
+            for panel in T.serial(T.ceildiv(k.shape[3], PANEL)):
+                start_loading(k, (batch, index * chunk, head, panel * PANEL), k_shared)
+                T.ptx_commit_group()
+                transfers.finish_loading()
+                T.gemm(k_shared, k_shared, products, False, True)
+                T.sync_threads()
+            # Only the pairs with `j < i` are read.
+            for j, i in T.Parallel(chunk, chunk):
+                overlaps[j, i] = products[j, i] * betas[i] * T.exp2(logs[i] - logs[j])
+            for c, i in T.Parallel(_THREADS, chunk):
+                columns[c, i] = T.if_then_else(i == c, betas[i], T.float32(0))
+            T.sync_threads()
+            for j in T.unroll(chunk):
+                for c in T.Parallel(_THREADS):
+                    solved[c] = columns[c, j]
+                for c, i in T.Parallel(_THREADS, chunk):
+                    if i > j:
+                        columns[c, i] -= overlaps[j, i] * solved[c]
+            for c, i in T.Parallel(_THREADS, chunk):
+                mixes[batch, index * chunk + i, head, c] = columns[c, i]
+
+    return program

@@ -1,0 +1,145 @@
+"""The gradient of linear attention's log decay, for all chunks at once. Memory is the bound.
+
+Token `t`'s decay scales what each `i >= t` reads of each `j < t`, so its gradient is the sum of
+those pairs' terms. Either of `i` and `j` may lie outside `t`'s chunk, where the states that the
+scans recorded stand for all such tokens. The shorter formula, a running sum of `q·dq - k·dk`,
+cancels terms that are far larger than the result when the decay is steep.
+"""
+
+from typing import Any
+
+import tilelang.language as T
+
+from tileops_portable.attention import transfers
+from tileops_portable.language import Buffer, Expr, assume_aligned, warp_size
+from tileops_portable.subquadratic.decays import LOG, PLANES, SINCE_START, UNTIL_END, decays_type
+from tileops_portable.subquadratic.scan import history_type
+from tileops_portable.subquadratic.tiles import (
+    PANEL,
+    gate_type,
+    sequence_types,
+    split,
+    start_loading,
+    total,
+)
+
+
+def _row_total(table: Buffer, row: Expr) -> Expr:
+    return total(PANEL, lambda j: table[row, j])
+
+
+def _column_total(table: Buffer, earlier: Buffer, t: Expr) -> Expr:
+    return total(earlier.shape[0], lambda i: T.if_then_else(t <= i, table[i, t], earlier[i]))
+
+
+def _vector_total(vector: Buffer) -> Expr:
+    return total(vector.shape[0], lambda i: vector[i])
+
+
+@T.macro
+def _sum_rows(terms: Buffer, table: Buffer, sums: Buffer) -> None:
+    for i, j in T.Parallel(*terms.shape):
+        table[i, j] = terms[i, j]
+    T.sync_threads()
+    for i in T.Parallel(terms.shape[0]):
+        sums[i] = _row_total(table, i)
+    T.sync_threads()
+
+
+@T.macro
+def _add_readings(left: Buffer, state: Buffer, right: Buffer, terms: Buffer) -> None:
+    """Row `i` of `terms` then adds up to `left_i state right_i` more."""
+    readings = T.alloc_fragment(terms.shape, "float32")
+    T.gemm(left, state, readings, clear_accum=True)
+    for i, c in T.Parallel(*terms.shape):
+        terms[i, c] += readings[i, c] * T.cast(right[i, c], "float32")
+
+
+def decay_gradient(dtype: str, decay_dtype: str, chunk: int) -> Any:
+    Q, K, V, Grad = sequence_types(dtype, "q k", "v grad")
+    States, Pulls = history_type("states", dtype), history_type("pulls", dtype)
+    Decays, Result = decays_type(chunk), gate_type("result", decay_dtype)
+
+    @T.prim_func
+    def program(
+        q: Q,
+        k: K,
+        v: V,
+        grad: Grad,
+        decays: Decays,
+        states: States,
+        pulls: Pulls,
+        result: Result,
+        scale: T.float32,
+    ) -> None:
+        T.annotate_pass_configs(transfers.PASS_CONFIGS)
+        batches, heads, chunks, _ = decays.shape
+        with T.Kernel(batches * chunks * heads, threads=4 * warp_size()) as item:
+            assume_aligned(q, k, v, grad, states, pulls)
+            q_shared = T.alloc_shared((chunk, PANEL), dtype)
+            k_shared = T.alloc_shared((chunk, PANEL), dtype)
+            v_shared = T.alloc_shared((chunk, PANEL), dtype)
+            grad_shared = T.alloc_shared((chunk, PANEL), dtype)
+            state = T.alloc_shared((PANEL, PANEL), dtype)
+            pull = T.alloc_shared((PANEL, PANEL), dtype)
+            table = T.alloc_shared((PANEL, PANEL + 1), "float32")
+            factors = T.alloc_shared((len(PLANES) * chunk,), "float32")
+            entering = T.alloc_shared((chunk,), "float32")
+            leaving = T.alloc_shared((chunk,), "float32")
+            passing = T.alloc_shared((PANEL,), "float32")
+            scores = T.alloc_fragment((chunk, chunk), "float32")
+            dots = T.alloc_fragment((chunk, chunk), "float32")
+            entering_terms = T.alloc_fragment((chunk, PANEL), "float32")
+            leaving_terms = T.alloc_fragment((chunk, PANEL), "float32")
+            passing_terms = T.alloc_fragment((PANEL, PANEL), "float32")
+
+            record, head = split(item, heads)
+            batch, index = split(record, chunks)
+            row = index * chunk
+            for i in T.Parallel(len(PLANES) * chunk):
+                factors[i] = decays[batch, head, index, i]
+            T.clear(scores)
+            T.clear(dots)
+            T.clear(entering_terms)
+            T.clear(leaving_terms)
+            T.clear(passing_terms)
+            for panel in T.serial(T.ceildiv(q.shape[3], PANEL)):
+                start_loading(q, (batch, row, head, panel * PANEL), q_shared)
+                start_loading(k, (batch, row, head, panel * PANEL), k_shared)
+                for v_panel in T.serial(T.ceildiv(v.shape[3], PANEL)):
+                    start_loading(v, (batch, row, head, v_panel * PANEL), v_shared)
+                    start_loading(grad, (batch, row, head, v_panel * PANEL), grad_shared)
+                    start_loading(states, (record, panel * PANEL, head, v_panel * PANEL), state)
+                    start_loading(pulls, (record, panel * PANEL, head, v_panel * PANEL), pull)
+                    T.ptx_commit_group()
+                    transfers.finish_loading()
+                    if v_panel == 0:
+                        T.gemm(q_shared, k_shared, scores, False, True)
+                    if panel == 0:
+                        T.gemm(grad_shared, v_shared, dots, False, True)
+                    _add_readings(q_shared, state, grad_shared, entering_terms)
+                    _add_readings(k_shared, pull, v_shared, leaving_terms)
+                    for d, c in T.Parallel(PANEL, PANEL):
+                        held = T.cast(state[d, c], "float32")
+                        passing_terms[d, c] += held * T.cast(pull[d, c], "float32")
+                    T.sync_threads()
+            _sum_rows(entering_terms, table, entering)
+            _sum_rows(leaving_terms, table, leaving)
+            _sum_rows(passing_terms, table, passing)
+
+            # After the running sum, `table[i, t]` is what `i` reads of all tokens before `t`.
+            for i in T.Parallel(chunk):
+                table[i, 0] = entering[i] * scale * factors[SINCE_START * chunk + i]
+                leaving[i] *= factors[UNTIL_END * chunk + i]
+            for i, j in T.Parallel(chunk, chunk):
+                decay = T.exp2(factors[LOG * chunk + i] - factors[LOG * chunk + j])
+                term = scores[i, j] * dots[i, j] * scale * decay
+                table[i, j + 1] = T.if_then_else(j < i, term, T.float32(0))
+            T.sync_threads()
+            T.cumsum(table, dim=1)
+            T.sync_threads()
+            for t in T.Parallel(chunk):
+                across = _vector_total(passing) * factors[SINCE_START * chunk + chunk - 1]
+                result[batch, row + t, head] = _column_total(table, leaving, t) + across
+
+    return program

@@ -1,0 +1,180 @@
+"""Choose configurations of the recurrences' programs, and launch them."""
+
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+
+from tileops.backend import Call, Config, Launcher
+from tileops_portable.attention.variant import ALIGN
+from tileops_portable.operands import Adapter, adapted, reader, scratch
+from tileops_portable.subquadratic.corrections import chunk_corrections
+from tileops_portable.subquadratic.decay_gradient import decay_gradient
+from tileops_portable.subquadratic.decays import PLANES, chunk_decays
+from tileops_portable.subquadratic.scan import Tiling, chunked_scan
+from tileops_portable.subquadratic.step import recurrent_step
+from tileops_portable.subquadratic.tiles import PANEL
+from tileops_portable.target import TileKernel, ceil_div, dtype_name, optional_dtype, round_up
+
+_LINEAR = ("q", "k", "v", "log_decay", "state", "scale")
+_DELTA = ("q", "k", "v", "log_decay", "beta", "state", "scale")
+_ALIGNMENTS = {"log_decay": 1, "beta": 1, "state": 4, "grad_state": 4}
+_SMALL_SHARED = 64 << 10
+
+
+def _scale(call: Call) -> float:
+    scale = call.options["scale"]
+    return float(call.tensors["q"].shape[3] ** -0.5 if scale is None else scale)
+
+
+def _readers(call: Call, arguments: Sequence[str]) -> list[Adapter]:
+    tensors = [name for name in arguments if name not in call.options]
+    return [reader(call.tensors.get(name), align=_ALIGNMENTS.get(name, ALIGN)) for name in tensors]
+
+
+class LinearAttentionStep(TileKernel):
+    name = "recurrent_step"
+    arguments: tuple[str, ...] = _LINEAR
+
+    def decline(self, call: Call) -> str | None:
+        return "it takes one token" if call.tensors["q"].shape[1] > 1 else super().decline(call)
+
+    def launcher(self, call: Call, config: Config) -> Launcher:
+        program = self.target_of(call.device).load(
+            recurrent_step,
+            dtype=dtype_name(call.tensors["q"].dtype),
+            decay_dtype=optional_dtype(call, "log_decay"),
+            beta_dtype=optional_dtype(call, "beta"),
+            width=round_up(call.tensors["q"].shape[3], PANEL),
+        )
+        scale, resumes = _scale(call), int("state" in call.tensors)
+        no_beta = (None,) * ("beta" not in call.tensors)
+
+        def launch(*tensors: Tensor) -> None:
+            *inputs, state, out, last = tensors
+            program(*inputs, *no_beta, state if resumes else last, out, last, scale, resumes)
+
+        return adapted(launch, _readers(call, self.arguments))
+
+
+class GatedDeltaRuleStep(LinearAttentionStep):
+    arguments = _DELTA
+
+
+class _Chunked(TileKernel):
+    def configs(self, call: Call) -> Sequence[Config]:
+        target = self.target_of(call.device)
+        batches, _, heads, _ = call.tensors["q"].shape
+        dim, v_dim = (call.tensors[name].shape[3] for name in "kv")
+        # The backward pass also scans with keys and values in each other's roles.
+        if "grad" in call.tensors:
+            dim, v_dim = max(dim, v_dim), min(dim, v_dim)
+        width, roomy = round_up(dim, PANEL), target.shared_bytes > _SMALL_SHARED
+        # Narrow blocks each compute the same scores, which pays only if processors are idle.
+        wide = roomy and width <= 128 and v_dim > 64 and 2 * batches * heads > target.processors
+        tilings = [Tiling(64, 128, 2)] * wide + [Tiling(64, 64, 2)] * (roomy and width <= 128)
+        return [
+            tiling._asdict()
+            for tiling in (*tilings, Tiling(32, 64, 2), Tiling(32, 64, 1))
+            if tiling.shared_bytes(width, "beta" in call.tensors) <= target.shared_bytes
+        ][:2]
+
+    def _decays(self, call: Call, chunk: int) -> Callable[[Tensor | None], Tensor]:
+        batches, length, heads, _ = call.tensors["q"].shape
+        shape = (batches, heads, ceil_div(length, chunk), len(PLANES) * chunk)
+        program = self.target_of(call.device).load(
+            chunk_decays, dtype=optional_dtype(call, "log_decay"), chunk=chunk
+        )
+
+        def add_up(log_decay: Tensor | None) -> Tensor:
+            decays = scratch(shape, torch.float32, call.device)
+            program(log_decay, decays)
+            return decays
+
+        return add_up
+
+    def _scan(self, call: Call, config: Config, keys: str) -> Launcher:
+        return self.target_of(call.device).load(
+            chunked_scan,
+            dtype=dtype_name(call.tensors["q"].dtype),
+            width=round_up(call.tensors[keys].shape[3], PANEL),
+            tiling=Tiling(**config),
+            delta="beta" in call.tensors,
+        )
+
+
+class LinearAttention(_Chunked):
+    name = "chunked_scan"
+    arguments: tuple[str, ...] = _LINEAR
+
+    def launcher(self, call: Call, config: Config) -> Launcher:
+        chunk, q = config["chunk"], call.tensors["q"]
+        add_up, scan = self._decays(call, chunk), self._scan(call, config, "k")
+        scale, resumes = _scale(call), int("state" in call.tensors)
+        correct = None
+        if "beta" in call.tensors:
+            correct = self.target_of(call.device).load(
+                chunk_corrections,
+                dtype=dtype_name(q.dtype),
+                beta_dtype=optional_dtype(call, "beta"),
+                chunk=chunk,
+            )
+
+        def launch(q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor, *rest: Tensor) -> None:
+            *beta, state, out, last = rest
+            decays, mixes = add_up(log_decay), None
+            if correct is not None:
+                mixes = scratch((*q.shape[:3], chunk), q.dtype, call.device)
+                correct(k, *beta, decays, mixes)
+            first = state if resumes else last
+            scan(q, k, v, decays, mixes, first, out, last, out, scale, 1.0, resumes, 0, 0)
+
+        return adapted(launch, _readers(call, self.arguments))
+
+
+class GatedDeltaRule(LinearAttention):
+    arguments = _DELTA
+
+
+class LinearAttentionBackward(_Chunked):
+    """`dq` is a scan of `vᵀk` read by `grad`. `dk` and `dv` are scans of `qᵀgrad` backwards in
+    time, read from one side by `v` and from the other by `k`."""
+
+    name = "chunked_scan_backward"
+    arguments = ("grad", "grad_state", *_LINEAR, "decay_gradient")
+
+    def launcher(self, call: Call, config: Config) -> Launcher:
+        chunk, scale, device = config["chunk"], _scale(call), call.device
+        batches, length, heads, dim = call.tensors["q"].shape
+        v_dim, dtype = call.tensors["v"].shape[3], call.tensors["q"].dtype
+        add_up = self._decays(call, chunk)
+        scan, flipped_scan = self._scan(call, config, "k"), self._scan(call, config, "v")
+        resumes, records = int("state" in call.tensors), int(call.options["decay_gradient"])
+        history = (batches * ceil_div(length, chunk), dim, heads, v_dim)
+        finish = None
+        if records:
+            finish = self.target_of(device).load(
+                decay_gradient,
+                dtype=dtype_name(dtype),
+                decay_dtype=optional_dtype(call, "log_decay"),
+                chunk=chunk,
+            )
+
+        def launch(*tensors: Tensor) -> None:
+            grad, grad_state, q, k, v, log_decay, state, dq, dk, dv, dlog_decay, dstate = tensors
+            decays = add_up(log_decay)
+            states, pulls = (scratch(history, dtype, device) if records else dv for _ in range(2))
+            flipped = scratch((batches, heads, v_dim, dim), torch.float32, device)
+            # Each thread reads and writes the same part of the state, so one tensor serves both.
+            if resumes:
+                flipped.copy_(state.detach().mT)
+            operands = (grad, v, k, decays, None, flipped, dq, flipped, states)
+            flipped_scan(*operands, scale, 1.0, resumes, records, 0)
+            flipped.copy_(grad_state.detach().mT)
+            operands = (v, grad, q, decays, None, flipped, dk, flipped, pulls)
+            flipped_scan(*operands, 1.0, scale, 1, records, 1)
+            scan(k, q, grad, decays, None, grad_state, dv, dstate, dv, 1.0, scale, 1, 0, 1)
+            if finish is not None:
+                finish(q, k, v, grad, decays, states, pulls, dlog_decay, scale)
+
+        return adapted(launch, _readers(call, self.arguments))

@@ -1,0 +1,100 @@
+"""Attention whose cost grows more slowly than the square of the length."""
+
+from typing import Any
+
+from torch import Tensor
+
+from tileops_core.dispatch import OPERATORS
+
+_LINEAR_ATTENTION = OPERATORS["linear_attention"]
+_GATED_DELTA_RULE = OPERATORS["gated_delta_rule"]
+_BLOCK_SPARSE_ATTENTION = OPERATORS["block_sparse_attention"]
+
+
+def linear_attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    log_decay: Tensor | None = None,
+    *,
+    scale: float | None = None,
+    state: Tensor | None = None,
+    return_state: bool = False,
+) -> Any:
+    """Causal linear attention with a decay, as in RetNet and Mamba-2. Differentiable.
+
+    Each head computes `S_t = exp(log_decay_t) * S_{t-1} + k_tᵀ v_t` and
+    `out_t = scale * q_t S_t`. To continue a sequence, pass the returned state to the next call.
+
+    Kernels add up the state in float32, and round it to `q`'s dtype to multiply by it. So with
+    float16 and more than one token, its entries must stay below 65504.
+
+    Args:
+        q, k: `[B, S, H, D]`. `D` and `Dv` are multiples of 8 up to 256.
+        v: `[B, S, H, Dv]`.
+        log_decay: `[B, S, H]`, in float32 or `q`'s dtype; None for no decay. It may be as steep
+            as -inf, which forgets the state.
+        scale: `D ** -0.5` by default.
+        state: float32 `[B, H, D, Dv]`, the state before the first token; None for zeros.
+        return_state: also return the state after the last token, in float32 (float64 if `q` is).
+
+    Returns:
+        `out [B, S, H, Dv]`, or `(out, state)`.
+    """
+    outputs = _LINEAR_ATTENTION((q, k, v, log_decay, state), (scale,))
+    return outputs if return_state else outputs[0]
+
+
+def gated_delta_rule(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    log_decay: Tensor,
+    beta: Tensor,
+    *,
+    scale: float | None = None,
+    state: Tensor | None = None,
+    return_state: bool = False,
+) -> Any:
+    """Linear attention in which a token replaces what its key recalls. Not differentiable.
+
+    With `S' = exp(log_decay_t) * S_{t-1}`, each head computes
+    `S_t = S' + beta_t * k_tᵀ (v_t - k_t S')` and `out_t = scale * q_t S_t`. Normalise `k` first:
+    the state may grow without bound where `beta * |k|²` exceeds 2.
+
+    Args:
+        beta: `[B, S, H]`, in float32 or `q`'s dtype. The others are as in `linear_attention`.
+
+    Returns:
+        `out [B, S, H, Dv]`, or `(out, state)`.
+    """
+    outputs = _GATED_DELTA_RULE((q, k, v, log_decay, beta, state), (scale,))
+    return outputs if return_state else outputs[0]
+
+
+def block_sparse_attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    block_indices: Tensor,
+    block_size: int,
+    *,
+    scale: float | None = None,
+) -> Tensor:
+    """Causal attention over each query's own blocks of keys, as in NSA. Not differentiable.
+
+    Query `i` stands at `p = Sk - Sq + i`, and sees the keys `j <= p` of its blocks. A query with no
+    key gives 0. Kernels are fastest when a multiple of 16 heads share a key head.
+
+    Args:
+        q: `[B, Sq, Hq, D]`. `D` and `Dv` are multiples of 8 up to 256.
+        k, v: `[B, Sk, Hkv, D]` and `[B, Sk, Hkv, Dv]`. `Hq` is a multiple of `Hkv`.
+        block_indices: `[B, Sq, Hkv, n]`, int32 or int64, in any order. -1, or any other index that
+            names no block, is skipped. A repeated one counts each time.
+        block_size: block `b` starts at key `b * block_size`.
+        scale: `D ** -0.5` by default.
+
+    Returns:
+        `out [B, Sq, Hq, Dv]`.
+    """
+    return _BLOCK_SPARSE_ATTENTION((q, k, v, block_indices), (block_size, scale))[0]

@@ -1,0 +1,155 @@
+"""Linear attention, its backward, and the gated delta rule."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tileops_core.cases import Case, Workload
+from tileops_core.checks import check_flag
+from tileops_core.spec import Backward, Output, Spec
+from tileops_core.specs.attention.rules import check_like
+from tileops_core.specs.subquadratic import linear_cases, recurrence, workloads
+
+
+class LinearAttention(Spec):
+    """`S_t = exp(log_decay_t) S_{t-1} + k_tᵀ v_t` and `out_t = scale q_t S_t`, from `state` or 0."""
+
+    name = "linear_attention"
+    outputs = ("out", "final_state")
+    autocast = ("q", "k", "v")
+    backward_cost = 3.0
+
+    def infer(
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        log_decay: Tensor | None = None,
+        state: Tensor | None = None,
+        scale: float | None = None,
+    ) -> tuple[Output, ...]:
+        return recurrence.check_call(q, k, v, state, scale, log_decay=log_decay)
+
+    def reference(self, **arguments: Any) -> tuple[Tensor, ...]:
+        return recurrence.forward(**arguments)
+
+    def gradients(self, backward: Backward) -> Mapping[str, Tensor]:
+        grad, grad_state = backward.grads
+        found = backward.run(
+            "linear_attention_backward",
+            grad=grad,
+            grad_state=grad_state,
+            decay_gradient="log_decay" in backward.needed,
+            **backward.arguments,
+        )
+        return dict(zip(self.tensor_names, found, strict=True))
+
+    def flops(self, q: Tensor, v: Tensor, **_: Any) -> int:
+        """Each token writes the state once and reads it once."""
+        return 4 * q.numel() * v.shape[3]
+
+    def cases(self) -> Iterable[Case]:
+        return linear_cases.linear_attention_cases()
+
+    def workloads(self) -> Iterable[Workload]:
+        return workloads.linear_attention_workloads()
+
+
+_FORWARD = LinearAttention()
+
+
+class LinearAttentionBackward(Spec):
+    """The gradients of `linear_attention`. Without `decay_gradient`, `dlog_decay` is empty."""
+
+    name = "linear_attention_backward"
+    outputs = ("dq", "dk", "dv", "dlog_decay", "dstate")
+
+    def infer(
+        self,
+        grad: Tensor,
+        grad_state: Tensor,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        log_decay: Tensor | None = None,
+        state: Tensor | None = None,
+        scale: float | None = None,
+        decay_gradient: bool = False,
+    ) -> tuple[Output, ...]:
+        out, final = _FORWARD.infer(q, k, v, log_decay, state, scale)
+        check_like(out, "as the forward's output", grad=grad)
+        check_like(final, "as the forward's final state", grad_state=grad_state)
+        check_flag("decay_gradient", decay_gradient)
+        dlog_decay = Output((0,), q.dtype)
+        if decay_gradient:
+            if log_decay is None:
+                raise ValueError("log_decay is required with decay_gradient, got None")
+            dlog_decay = Output(log_decay.shape, log_decay.dtype)
+        dstate = final if state is None else Output(state.shape, state.dtype)
+        return *(Output(x.shape, x.dtype) for x in (q, k, v)), dlog_decay, dstate
+
+    def reference(
+        self,
+        grad: Tensor,
+        grad_state: Tensor,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        log_decay: Tensor | None,
+        state: Tensor | None,
+        scale: float | None,
+        decay_gradient: bool,
+    ) -> tuple[Tensor, ...]:
+        dq, dk, dv, dlog_decay = map(torch.zeros_like, (q, k, v, q[..., 0]))
+        tokens, pull = recurrence.tokens_of(q, k, v, log_decay), grad_state.to(q.dtype)
+        for t, before, after in recurrence.backwards(tokens, recurrence.first_state(k, v, state)):
+            token, row = tokens[t], recurrence.scale_of(q, scale) * grad[:, t, :, None]
+            pull = pull + token.q.mT * row
+            dq[:, t] = (row @ after.mT)[:, :, 0]
+            dk[:, t] = (token.v @ pull.mT)[:, :, 0]
+            dv[:, t] = (token.k @ pull)[:, :, 0]
+            pull = (token.decay * pull).to(q.dtype)
+            dlog_decay[:, t] = (pull * before).sum((2, 3))
+        return dq, dk, dv, dlog_decay if decay_gradient else q.new_zeros(0), pull
+
+    def flops(self, **arguments: Any) -> int:
+        return int(_FORWARD.backward_cost * _FORWARD.flops(**arguments))
+
+    def cases(self) -> Iterable[Case]:
+        return linear_cases.linear_attention_backward_cases()
+
+
+class GatedDeltaRule(Spec):
+    """With `S' = exp(log_decay_t) S_{t-1}`, `S_t = S' + beta_t k_tᵀ (v_t - k_t S')`, and
+    `out_t = scale q_t S_t`."""
+
+    name = "gated_delta_rule"
+    outputs = ("out", "final_state")
+    autocast = ("q", "k", "v")
+
+    def infer(
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        log_decay: Tensor,
+        beta: Tensor,
+        state: Tensor | None = None,
+        scale: float | None = None,
+    ) -> tuple[Output, ...]:
+        return recurrence.check_call(q, k, v, state, scale, log_decay=log_decay, beta=beta)
+
+    def reference(self, **arguments: Any) -> tuple[Tensor, ...]:
+        return recurrence.forward(**arguments)
+
+    def flops(self, q: Tensor, v: Tensor, **_: Any) -> int:
+        """Each token writes the state once and reads it twice."""
+        return 6 * q.numel() * v.shape[3]
+
+    def cases(self) -> Iterable[Case]:
+        return linear_cases.gated_delta_rule_cases()
+
+    def workloads(self) -> Iterable[Workload]:
+        return workloads.gated_delta_rule_workloads()

@@ -1,0 +1,167 @@
+"""Conformance cases for `linear_attention`, its backward, and `gated_delta_rule`."""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tileops_core.cases import (
+    HALVES,
+    Arguments,
+    Case,
+    Check,
+    Inputs,
+    Known,
+    amid_poison,
+    backward_only,
+    every_other,
+    heads_first,
+    misaligned,
+    viewed,
+)
+from tileops_core.specs.attention.inputs import QKV, first_repeated
+from tileops_core.specs.subquadratic.inputs import edited, recurrent
+
+Call = Callable[..., Arguments]
+
+_ALL = slice(None)
+_TENSORS = (*QKV, "log_decay", "beta", "state")
+_TRAINING = Check.VALUES | Check.GRADIENTS
+
+
+def linear_attention_cases() -> Iterator[Case]:
+    yield from _shared(recurrent, _TRAINING)
+    for length in (1, 150):
+        yield Case("basic", f"no_decay_{length}", recurrent(2, length, decay=None), _TRAINING)
+    for unused in ("out", "final_state"):
+        yield Case("basic", f"unused_{unused}", recurrent(1, 70), Check.GRADIENTS, unused=(unused,))
+    yield Case("basic", "growth", recurrent(1, 100, decay=-0.02), _TRAINING)
+
+    counting = recurrent(1, 200, decay=None, state=False, scale=1 / 64)
+    for name in QKV:
+        counting = edited(counting, name, ..., 1.0)
+    known = [Known("out", _positions), Known("final_state", 200.0)]
+    yield Case("ragged", "count_tokens", counting, known=known)
+
+
+def gated_delta_rule_cases() -> Iterator[Case]:
+    call = partial(recurrent, delta=True)
+    yield from _shared(call, Check.VALUES)
+    unchanged = [Known("final_state", lambda given: given["state"])]
+    yield Case("basic", "beta_0", edited(call(1, 70, decay=0.0), "beta", ..., 0.0), known=unchanged)
+    yield Case("extreme", "beta_2", edited(call(1, 150), "beta", ..., 2.0))
+
+    # Every token overwrites the one key, and reads its own value back.
+    one_key = edited(call(1, 150, decay=0.0, state=False, scale=1.0), "beta", ..., 1.0)
+    for name in "qk":
+        one_key = edited(edited(one_key, name, ..., 0.0), name, (..., 3), 1.0)
+    whole = viewed(one_key, torch.round, "v")
+    yield Case("extreme", "one_key", whole, known=[Known("out", lambda given: given["v"])])
+
+
+def _positions(given: dict[str, Any]) -> Tensor:
+    return torch.arange(1, given["q"].shape[1] + 1)[:, None, None]
+
+
+def _shared(call: Call, checks: Check) -> Iterator[Case]:
+    for group in (_shapes, _decays, _views, _large, _sequences):
+        yield from group(call, checks)
+
+
+def _shapes(call: Call, checks: Check) -> Iterator[Case]:
+    for length in (1, 150):
+        yield Case("basic", f"length_{length}", call(2, length), checks, HALVES)
+        yield Case("basic", f"no_state_{length}", call(1, length, state=False, scale=-0.3), checks)
+        yield Case("basic", f"narrow_gates_{length}", call(1, length, narrow_gates=True), checks)
+    for length in (2, 63, 64, 65, 296):
+        yield Case("ragged", f"length_{length}", call(1, length), checks)
+    for dim, v_dim in ((8, 24), (96, 72), (128, 128), (256, 40)):
+        for length in (1, 70):
+            yield Case("ragged", f"D{dim}_{v_dim}_{length}", call(1, length, 1, dim, v_dim), checks)
+    yield Case("ragged", "9_heads", call(1, 40, 9, 16), checks)
+    yield Case("ragged", "configs", call(1, 100), Check.CONFIGS)
+    yield Case("empty", "no_sequences", call(0, 5), checks)
+    unchanged = [Known("final_state", lambda given: given["state"])]
+    yield Case("empty", "no_tokens", call(2, 0), checks, known=unchanged)
+
+
+def _decays(call: Call, checks: Check) -> Iterator[Case]:
+    for name, steep in (("100", -100.0), ("inf", -torch.inf)):
+        some = edited(call(1, 200), "log_decay", (_ALL, [0, 5, 6, 63, 128, 190]), steep)
+        yield Case("extreme", f"some_decays_{name}", some, checks)
+        for length in (1, 130):
+            every = edited(call(1, length), "log_decay", ..., steep)
+            yield Case("extreme", f"every_decay_{name}_{length}", every)
+    # The gradient of log_decay is e^-20 of the terms that a careless formula would subtract.
+    yield Case("extreme", "every_decay_20", edited(call(1, 130), "log_decay", ..., -20.0), checks)
+    yield Case("extreme", "uneven_decays", call(1, 130, decay=5.0), checks)
+
+
+def _fused(base: Arguments) -> Arguments:
+    def arguments(make: Inputs) -> dict[str, Any]:
+        given = base(make)
+        parts = torch.cat([given[name] for name in QKV], 2).chunk(3, 2)
+        return given | dict(zip(QKV, parts, strict=True))
+
+    return arguments
+
+
+def _views(call: Call, checks: Check) -> Iterator[Case]:
+    for length in (1, 70):
+        base = call(2, length)
+        for view in (amid_poison, misaligned, every_other):
+            yield Case("views", f"{view.__name__}_{length}", viewed(base, view, *_TENSORS), checks)
+        yield Case("views", f"heads_first_{length}", viewed(base, heads_first, *_TENSORS), checks)
+    yield Case("views", "fused", _fused(call(2, 70)), checks)
+    shared = viewed(call(2, 70), first_repeated(2), "q", "k", "log_decay")
+    yield Case("views", "shared_by_heads", shared, checks)
+
+
+def _large(call: Call, checks: Check) -> Iterator[Case]:
+    for name, arguments in (
+        ("many_heads", call(5, 200, 32, 128)),
+        ("long", call(1, 3000, 2, 128, decay=0.005)),
+        ("D256", call(2, 200, 3, 256)),
+    ):
+        yield Case("ragged", name, arguments, checks | Check.CONFIGS, hardware=True)
+    yield Case(
+        "huge", "tokens", call(2**31 // (130 * 32 * 128) + 3, 130, 32, 128, 8), batched=_TENSORS
+    )
+    yield Case("huge", "states", call(2**31 // (8 * 128 * 128) + 3, 1, 8, 128), batched=_TENSORS)
+
+
+def _sequences(call: Call, checks: Check) -> Iterator[Case]:
+    yield Case("basic", "bits", call(1, 130), Check.REPEATABILITY)
+    traced = [viewed(call(2, length, 2, 16), heads_first, "q") for length in (9, 66)]
+    yield Case("basic", "sizes", traced[0], Check.TRACING, then=traced[1:])
+    for length in (1, 130):
+        replay = call(2, length)
+        yield Case("basic", f"replay_{length}", replay, Check.STREAMS, then=[replay, replay])
+    for name, stride in (("sweep", 59), ("full_sweep", 7)):
+        first, *later = (
+            call(1 + length % 9, length, 1, 16, scale=1 / length)
+            for length in range(2, 301, stride)
+        )
+        yield Case("basic", name, first, Check.COMPILE_STORM, then=later, hardware=stride == 7)
+
+
+def _for_backward(base: Arguments, decay_gradient: bool = True) -> Arguments:
+    def arguments(make: Inputs) -> dict[str, Any]:
+        given = base(make)
+        grad_state = make.randn(*given["state"].shape, dtype=torch.float32)
+        grads = {"grad": make.randn(*given["v"].shape), "grad_state": grad_state}
+        return given | grads | {"decay_gradient": decay_gradient}
+
+    return arguments
+
+
+def linear_attention_backward_cases() -> Iterator[Case]:
+    yield from backward_only(linear_attention_cases(), _for_backward)
+    yield Case("basic", "fixed_decay", _for_backward(recurrent(2, 70), decay_gradient=False))
+    base = _for_backward(recurrent(2, 70))
+    for view in (amid_poison, misaligned, every_other):
+        yield Case("views", view.__name__, viewed(base, view, "grad", "grad_state"))
+    huge = _for_backward(recurrent(2**31 // (130 * 32 * 128) + 3, 130, 32, 128, 8))
+    yield Case("huge", "tokens", huge, batched=(*_TENSORS, "grad", "grad_state"))
