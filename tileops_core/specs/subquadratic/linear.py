@@ -14,7 +14,7 @@ from tileops_core.specs.subquadratic import linear_cases, recurrence, workloads
 
 
 class LinearAttention(Spec):
-    """`S_t = exp(log_decay_t) S_{t-1} + k_tᵀ v_t` and `out_t = scale q_t S_t`, from `state` or 0."""
+    """`S_t = exp(log_decay_t) S_{t-1} + k_tᵀ v_t` and `out_t = scale q_t S_t`."""
 
     name = "linear_attention"
     outputs = ("out", "final_state")

@@ -175,13 +175,13 @@ def chunked_scan(dtype: str, width: int, tiling: Tiling, delta: bool) -> Any:
                     T.sync_threads()
                     _start_loading_chunk(tensors, (batch, index, head, channel), slots, 0)
                 transfers.finish_loading()
-                if stages == 2:  # noqa: SIM102 - the outer test is made while tracing
+                if stages == 2:
                     if turn + 1 < chunks:
                         following = (batch, opaque(index + sign), head, channel)
                         _start_loading_chunk(tensors, following, slots, (turn + 1) % 2)
 
                 T.copy(state, rounded)
-                if not delta:  # noqa: SIM102
+                if not delta:
                     if records > 0:
                         for c, d in T.Parallel(block_v, width):
                             history[batch * chunks + index, channel + c, head, d] = rounded[c, d]

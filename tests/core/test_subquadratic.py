@@ -1,0 +1,136 @@
+"""The sub-quadratic ops against formulas of their own in float64, and what they promise."""
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+
+import tileops
+from tileops import functional, ops
+from tileops_core.cases import Inputs
+from tileops_core.specs.subquadratic.inputs import recurrent, selected
+
+CPU = torch.device("cpu")
+RECURRENCES = {"linear": functional.linear_attention, "delta": functional.gated_delta_rule}
+# The largest error, as a share of the largest value.
+BACKENDS = {"reference": (torch.float64, 1e-6), "interpreter": (torch.bfloat16, 2**-6)}
+
+
+def step_by_step(q, k, v, log_decay, state, beta=None):
+    q, k, v, log_decay, state = (x.double().numpy().copy() for x in (q, k, v, log_decay, state))
+    out = np.zeros_like(v)
+    for b, t, h in np.ndindex(*q.shape[:3]):
+        s, key = np.exp(log_decay[b, t, h]) * state[b, h], k[b, t, h]
+        if beta is None:
+            state[b, h] = s + np.outer(key, v[b, t, h])
+        else:
+            strength = float(beta[b, t, h])
+            erase = np.eye(len(key)) - strength * np.outer(key, key)
+            state[b, h] = erase @ s + strength * np.outer(key, v[b, t, h])
+        out[b, t, h] = q[b, t, h] @ state[b, h] / np.sqrt(len(key))
+    return torch.from_numpy(out), torch.from_numpy(state)
+
+
+def assert_near(found, expected, share):
+    assert (found.double() - expected).abs().max() <= share * expected.abs().max()
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("kind", RECURRENCES)
+@pytest.mark.parametrize("cuts", [(), (70,), (0, 1, 2, 66, 149)])
+def test_a_sequence_in_parts_equals_the_loop_over_the_whole(backend, kind, cuts):
+    dtype, share = BACKENDS[backend]
+    given = recurrent(2, 150, 2, 32, 24, delta=kind == "delta")(Inputs(dtype, CPU))
+    given["log_decay"][0, 40], given["log_decay"][1, 100] = -100, -torch.inf
+    expected = step_by_step(**given)
+    state, outs = given.pop("state"), []
+    with tileops.use_backend(backend):
+        for start, end in zip((0, *cuts), (*cuts, 150), strict=True):
+            part = {name: x[:, start:end] for name, x in given.items()}
+            out, state = RECURRENCES[kind](**part, state=state, return_state=True)
+            outs.append(out)
+    assert_near(torch.cat(outs, 1), expected[0], share)
+    assert_near(state, expected[1], share)
+
+
+def test_one_key_overwritten_at_every_step_stays_within_a_chunks_roundings():
+    """The worst case of the chunked form: each value is the sum of up to 64 rounded corrections."""
+    v = Inputs(torch.bfloat16, CPU).randn(1, 300, 2, 64)
+    key, gates = F.one_hot(torch.tensor(3), 64).to(v.dtype).expand_as(v), torch.ones(1, 300, 2)
+    with tileops.use_backend("interpreter"):
+        out = functional.gated_delta_rule(key, key, v, 0 * gates, gates, scale=1.0)
+    assert_near(out, v.double(), 64**0.5 * 2**-8)
+
+
+def test_the_gradients_match_finite_differences():
+    given = recurrent(1, 67, 1, 8)(Inputs(torch.float64, CPU))
+    leaves = [x.double().requires_grad_() for x in given.values()]
+
+    def call(q, k, v, log_decay, state):
+        return functional.linear_attention(q, k, v, log_decay, state=state, return_state=True)
+
+    assert torch.autograd.gradcheck(call, leaves, fast_mode=True)
+
+
+@pytest.mark.parametrize(("length", "kernel"), [(1, "recurrent_step"), (2, "chunked_scan")])
+@pytest.mark.parametrize("kind", RECURRENCES)
+def test_one_token_takes_the_decode_kernel(kind, length, kernel):
+    given = recurrent(1, length, delta=kind == "delta")(Inputs(torch.bfloat16, CPU))
+    with tileops.use_backend("interpreter"):
+        assert tileops.explain(RECURRENCES[kind], **given).kernel == kernel
+
+
+@pytest.mark.parametrize("queries", [50, 7])
+def test_block_sparse_attention_is_masked_dense_attention(queries):
+    given = selected(2, queries, 50, 3, 8, (6, 2), 16)(Inputs(torch.float64, CPU))
+    keys = torch.arange(50)
+    chosen = (given["block_indices"][..., None] == keys // 8).any(-2).transpose(1, 2)
+    mask = (chosen & (keys <= keys[-queries:, None])).repeat_interleave(3, 1)
+    q, k, v = (given[name].nan_to_num().transpose(1, 2) for name in "qkv")
+    expected = F.scaled_dot_product_attention(q, k, v, mask, enable_gqa=True).transpose(1, 2)
+    torch.testing.assert_close(functional.block_sparse_attention(**given), expected)
+
+
+def test_the_ops_count_their_work():
+    x, gates = torch.ones(2, 5, 3, 8), torch.zeros(2, 5, 3)
+    linear, delta = ops.LinearAttentionOp(), ops.GatedDeltaRuleOp(return_state=True)
+    assert linear(x, x, x).shape == x.shape
+    assert delta(x, x, x, gates, gates)[1].shape == (2, 3, 8, 8)
+    assert linear.eval_roofline() == (30 * 4 * 64, 4 * (4 * 240 + 6 * 64))
+    assert delta.eval_roofline() == (30 * 6 * 64, 4 * (4 * 240 + 2 * 30 + 6 * 64))
+
+    # The last of 10 keys selects rows 0..3 and 8..9.
+    sparse, kv = ops.BlockSparseAttentionOp(4), torch.ones(1, 10, 1, 8)
+    sparse(x[:1, :1], kv, kv, torch.tensor([[[[2, -1, 0]]]], dtype=torch.int32))
+    assert sparse.eval_roofline() == (3 * 6 * 2 * 16, 4 * (2 * 24 + 3 + 6 * 16))
+
+
+@pytest.mark.parametrize(
+    ("change", "error", "message"),
+    [
+        ({"k": torch.ones(1, 4, 1, 64)}, ValueError, r"k must have shape \[1, 4, 2, 64\]"),
+        ({"v": torch.ones(1, 4, 2, 12)}, ValueError, "v's head size must be a multiple of 8"),
+        ({"log_decay": torch.ones(1, 2, 4)}, ValueError, "log_decay must have shape"),
+        ({"beta": None}, TypeError, "beta must be a torch.Tensor"),
+        ({"state": torch.ones(1, 2, 64, 64).half()}, TypeError, "state must have dtype"),
+        ({"state": torch.ones(1, 2, 64, 8)}, ValueError, "state must have shape"),
+    ],
+)
+def test_a_bad_recurrence_names_its_cause(change, error, message):
+    given = recurrent(1, 4, delta=True)(Inputs(torch.float32, CPU))
+    with pytest.raises(error, match=message):
+        functional.gated_delta_rule(**given | change)
+
+
+@pytest.mark.parametrize(
+    ("change", "error", "message"),
+    [
+        ({"block_size": 0}, ValueError, "block_size must be at least 1"),
+        ({"block_indices": torch.zeros(1, 2, 1, 3)}, TypeError, "block_indices must have dtype"),
+        ({"block_indices": torch.zeros(1, 2, 16, 3).int()}, ValueError, "each query and key head"),
+    ],
+)
+def test_a_bad_selection_names_its_cause(change, error, message):
+    given = selected(1, 2, 40, 3, 8)(Inputs(torch.float32, CPU))
+    with pytest.raises(error, match=message):
+        functional.block_sparse_attention(**given | change)
