@@ -1,7 +1,6 @@
 """A residual connection and the RMS normalisation that follows it, and their backward."""
 
 from collections.abc import Iterable, Iterator, Mapping
-from types import MappingProxyType
 from typing import Any
 
 import torch
@@ -9,7 +8,7 @@ from torch import Tensor
 
 from tileops_core.cases import HALVES, Arguments, Case, Inputs, Known, Workload, viewed
 from tileops_core.checks import check_same_dtype, check_shape
-from tileops_core.spec import Backward, Output, Spec
+from tileops_core.spec import Backward, Options, Output, Spec
 from tileops_core.specs.rows.common_cases import (
     HUGE,
     TRAINING,
@@ -32,7 +31,6 @@ class AddRMSNorm(Spec):
     name = "add_rms_norm"
     outputs = ("out", "total")
     saves_outputs = True
-    saved_only_for = MappingProxyType({"x": (), "residual": ()})
 
     def infer(
         self,
@@ -52,6 +50,9 @@ class AddRMSNorm(Spec):
 
     def flops(self, x: Tensor, **_: Any) -> int:
         return 5 * x.numel()
+
+    def unsaved(self, options: Options) -> tuple[str, ...]:
+        return "x", "residual", "out"
 
     def gradients(self, backward: Backward) -> Mapping[str, Tensor]:
         (grad, grad_total), total = backward.grads, backward.outputs["total"]

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from tileops_core.cases import Arguments, Case, Check, Inputs, Workload, viewed
 from tileops_core.checks import FLOATS, check_dtype, check_same_dtype, check_shape
-from tileops_core.spec import Backward, Output, Spec
+from tileops_core.spec import Backward, Options, Output, Spec
 from tileops_core.specs.rows.common_cases import (
     HUGE,
     TRAINING,
@@ -38,6 +38,9 @@ class Add(_Arithmetic):
 
     def reference(self, a: Tensor, b: Tensor) -> tuple[Tensor, ...]:
         return (a + b,)
+
+    def unsaved(self, options: Options) -> tuple[str, ...]:
+        return "a", "b"
 
     def gradients(self, backward: Backward) -> Mapping[str, Tensor]:
         return {name: _summed(backward, backward.grads[0], name) for name in backward.needed}

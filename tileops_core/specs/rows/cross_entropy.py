@@ -16,7 +16,7 @@ from tileops_core.checks import (
     check_shape,
     check_within,
 )
-from tileops_core.spec import Backward, Output, Spec
+from tileops_core.spec import Backward, Options, Output, Spec
 from tileops_core.specs.rows.cross_entropy_cases import (
     cross_entropy_backward_cases,
     cross_entropy_cases,
@@ -78,12 +78,15 @@ class CrossEntropy(Spec):
         classes = _classes_last(logits).shape[-1]
         check_within("target", target.where(target != ignore_index, 0), 0, classes - 1)
 
+    def unsaved(self, options: Options) -> tuple[str, ...]:
+        return ("out",)  # So that the caller may scale the loss in place.
+
     def gradients(self, backward: Backward) -> Mapping[str, Tensor]:
         given, grad, outputs = backward.arguments, backward.grads[0], backward.outputs
         (dlogits,) = backward.run(
             "cross_entropy_backward",
-            **given,
-            grad=torch.zeros_like(outputs["out"]) if grad is None else grad,
+            **{name: given[name] for name in ("logits", "target", "ignore_index")},
+            grad=outputs["lse"].new_zeros(()) if grad is None else grad,
             lse=outputs["lse"],
             count=outputs["count"] if given["reduction"] == "mean" else None,
         )

@@ -26,7 +26,7 @@ from tileops_core.checks import (
     check_same_dtype,
     check_shape,
 )
-from tileops_core.spec import Backward, Output, Spec
+from tileops_core.spec import Backward, Options, Output, Spec
 from tileops_core.specs.rows.common_cases import (
     HUGE,
     TRAINING,
@@ -69,16 +69,20 @@ class Reduce(Spec):
     def flops(self, x: Tensor, **_: Any) -> int:
         return x.numel()
 
+    def unsaved(self, options: Options) -> tuple[str, ...]:
+        return () if options[0] in _EXTREMES else ("x", "out")
+
     def gradients(self, backward: Backward) -> Mapping[str, Tensor]:
         x, kind, dim, _ = backward.arguments.values()
         (grad,), out = backward.grads, backward.outputs["out"]
-        grad = torch.zeros_like(out) if grad is None else grad
+        if grad is None:
+            return {"x": grad}
         shape = _reduced(x, dim, True)
         grad = grad.reshape(shape)
         if kind in _EXTREMES:
             (dx,) = backward.run("reduce_backward", grad=grad, out=out.reshape(shape), x=x, dim=dim)
             return {"x": dx}
-        length = x.shape[dim] if x.dim() else 1
+        length = x.shape[dim] if x.shape else 1
         return {"x": (grad / length if kind == "mean" else grad).expand(x.shape)}
 
     def cases(self) -> Iterable[Case]:

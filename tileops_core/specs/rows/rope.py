@@ -82,7 +82,8 @@ class Rope(Spec):
 
     def workloads(self) -> Iterable[Workload]:
         peers = {"torch.compile": compiled_peer(_torch_rope)}
-        yield Workload("4x4096 32 D128", rotation((4, 4096, 32, 128), (4096, 64)), peers)
+        prefill = rotation((4, 4096, 32, 128), (4096, 64))
+        yield Workload("4x4096 32 D128", prefill, peers, floor=0.95)
         decode = rotation((4, 1, 32, 128), (4, 1, 64))
         yield Workload("host", decode, {"PyTorch": _torch_rope}, host=True)
 
