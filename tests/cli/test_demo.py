@@ -106,4 +106,4 @@ def test_the_real_model_answers(capsys, missing_toolchain):
     if "cannot load the model" in printed.err:
         missing_toolchain(printed.err)
     assert status == 0 and "Rome" in printed.out
-    assert "attention, 211 gemm modules, 61 rms_norm modules" in printed.out
+    assert "attention, 211 gemm modules, 30 gated_activation modules, 61 rms_norm" in printed.out

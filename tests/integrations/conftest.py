@@ -41,6 +41,34 @@ FAMILIES = {
         "moe_intermediate_size": 32,
         "shared_expert_intermediate_size": 32,
     },
+    "mixtral": {"num_local_experts": 8, "num_experts_per_tok": 2},
+    "qwen3_moe": {"num_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 128},
+    "deepseek_v3": {
+        "n_routed_experts": 8,
+        "num_experts_per_tok": 2,
+        "moe_intermediate_size": 128,
+        "n_group": 4,
+        "topk_group": 2,
+        "first_k_dense_replace": 0,
+        "num_key_value_heads": 4,
+        "q_lora_rank": 64,
+        "kv_lora_rank": 64,
+        "qk_nope_head_dim": 32,
+        "qk_rope_head_dim": 32,
+        "head_dim": 32,
+        "v_head_dim": 64,
+    },
+}
+# The ops of one call, by the end of the module's class name. gpt-oss's MLP is its whole MoE block.
+OPS = {
+    "Linear": ["gemm"],
+    "RMSNorm": ["rms_norm"],
+    "GptOssMLP": [],
+    "GptOssExperts": [],
+    "GptOssTopKRouter": [],
+    "MLP": ["gated_activation"],
+    "Experts": ["moe"],
+    "Router": ["gemm", "moe_route"],
 }
 
 
@@ -60,8 +88,11 @@ def tiny_model():
             if "norm" in name:
                 values = 1 + values / 4
             elif weight.dim() > 1:
-                values = values * weight.shape[1] ** -0.5
+                values = values * weight.shape[1 if family == "gpt_oss" else -1] ** -0.5
             weight.data.copy_(values.bfloat16())
+        for name, buffer in model.named_buffers():
+            if name.endswith("e_score_correction_bias"):
+                buffer.copy_((torch.randn(buffer.shape, generator=generator) / 8).bfloat16())
         return model.to(device).eval()
 
     return make
@@ -69,26 +100,34 @@ def tiny_model():
 
 @pytest.fixture
 def on_kernels():
-    """Inside it, each call of an attention, linear or norm module must reach a kernel."""
+    """Inside it, each call of an attention module, or of one in `OPS`, must reach a kernel."""
 
     @contextmanager
     def check(model, backend, attention="attention", training=False):
-        expected, found = Counter(), Counter()
-        ops = {"Attention": attention, "Linear": "gemm", "RMSNorm": "rms_norm"}
+        expected, remainders, found = Counter(), Counter(), Counter()
+        ops = {"Attention": [attention], **OPS}
+
+        def count(module, inputs, output):
+            expected.update(next(ops[end] for end in ops if type(module).__name__.endswith(end)))
+            if type(module).__name__.endswith("Router") and module.weight.dtype != inputs[0].dtype:
+                remainders.update(gemm=2 if training else 1)  # Of a float32 weight.
+
         for module in model.modules():
-            for suffix, op in ops.items():
-                if type(module).__name__.endswith(suffix):
-                    module.register_forward_hook(lambda *_, op=op: expected.update([op]))
+            if type(module).__name__.endswith(tuple(ops)):
+                module.register_forward_hook(count)
         with tileops.use_backend(backend), record_calls() as calls:
             yield
-        assert len(expected) == 3
+        assert expected.keys() >= {attention, "gemm", "rms_norm"}
         if training:
             expected["gemm"] *= 3  # One more for the input's gradient, and one for the weight's.
-            expected.update({f"{op}_backward": expected[op] for op in (attention, "rms_norm")})
+            expected.update({f"{op}_backward": n for op, n in expected.items() if op != "gemm"})
         for served, count in calls.items():
             assert served.backend == backend and served.kernel not in ("reference", "empty")
             found[served.op] += count
-        assert found == expected
+        if calls_of_moe := expected.pop("moe_backward", 0):  # That pass is made of smaller ops.
+            expected["grouped_gemm_backward"] = 2 * calls_of_moe
+            found = Counter({op: found[op] for op in expected})
+        assert found == expected + remainders
 
     return check
 

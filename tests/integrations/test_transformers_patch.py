@@ -8,9 +8,9 @@ import torch
 from torch import nn
 from transformers import AutoModelForCausalLM, BloomConfig, BloomForCausalLM
 from transformers.masking_utils import create_causal_mask, create_chunked_causal_mask
-from transformers.models.llama.modeling_llama import LlamaRMSNorm
+from transformers.models.llama.modeling_llama import LlamaMLP, LlamaRMSNorm
 
-from tileops import UnsupportedError
+from tileops import UnsupportedError, layers
 from tileops.integrations.transformers import _attention, patch, report
 from tileops_core.plan import record_calls
 
@@ -26,6 +26,7 @@ def test_state_dict_and_ties_are_kept(tiny_model):
     assert list(after) == list(before) and all(after[name] is before[name] for name in before)
     assert model.lm_head.weight is model.model.embed_tokens.weight
     assert isinstance(model.model.norm, LlamaRMSNorm)
+    assert all(isinstance(model.model.layers[0].mlp, kind) for kind in (LlamaMLP, layers.GatedMLP))
 
 
 @pytest.mark.parametrize("clone", [copy.deepcopy, lambda model: pickle.loads(pickle.dumps(model))])
@@ -80,8 +81,41 @@ def test_unknown_modules_are_left_and_reported(tiny_model, tokens):
     found = report(patch(model))
     assert set(found.left) == {"lm_head", "model.norm", "model.layers.0.mlp.up_proj"}
     assert "left in PyTorch (1): ClampedRMSNorm" in str(found)
-    assert "on TileOPs: attention, 13 gemm modules, 4 rms_norm modules" in str(found)
+    assert "attention, 13 gemm modules, 2 gated_activation modules, 4 rms_norm" in str(found)
     torch.testing.assert_close(model(tokens).logits, expected, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("activation", "moves"),
+    [*((name, True) for name in ("swish", "relu", "gelu", "gelu_new")), ("quick_gelu", False)],
+)
+def test_an_mlp_moves_only_with_a_known_activation(tiny_model, activation, moves):
+    model, x = (
+        tiny_model("llama", torch.float64, hidden_act=activation),
+        torch.randn(5, 64).double(),
+    )
+    expected = model.model.layers[0].mlp(x)
+    found = report(patch(model))
+    assert "model.layers.0.mlp" in (found.replaced if moves else found.left)
+    torch.testing.assert_close(model.model.layers[0].mlp(x), expected)
+
+
+def test_a_hook_on_an_activation_still_runs(tiny_model, tokens):
+    model = tiny_model("llama")
+    model.model.layers[0].mlp.act_fn.register_forward_hook(lambda module, inputs, out: -out)
+    expected = model(tokens).logits
+    assert "hooks on its activation" in report(patch(model)).left["model.layers.0.mlp"]
+    torch.testing.assert_close(model(tokens).logits, expected, atol=1e-4, rtol=1e-4)
+
+
+def test_layer_norms_move(tiny_model, tokens):
+    model = tiny_model("starcoder2")
+    expected = model(tokens).logits
+    with record_calls() as calls:
+        actual = patch(model)(tokens).logits
+    assert sum(count for served, count in calls.items() if served.op == "layer_norm") == 5
+    assert type(model.model.norm) is layers.LayerNorm and not report(model).left
+    torch.testing.assert_close(actual, expected, atol=1e-4, rtol=1e-4)
 
 
 def test_a_model_with_its_own_attention_keeps_it(tokens):

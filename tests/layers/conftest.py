@@ -1,7 +1,8 @@
-"""What the tests of the attention layers share."""
+"""What the tests of the layers share."""
 
 import pytest
 import torch
+from torch.fx.experimental.proxy_tensor import make_fx
 
 import tileops
 from tileops_core.plan import record_calls
@@ -24,6 +25,25 @@ def on_kernels(request):
             return {call.op for call in served}
 
         yield ("cuda" if request.param == "cuda" else "cpu"), ops
+
+
+@pytest.fixture
+def captured():
+    return _captured
+
+
+def _captured(run, device):
+    """A function that repeats `run` on the tensors that it used, and returns its result.
+
+    On a CPU, a traced graph stands in for the CUDA graph. Like it, that keeps the host's decisions.
+    """
+    run()
+    if device == "cpu":
+        return make_fx(run)()  # Raises if the host reads a tensor's value.
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        out = run()
+    return lambda: (graph.replay(), out)[1]
 
 
 @pytest.fixture

@@ -1,13 +1,9 @@
-"""What a server needs of the DeepSeek layers: captured decode steps, and bounded scratch memory.
-
-On a CPU, a traced graph stands in for the CUDA graph. Like it, that keeps the host's decisions.
-"""
+"""What a server needs of the DeepSeek layers: captured decode steps, and bounded scratch memory."""
 
 import copy
 
 import pytest
 import torch
-from torch.fx.experimental.proxy_tensor import make_fx
 from torch.testing import assert_close
 
 import tileops
@@ -22,21 +18,10 @@ on_both = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=p
 NARROW = {"q_lora_rank": 32, "qk_nope_head_dim": 24, "v_head_dim": 72}
 
 
-def captured(run, device):
-    """A function that repeats `run` on the tensors that it used, and returns its result."""
-    run()
-    if device == "cpu":
-        return make_fx(run)()  # Raises if the host reads a tensor's value.
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        out = run()
-    return lambda: (graph.replay(), out)[1]
-
-
 @on_both
 @pytest.mark.parametrize("kind", ["mla", "dsa", "dsa_fp8"])
 @torch.no_grad()
-def test_a_captured_decode_step_follows_new_lengths(device, kind):
+def test_a_captured_decode_step_follows_new_lengths(captured, device, kind):
     factory = {"device": device, "dtype": torch.bfloat16}
     if kind == "mla":
         layer = MultiHeadLatentAttention(128, 4, **NARROW, **factory)

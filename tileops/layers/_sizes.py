@@ -1,4 +1,6 @@
-"""The checks that layers apply to their constructors' sizes."""
+"""The checks that layers apply to sizes."""
+
+from torch import Tensor
 
 from tileops_core.checks import check_count
 
@@ -6,6 +8,11 @@ from tileops_core.checks import check_count
 def check_sizes(**sizes: int) -> None:
     for name, size in sizes.items():
         check_count(name, size, least=1)
+
+
+def check_width(x: Tensor, width: int) -> None:
+    if x.shape[-1:] != (width,):
+        raise ValueError(f"x's shape must end in {width}, got {list(x.shape)}")
 
 
 def check_multiples(step: int, **sizes: int) -> None:

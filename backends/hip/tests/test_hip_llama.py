@@ -54,6 +54,7 @@ def test_llama_gives_the_references_logits_in_prefill_and_decode(emulator):
     assert kernels == {
         "tiled_gemm": (7 * LAYERS + 1) * len(STEPS),
         "row_rms_norm": (2 * LAYERS + 1) * len(STEPS),
+        "elementwise_gated_activation": LAYERS * len(STEPS),
         "flash_attention": LAYERS,
         "flash_decode": LAYERS * (len(STEPS) - 1),
     }

@@ -1,0 +1,79 @@
+"""`examples/llama.py`, with transformers' Llama as the yardstick."""
+
+import runpy
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+import torch
+import torch.nn.functional as F
+from transformers import LlamaConfig, LlamaForCausalLM
+
+example = SimpleNamespace(**runpy.run_path(str(Path(__file__).parents[2] / "examples/llama.py")))
+
+
+@pytest.fixture
+def stock():
+    config = LlamaConfig(
+        vocab_size=96,
+        hidden_size=64,
+        intermediate_size=128,
+        num_hidden_layers=2,
+        num_attention_heads=4,
+        num_key_value_heads=2,
+        head_dim=64,
+        eos_token_id=None,
+    )
+    model = LlamaForCausalLM(config)
+    # The default weights are too small, and the norms too plain, to show a mistake.
+    for weight in model.parameters():
+        values = torch.randn(weight.shape)
+        values = 1 + values / 4 if weight.dim() == 1 else values * weight.shape[1] ** -0.5
+        weight.data.copy_(values.bfloat16())
+    return model
+
+
+def test_it_generates_the_likeliest_tokens(stock, on_kernels):
+    device, ops = on_kernels
+    prompts = [torch.randint(96, (length,)).tolist() for length in (14, 21)]
+    answers = example.generate(example.convert(stock).to(device, torch.bfloat16), prompts, 5)
+    for prompt, answer in zip(prompts, answers, strict=True):
+        logits = stock(torch.tensor([prompt + answer])).logits[0, -6:-1]
+        # They spread over about 5, and rounding may swap two that are close.
+        assert len(answer) == 5 and (logits.amax(1) - logits[range(5), answer]).max() < 0.1
+    assert ops() >= {"attention_varlen", "attention", "write_cache_", "gated_activation", "rope"}
+
+
+def test_a_sequence_stops_at_its_end_token(stock):
+    model, prompts = example.convert(stock), [[3, 4, 5], [6]]
+    first, second = example.generate(model, prompts, 5)
+    model.config.eos_token_id = end = next(token for token in first if token not in second)
+    assert example.generate(model, prompts, 5) == [first[: first.index(end) + 1], second]
+
+
+def test_it_trains_as_stock_does(stock, on_kernels):
+    device, ops = on_kernels
+    tokens, model = torch.randint(96, (3, 15)), example.convert(stock).to(device, torch.bfloat16)
+    actual = list(example.train(model, tokens.to(device), steps=5, lr=3e-3))
+    expected, optimiser = [], torch.optim.AdamW(stock.parameters(), lr=3e-3)
+    for _ in actual:
+        loss = F.cross_entropy(stock(tokens[:, :-1]).logits.mT, tokens[:, 1:])
+        loss.backward()
+        optimiser.step()
+        optimiser.zero_grad()
+        expected.append(loss.item())
+    assert expected[-1] < expected[0] / 2
+    assert actual == pytest.approx(expected, rel=0.05)
+    trained = ("attention", "cross_entropy", "gated_activation", "rms_norm")
+    assert ops() >= {"gemm", *trained, *(f"{op}_backward" for op in trained)}
+
+
+@pytest.mark.slow
+def test_smollm2_answers(missing_toolchain):
+    try:
+        tokenizer = example.AutoTokenizer.from_pretrained(example.MODEL)
+        model = example.convert(example.AutoModelForCausalLM.from_pretrained(example.MODEL))
+    except OSError as error:
+        missing_toolchain(f"cannot load {example.MODEL}: {error}")
+    (answer,) = example.generate(model, [tokenizer.encode("The capital of Italy is")], 3)
+    assert "Rome" in tokenizer.decode(answer)
