@@ -30,6 +30,7 @@ ONE_PRODUCT_AT_A_TIME = (
     "HopperSparseMLA",
     "HopperIndexScores",
     "HopperGemmFP8",
+    "HopperGemmInt4",
     "HopperGemmSparse24",
 )
 

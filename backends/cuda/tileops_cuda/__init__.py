@@ -24,7 +24,7 @@ HOPPER_OPS = kernel_table(
     mla_decode="latent_kernel:HopperMLADecode",
     sparse_mla="latent_kernel:HopperSparseMLA",
     index_scores="index_scores:HopperIndexScores",
-)
+) | kernel_table("tileops_cuda", gemm_int4="int4.hopper:HopperGemmInt4")
 _KERNELS = "tileops_cuda.kernels"
 
 
