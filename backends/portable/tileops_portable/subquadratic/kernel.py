@@ -127,7 +127,8 @@ class LinearAttention(_Chunked):
                 mixes = scratch((*q.shape[:3], chunk), q.dtype, call.device)
                 correct(k, *beta, decays, mixes)
             first = state if resumes else last
-            scan(q, k, v, decays, mixes, first, out, last, out, scale, 1.0, resumes, 0, 0)
+            unused = None if beta else out
+            scan(q, k, v, decays, mixes, first, out, last, unused, scale, 1.0, resumes, 0, 0)
 
         return adapted(launch, _readers(call, self.arguments))
 

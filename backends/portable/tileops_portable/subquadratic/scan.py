@@ -24,6 +24,7 @@ from tileops_portable.language import (
     copy_layout,
     in_vectors,
     opaque,
+    optional,
     strided,
     warp_size,
 )
@@ -119,8 +120,9 @@ def history_type(name: str, dtype: str) -> Buffer:
 def chunked_scan(dtype: str, width: int, tiling: Tiling, delta: bool) -> Any:
     chunk, block_v, stages = tiling
     Q, K, V, Out = sequence_types(dtype, "q k", "v out")
-    Decays, History = decays_type(chunk), history_type("history", dtype)
-    Mixes = mixes_type(dtype, chunk) if delta else T.Tensor((1,), "int32")
+    Decays = decays_type(chunk)
+    Mixes = mixes_type(dtype, chunk) if delta else optional(1, None)
+    History = optional(1, None) if delta else history_type("history", dtype)
     First, Last = (strided(name, (None,) * 4, "float32") for name in ("first", "last"))
 
     @T.prim_func
@@ -145,7 +147,7 @@ def chunked_scan(dtype: str, width: int, tiling: Tiling, delta: bool) -> Any:
         chunks, parts = T.ceildiv(length, chunk), T.ceildiv(v_dim, block_v)
         tensors = _Operands(q, k, v, decays, mixes if delta else None)
         with T.Kernel(batches * heads * parts, threads=block_v // 16 * warp_size()) as item:
-            assume_aligned(q, k, v, decays, out, history, *[mixes] * delta)
+            assume_aligned(q, k, v, decays, out, mixes, history)
             slots = _alloc_slots(dtype, width, tiling, delta)
             weights = T.alloc_shared((chunk, chunk), dtype)
             state = T.alloc_fragment((block_v, width), "float32")

@@ -45,6 +45,7 @@ def _read(vector: Buffer, state: Buffer, result: Buffer) -> None:
     for group, c in T.Parallel(_GROUPS, _COLUMNS):
         for turn in T.unroll(state.shape[0] // _GROUPS):
             sums[group, c] += vector[turn * _GROUPS + group] * state[turn * _GROUPS + group, c]
+    T.sync_threads()  # The compiler may have given `partial` the memory of `vector`.
     T.copy(sums, partial)
     T.sync_threads()
     for c in T.Parallel(_COLUMNS):

@@ -9,7 +9,7 @@ import tilelang.language as T
 from tileops_portable.attention import transfers
 from tileops_portable.attention.transfers import Team
 from tileops_portable.attention.variant import ALIGN
-from tileops_portable.language import Buffer, Expr, divide, in_vectors, opaque, strided
+from tileops_portable.language import Buffer, Expr, divide, in_vectors, opaque, optional, strided
 
 PANEL = 64
 """Tiles hold channels in multiples of this, padded with zeros."""
@@ -27,7 +27,7 @@ def sequence_types(dtype: str, keys: str, values: str) -> list[Buffer]:
 
 def gate_type(name: str, dtype: str | None) -> Buffer:
     """One number for each token and head. With no dtype, the launcher passes None."""
-    return T.Tensor((1,), "int32") if dtype is None else strided(name, (None,) * 3, dtype)
+    return optional(1, None) if dtype is None else strided(name, (None,) * 3, dtype)
 
 
 def split(item: Expr, count: Expr) -> tuple[Expr, Expr]:
