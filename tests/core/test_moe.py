@@ -107,6 +107,18 @@ def test_the_roofline_counts_scales():
     assert tileops.explain(moe, **fp8_layer()).kernel == "reference"
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("experts", [4, 256])
+def test_scratch_is_two_rows_for_each_pair(experts):
+    tokens, k, hidden, inner = 1000, 3, 256, 128
+    given = layer(tokens, k, experts, hidden, inner, torch.bfloat16)
+    given = {name: tensor.cuda() for name, tensor in given.items()}
+    torch.cuda.reset_peak_memory_stats()
+    out = moe(**given)
+    scratch = torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated()
+    assert scratch <= 1.05 * tokens * k * (hidden + inner) * out.itemsize
+
+
 @pytest.mark.parametrize(
     ("options", "message"),
     [

@@ -85,6 +85,11 @@ def _poisoned(arguments: Arguments) -> Arguments:
     return poisoned
 
 
+def _narrow(make: Inputs) -> dict[str, Any]:
+    given = mixture(13)(make)
+    return {**given, "ids": given["ids"].int(), "weights": given["weights"].to(make.dtype)}
+
+
 def _in_the_last_expert(make: Inputs) -> dict[str, Any]:
     given = mixture(2, 1, 257, 4096, 1024)(make)
     return {**given, "ids": torch.full_like(given["ids"], 256)}
@@ -101,8 +106,7 @@ def moe_cases() -> Iterator[Case]:
     yield Case("basic", "repeated", mixture(70), Check.CONFIGS | Check.REPEATABILITY)
     for kind in ("relu", "gelu", "gelu_tanh"):
         yield Case("basic", kind, mixture(13, activation=kind), _TRAINING)
-    narrow = viewed(_routed(small, Tensor.int), Tensor.bfloat16, "weights")
-    yield Case("basic", "int32_ids_and_half_weights", narrow, _TRAINING)
+    yield Case("basic", "int32_ids_and_half_weights", _narrow, _TRAINING)
     yield Case("ragged", "one_token", mixture(1), _TRAINING)
     yield Case("ragged", "one_expert", mixture(7, 1, 1), _TRAINING)
     yield Case("ragged", "H111_I50", mixture(9, hidden=111, inner=50), _TRAINING)

@@ -21,7 +21,14 @@ from tileops_core.cases import (
 )
 
 _TRAINING = Check.VALUES | Check.GRADIENTS
-DEEPSEEK = {"scoring": "sigmoid", "scale": 2.5, "groups": 8, "top_groups": 4, "biased": True}
+_FOR_BACKWARD = ("logits", "scoring", "scale")
+DEEPSEEK: dict[str, Any] = {
+    "scoring": "sigmoid",
+    "scale": 2.5,
+    "groups": 8,
+    "top_groups": 4,
+    "biased": True,
+}
 
 
 def routing(tokens: int, experts: int, k: int, biased: bool = False, **options: Any) -> Arguments:
@@ -101,7 +108,7 @@ def route_backward_cases() -> Iterator[Case]:
         def arguments(make: Inputs) -> dict[str, Any]:
             given = forward(make)
             ids = given["logits"].topk(given["k"]).indices.int()
-            kept = {n: given[n] for n in ("logits", "scoring", "scale") if n in given}
+            kept = {n: x for n, x in given.items() if n in _FOR_BACKWARD}
             return {**kept, "ids": ids, "grad": make.randn(*ids.shape, dtype=torch.float32)}
 
         return arguments
