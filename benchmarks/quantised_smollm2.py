@@ -26,8 +26,9 @@ QUESTION = "What is the capital of France?"
 FORMATS: dict[str, Callable[[Any], nn.Module]] = {
     "unquantised": lambda linear: linear,
     "fp8": FP8Linear.from_linear,
-    "int4, groups of 64": partial(Int4Linear.from_linear, group_size=64),
     "int4, groups of 32": partial(Int4Linear.from_linear, group_size=32),
+    "int4, groups of 64": partial(Int4Linear.from_linear, group_size=64),
+    "int4, groups of 128": Int4Linear.from_linear,
 }
 # Written for this script, so the model cannot have learnt it by heart.
 TEXT = """\

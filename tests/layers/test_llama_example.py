@@ -69,11 +69,12 @@ def test_it_trains_as_stock_does(stock, on_kernels):
 
 
 @pytest.mark.slow
-def test_smollm2_answers(missing_toolchain):
+def test_smollm2_gives_the_tokens_of_stock(missing_toolchain):
     try:
         tokenizer = example.AutoTokenizer.from_pretrained(example.MODEL)
-        model = example.convert(example.AutoModelForCausalLM.from_pretrained(example.MODEL))
+        stock = example.AutoModelForCausalLM.from_pretrained(example.MODEL, dtype=torch.float32)
     except OSError as error:
         missing_toolchain(f"cannot load {example.MODEL}: {error}")
-    (answer,) = example.generate(model, [tokenizer.encode("The capital of Italy is")], 3)
-    assert "Rome" in tokenizer.decode(answer)
+    prompt = tokenizer.encode("The capital of Italy is")
+    expected = stock.generate(torch.tensor([prompt]), max_new_tokens=8)[:, len(prompt) :]
+    assert example.generate(example.convert(stock), [prompt], 8) == expected.tolist()

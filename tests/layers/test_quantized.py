@@ -6,7 +6,9 @@ import torch.nn.functional as F
 from safetensors.torch import load, save
 from torch import nn
 from torch.testing import assert_close
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from tileops.integrations.transformers import patch, report
 from tileops.layers import FP8Linear, Int4Linear
 
 K, N, GROUP = 256, 192, 128
@@ -107,6 +109,25 @@ def test_int4_passes_gradients_and_fp8_refuses():
     assert_close(torch.autograd.grad(layer(x), [x, layer.bias], grad), (grad @ dense, grad.sum(0)))
     with pytest.raises(NotImplementedError, match="fp8"):
         from_checkpoint("fp8")[0](x).backward(grad)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", [FP8Linear, Int4Linear])
+def test_a_quantised_smollm2_still_answers(missing_toolchain, kind):
+    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    try:
+        tokenizer = AutoTokenizer.from_pretrained(name)
+        model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+    except OSError as error:
+        missing_toolchain(f"cannot load {name}: {error}")
+    for path, module in list(model.model.named_modules()):
+        if isinstance(module, nn.Linear):
+            model.model.set_submodule(path, kind.from_linear(module))
+    found = report(patch(model))
+    assert not found.left and f"210 gemm_{'fp8' if kind is FP8Linear else 'int4'}" in str(found)
+    chat = [{"role": "user", "content": "What is the capital of France?"}]
+    prompt = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_tensors="pt")
+    assert "Paris" in tokenizer.decode(model.generate(**prompt, max_new_tokens=7)[0])
 
 
 def later_version():

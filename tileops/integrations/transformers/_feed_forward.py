@@ -46,7 +46,7 @@ class _Gated(Style):
         return _ACTIVATIONS[kind]
 
 
-class MLP(_Gated, GatedMLP):  # type: ignore[misc]
+class MLP(_Gated, GatedMLP):  # type: ignore[override]
     op = "gated_activation"
 
 
