@@ -42,7 +42,8 @@ def _compute(tiles: GroupedTiles, stages: Stages, rows: Expr, item: Expr) -> Non
 
 def _store(tiles: GroupedTiles, stages: Stages, tile: Tile, values: Buffer, skip: int = 0) -> None:
     end = tile.end if tiles.variant.offsets else None
-    product_loop.store(stages, values, tiles.out, (0, tile.row, tile.column + skip), end)
+    corner, columns = (0, tile.row, tile.column + skip), HALF if tiles.variant.gate else None
+    product_loop.store(stages, values, tiles.out, corner, end, columns)
 
 
 @T.macro
@@ -59,11 +60,9 @@ def _product(tiles: GroupedTiles, stages: Stages, tile: Tile) -> None:
     if tiles.variant.gate is None:
         _store(tiles, stages, tile, product)
     else:
-        gate = T.alloc_fragment((BLOCK_M, HALF), "float32")
         up = T.alloc_fragment((BLOCK_M, HALF), "float32")
-        T.copy(product[:, :HALF], gate)
         T.copy(product[:, HALF:], up)
-        _store_gated(tiles, stages, tile, gate, up)
+        _store_gated(tiles, stages, tile, product, up)
 
 
 def _b_row(tiles: GroupedTiles, tile: Tile, half: int) -> Expr:

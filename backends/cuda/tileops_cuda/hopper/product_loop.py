@@ -77,17 +77,16 @@ def take_turns(
 ) -> None:
     """Give each role the `range(*items)` of output tiles."""
     first, count, stride = items
-    turns = divide(count - first + stride - 1, stride)
     thread = T.get_thread_binding()
     if thread < WARPGROUP:
         # A warp only names tiles to TMA. A warpgroup works out addresses.
         T.dec_max_nreg(24 if loaders == WARP else 72)
         if thread < loaders:
-            for turn in T.serial(turns):
+            for turn in T.serial(divide(count - first + stride - 1, stride)):
                 load(first + turn * stride)
     else:
         T.inc_max_nreg(240 if loaders == WARP else 216)
-        for turn in T.serial(turns):
+        for turn in T.serial(divide(count - first + stride - 1, stride)):
             compute(first + turn * stride)
         T.tma_store_wait(0)
 
@@ -146,18 +145,20 @@ def multiply(
 
 @T.macro
 def store(
-    stages: Stages, product: Buffer, out: Buffer, corner: tuple[Expr, ...], end: Expr = None
+    stages: Stages,
+    product: Buffer,
+    out: Buffer,
+    corner: tuple[Expr, ...],
+    end: Expr = None,
+    columns: int | None = None,
 ) -> None:
-    """Write the tile at `corner`, less any rows from `end` on."""
+    """Write the tile at `corner`, or so many of its `columns`, less any rows from `end` on."""
     layer, row, column = corner
     width = T.meta_var(int(stages.out.shape[1]))
     consumer = pipeline.consumer_index()
-    for part in tuple(range(0, int(product.shape[1]), width)):
-        # Only a whole fragment is stored with `stmatrix`. This one costs no instructions.
-        piece = T.alloc_fragment((BLOCK_M, width), "float32")
-        T.copy(product[:, part : part + width], piece)
+    for part in tuple(range(0, int(product.shape[1]) if columns is None else columns, width)):
         pipeline.wait_for_store(consumer)
-        T.copy(piece, stages.out)
+        T.copy(product[:, part : part + width], stages.out)
         if end is None or row + 64 * (consumer + 1) <= end:
             pipeline.store_rows(stages.out, width, consumer, out, (layer, row, column + part))
         else:
