@@ -11,7 +11,7 @@ from torch import Tensor
 from tileops_core.errors import UnsupportedError
 from tileops_core.plan import Plan
 from tileops_core.selection import Selection
-from tileops_core.spec import Backward, Options, Spec, Tensors
+from tileops_core.spec import Backward, Options, Output, Spec, Tensors
 
 RunByName = Callable[..., tuple[Tensor, ...]]
 
@@ -41,6 +41,13 @@ def save(
     if spec.saves_outputs:
         ctx.set_materialize_grads(False)
         tensors = (*tensors, *outputs)
+    ctx.described = {}
+    if unsaved := spec.unsaved(context.options):
+        given = dict(zip((*spec.tensor_names, *spec.outputs), tensors, strict=False))
+        ctx.described = {
+            n: Output(t.shape, t.dtype) for n in unsaved if (t := given[n]) is not None
+        }
+        tensors = tuple(None if name in unsaved else tensor for name, tensor in given.items())
     ctx.save_for_backward(*tensors)
 
 
@@ -53,6 +60,9 @@ def backward(ctx: Any, grads: tuple[Tensor, ...], needs_grad: tuple[bool, ...]) 
     call: Context = ctx.forward_call
     spec = call.spec
     saved, count = ctx.saved_tensors, len(spec.tensor_names)
+    if ctx.described:
+        names = (*spec.tensor_names, *spec.outputs)
+        saved = tuple(ctx.described.get(n, t) for n, t in zip(names, saved, strict=False))
     arguments, needed = spec.named(saved[:count], call.options), _needed(spec, needs_grad)
     if refused := spec.without_gradient(arguments):
         given = [grad for grad in grads if grad is not None]

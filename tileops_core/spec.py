@@ -76,6 +76,10 @@ class Spec:
         """What to call this kind of call in an error, if it has no backward pass."""
         return self.name if self.gradients is None else None
 
+    def unsaved(self, options: Options) -> tuple[str, ...]:
+        """Inputs and outputs that `gradients` gets only as an `Output`: a shape and a dtype."""
+        return ()
+
     def input_bytes(self, **arguments: Any) -> int:
         """The least traffic with the inputs."""
         return total_bytes(*(arguments[name] for name in self.tensor_names))
