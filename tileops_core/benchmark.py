@@ -165,6 +165,7 @@ def _bind_backward(function: Callable[..., Any], arguments: dict[str, Any]) -> C
     }
     with torch.enable_grad():
         out = function(**{**arguments, **leaves})
+    out = out[0] if isinstance(out, tuple) else out
     grad = Inputs(DTYPE, out.device, seed=1).randn(*out.shape).to(out.dtype)
     return partial(torch.autograd.grad, out, list(leaves.values()), grad, retain_graph=True)
 

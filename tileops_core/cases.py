@@ -151,7 +151,14 @@ def backward_only(cases: Iterable[Case], after: Callable[[Arguments], Arguments]
 
 def compiled_peer(function: Callable[..., Any]) -> Callable[..., Any]:
     """`function` under torch.compile, which is not imported until the first call."""
-    compiled = cache(lambda: torch.compile(function, dynamic=False))
+
+    @cache
+    def compiled() -> Callable[..., Any]:
+        from torch._functorch import config
+
+        config.donated_buffer = False  # Or its backward pass could run only once.
+        return torch.compile(function, dynamic=False)
+
     return lambda **arguments: compiled()(**arguments)
 
 

@@ -12,6 +12,9 @@ Contenders = Mapping[str, Callable[[], object]]
 GRAPH_CLASSES = {"cuda": "CUDAGraph", "npu": "NPUGraph"}
 """The device types that can be timed."""
 _FLUSH_BYTES = 256 << 20
+# Capturing a graph frees the allocator's cache. For some milliseconds after gigabytes are freed,
+# a kernel gets a tenth less bandwidth.
+_SETTLE_SECONDS = 0.1
 
 
 def device_seconds(
@@ -21,6 +24,8 @@ def device_seconds(
     module = torch.get_device_module()
     runs = {name: _warmed_up(run, eager) for name, run in contenders.items()}
     flush = torch.zeros(_FLUSH_BYTES // 4, dtype=torch.int32, device=_accelerator())
+    module.synchronize()
+    time.sleep(_SETTLE_SECONDS)
     events: dict[str, list[tuple[Any, Any]]] = {name: [] for name in runs}
     names = list(runs)
     for repeat in range(repeats):
