@@ -190,7 +190,8 @@ class RMSNorm(NormKernel):
     arguments: tuple[str, ...] = ("x", "weight", "eps", "weight_offset")
 
     def configs(self, call: Call) -> Sequence[Config]:
-        tiles = (RowTile.fitting(call.tensors["x"], loads, 1024) for loads in (4, 2))
+        lanes = 512 if self.centred else 1024  # A bias needs more registers than 1,024 leave.
+        tiles = (RowTile.fitting(call.tensors["x"], loads, lanes) for loads in (4, 2))
         return [tile._asdict() for tile in dict.fromkeys(tiles)]
 
     def launcher(self, call: Call, config: Config) -> Launcher:
