@@ -39,6 +39,12 @@ def linear_attention_cases() -> Iterator[Case]:
         yield Case("basic", f"unused_{unused}", recurrent(1, 70), Check.GRADIENTS, unused=(unused,))
     yield Case("basic", "growth", recurrent(1, 100, decay=-0.02), _TRAINING)
 
+    # So few heads that a kernel may cut the sequence into segments.
+    for name, state in (("segments", True), ("segments_no_state", False)):
+        yield Case(
+            "ragged", name, recurrent(2, 1190, 1, 16, 24, decay=0.003, state=state), _TRAINING
+        )
+
     counting = recurrent(1, 200, decay=None, state=False, scale=1 / 64)
     for name in QKV:
         counting = edited(counting, name, ..., 1.0)
@@ -150,7 +156,8 @@ def _sequences(call: Call, checks: Check) -> Iterator[Case]:
 def _for_backward(base: Arguments, decay_gradient: bool = True) -> Arguments:
     def arguments(make: Inputs) -> dict[str, Any]:
         given = base(make)
-        grad_state = make.randn(*given["state"].shape, dtype=torch.float32)
+        wide = torch.promote_types(make.dtype, torch.float32)
+        grad_state = make.randn(*given["state"].shape, dtype=wide)
         grads = {"grad": make.randn(*given["v"].shape), "grad_state": grad_state}
         return given | grads | {"decay_gradient": decay_gradient}
 

@@ -1,6 +1,7 @@
 """Choose configurations of the recurrences' programs, and launch them."""
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -11,15 +12,18 @@ from tileops_portable.operands import Adapter, adapted, reader, scratch
 from tileops_portable.subquadratic.corrections import chunk_corrections
 from tileops_portable.subquadratic.decay_gradient import decay_gradient
 from tileops_portable.subquadratic.decays import PLANES, chunk_decays
-from tileops_portable.subquadratic.scan import Tiling, chunked_scan
+from tileops_portable.subquadratic.scan import chunked_scan
+from tileops_portable.subquadratic.segments import segment_states
 from tileops_portable.subquadratic.step import recurrent_step
 from tileops_portable.subquadratic.tiles import PANEL
+from tileops_portable.subquadratic.walk import Tiling
 from tileops_portable.target import TileKernel, ceil_div, dtype_name, optional_dtype, round_up
 
 _LINEAR = ("q", "k", "v", "log_decay", "state", "scale")
 _DELTA = ("q", "k", "v", "log_decay", "beta", "state", "scale")
 _ALIGNMENTS = {"log_decay": 1, "beta": 1, "state": 4, "grad_state": 4}
 _SMALL_SHARED = 64 << 10
+_LEAST_SPAN = 6  # Chunks in a segment; fewer would not pay for two more launches.
 
 
 def _scale(call: Call) -> float:
@@ -30,6 +34,10 @@ def _scale(call: Call) -> float:
 def _readers(call: Call, arguments: Sequence[str]) -> list[Adapter]:
     tensors = [name for name in arguments if name not in call.options]
     return [reader(call.tensors.get(name), align=_ALIGNMENTS.get(name, ALIGN)) for name in tensors]
+
+
+def _transposed(state: Tensor | None) -> Tensor | None:
+    return None if state is None else state.detach().mT.contiguous()
 
 
 class LinearAttentionStep(TileKernel):
@@ -63,21 +71,25 @@ class GatedDeltaRuleStep(LinearAttentionStep):
 
 class _Chunked(TileKernel):
     def configs(self, call: Call) -> Sequence[Config]:
-        target = self.target_of(call.device)
-        batches, _, heads, _ = call.tensors["q"].shape
+        target, delta = self.target_of(call.device), "beta" in call.tensors
+        batches, length, heads, _ = call.tensors["q"].shape
         dim, v_dim = (call.tensors[name].shape[3] for name in "kv")
         # The backward pass also scans with keys and values in each other's roles.
         if "grad" in call.tensors:
             dim, v_dim = max(dim, v_dim), min(dim, v_dim)
-        width, roomy = round_up(dim, PANEL), target.shared_bytes > _SMALL_SHARED
-        # Narrow blocks each compute the same scores, which pays only if processors are idle.
-        wide = roomy and width <= 128 and v_dim > 64 and 2 * batches * heads > target.processors
-        tilings = [Tiling(64, 128, 2)] * wide + [Tiling(64, 64, 2)] * (roomy and width <= 128)
-        return [
-            tiling._asdict()
-            for tiling in (*tilings, Tiling(32, 64, 2), Tiling(32, 64, 1))
-            if tiling.shared_bytes(width, "beta" in call.tensors) <= target.shared_bytes
-        ][:2]
+        width = round_up(dim, PANEL)
+        roomy = target.shared_bytes > _SMALL_SHARED and width <= 128
+        tilings = [Tiling(64, 128, 2)] * (v_dim > 64) + [Tiling(64, 64, 2)] if roomy else []
+        configs = []
+        for tiling in (*tilings, Tiling(32, 64, 2), Tiling(32, 64, 1)):
+            blocks = batches * heads * ceil_div(v_dim, tiling.block_v)
+            most = 1 if delta else length // (_LEAST_SPAN * tiling.chunk)
+            segments = max(1, min(target.processors // blocks, most))
+            # Narrow blocks each compute the same scores, which pays only if processors are idle.
+            idle = tiling.block_v > 64 and 2 * blocks * segments <= target.processors
+            if tiling.shared_bytes(width, delta) <= target.shared_bytes and not idle:
+                configs.append({**tiling._asdict(), "segments": segments})
+        return configs[:2]
 
     def _decays(self, call: Call, chunk: int) -> Callable[[Tensor | None], Tensor]:
         batches, length, heads, _ = call.tensors["q"].shape
@@ -93,14 +105,36 @@ class _Chunked(TileKernel):
 
         return add_up
 
-    def _scan(self, call: Call, config: Config, keys: str) -> Launcher:
-        return self.target_of(call.device).load(
-            chunked_scan,
-            dtype=dtype_name(call.tensors["q"].dtype),
-            width=round_up(call.tensors[keys].shape[3], PANEL),
-            tiling=Tiling(**config),
-            delta="beta" in call.tensors,
-        )
+    def _scan(
+        self, call: Call, config: Config, keys: str, scales: tuple[float, float], backwards: int = 0
+    ) -> Launcher:
+        """`chunked_scan` on its tensors, of which `first` and `history` may be None. `keys` names
+        a tensor as wide as its keys, and `scales` are those of reading and of writing."""
+        target, delta = self.target_of(call.device), "beta" in call.tensors
+        batches, length, heads, dim = call.tensors[keys].shape
+        tiling = Tiling(*(config[name] for name in Tiling._fields))
+        dtype = dtype_name(call.tensors[keys].dtype)
+        static = {"dtype": dtype, "width": round_up(dim, PANEL), "tiling": tiling}
+        chunks = ceil_div(length, tiling.chunk)
+        span = ceil_div(chunks, config["segments"])
+        sequences = batches * ceil_div(chunks, span)
+        scan = target.load(chunked_scan, **static, delta=delta)
+        carry = target.load(segment_states, **static) if span < chunks else None
+
+        def launch(*tensors: Any) -> None:
+            q, k, v, decays, mixes, first, out, last, history = tensors
+            # A program takes a tensor of the right type even where a flag says not to touch it.
+            resumes, records = int(first is not None), int(history is not None)
+            first, history = first if resumes else last, history if records or delta else out
+            if carry is not None:
+                starts = scratch((sequences, *last.shape[1:]), torch.float32, call.device)
+                totals = scratch((sequences, heads), torch.float32, call.device)
+                carry(k, v, decays, first, starts, totals, scales[1], resumes, backwards, span)
+                first, resumes = starts, 1
+            options = (*scales, resumes, records, backwards, span)
+            scan(q, k, v, decays, mixes, first, out, last, history, *options)
+
+        return launch
 
 
 class LinearAttention(_Chunked):
@@ -109,8 +143,7 @@ class LinearAttention(_Chunked):
 
     def launcher(self, call: Call, config: Config) -> Launcher:
         chunk, q = config["chunk"], call.tensors["q"]
-        add_up, scan = self._decays(call, chunk), self._scan(call, config, "k")
-        scale, resumes = _scale(call), int("state" in call.tensors)
+        add_up, scan = self._decays(call, chunk), self._scan(call, config, "k", (_scale(call), 1.0))
         correct = None
         if "beta" in call.tensors:
             correct = self.target_of(call.device).load(
@@ -126,9 +159,7 @@ class LinearAttention(_Chunked):
             if correct is not None:
                 mixes = scratch((*q.shape[:3], chunk), q.dtype, call.device)
                 correct(k, *beta, decays, mixes)
-            first = state if resumes else last
-            unused = None if beta else out
-            scan(q, k, v, decays, mixes, first, out, last, unused, scale, 1.0, resumes, 0, 0)
+            scan(q, k, v, decays, mixes, state, out, last, None)
 
         return adapted(launch, _readers(call, self.arguments))
 
@@ -149,11 +180,11 @@ class LinearAttentionBackward(_Chunked):
         batches, length, heads, dim = call.tensors["q"].shape
         v_dim, dtype = call.tensors["v"].shape[3], call.tensors["q"].dtype
         add_up = self._decays(call, chunk)
-        scan, flipped_scan = self._scan(call, config, "k"), self._scan(call, config, "v")
-        resumes, records = int("state" in call.tensors), int(call.options["decay_gradient"])
+        for_q = self._scan(call, config, "v", (scale, 1.0))
+        for_k, for_v = (self._scan(call, config, keys, (1.0, scale), backwards=1) for keys in "vk")
         history = (batches * ceil_div(length, chunk), dim, heads, v_dim)
         finish = None
-        if records:
+        if call.options["decay_gradient"]:
             finish = self.target_of(device).load(
                 decay_gradient,
                 dtype=dtype_name(dtype),
@@ -164,17 +195,11 @@ class LinearAttentionBackward(_Chunked):
         def launch(*tensors: Tensor) -> None:
             grad, grad_state, q, k, v, log_decay, state, dq, dk, dv, dlog_decay, dstate = tensors
             decays = add_up(log_decay)
-            states, pulls = (scratch(history, dtype, device) if records else dv for _ in range(2))
-            flipped = scratch((batches, heads, v_dim, dim), torch.float32, device)
-            # Each thread reads and writes the same part of the state, so one tensor serves both.
-            if resumes:
-                flipped.copy_(state.detach().mT)
-            operands = (grad, v, k, decays, None, flipped, dq, flipped, states)
-            flipped_scan(*operands, scale, 1.0, resumes, records, 0)
-            flipped.copy_(grad_state.detach().mT)
-            operands = (v, grad, q, decays, None, flipped, dk, flipped, pulls)
-            flipped_scan(*operands, 1.0, scale, 1, records, 1)
-            scan(k, q, grad, decays, None, grad_state, dv, dstate, dv, 1.0, scale, 1, 0, 1)
+            states, pulls = (scratch(history, dtype, device) if finish else None for _ in range(2))
+            unused = scratch((batches, heads, v_dim, dim), torch.float32, device)
+            for_q(grad, v, k, decays, None, _transposed(state), dq, unused, states)
+            for_k(v, grad, q, decays, None, _transposed(grad_state), dk, unused, pulls)
+            for_v(k, q, grad, decays, None, grad_state, dv, dstate, None)
             if finish is not None:
                 finish(q, k, v, grad, decays, states, pulls, dlog_decay, scale)
 
