@@ -129,7 +129,7 @@ def _large() -> Iterator[Case]:
         yield Case("basic", f"{m}x{n}x{k}", sizes(m, n, k), repeated, hardware=True)
     layer = sizes(1500, 3080, 2048, batch=(2,), bias=True)
     yield Case("basic", "layer", layer, repeated, hardware=True)
-    yield Case("ragged", "many_tiles", sizes(2900, 3208, 592), Check.CONFIGS, hardware=True)
+    yield Case("ragged", "many_tiles", sizes(2900, 3208, 592), Check.CONFIGS, HALVES, hardware=True)
 
     yield Case("huge", "a", sizes(2**19 + 9, 64, 4096), batched=("a",))
     yield Case("huge", "out", sizes(2**19 + 9, 4096, 64), batched=("a",))

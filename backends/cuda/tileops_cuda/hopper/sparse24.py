@@ -6,6 +6,7 @@ operands: from shared memory to the tensor cores, and from L2 to shared memory.
 - The weight is the left operand, so each consumer holds slabs of 64 output columns, transposed.
 - The blocks of a cluster take neighbouring columns, and their tokens are loaded once for all.
 - `positions` is stored as the threads want it: one word each for a slab's 64 columns of K.
+- A consumer waits for each step's products; the other one keeps the tensor cores busy meanwhile.
 - `stmatrix` turns the result on its way to shared memory, from where it leaves by TMA.
 """
 
@@ -24,6 +25,8 @@ from tileops_portable.sparse24.program import STRIP, positions_type
 
 BLOCK_K = 64
 SLAB = 64
+STORE_M = 64
+"""How many tokens of a slab pass through shared memory at a time."""
 
 
 @dataclass(frozen=True)
@@ -51,19 +54,6 @@ def _alloc_cluster_ring(slots: int, blocks: int) -> pipeline.Ring:
 
 
 @T.macro
-def _fetch(ring: pipeline.Ring, step: Expr, places: Buffer, consumer: Expr, words: Buffer) -> None:
-    """Read this thread's positions."""
-    for slab in tuple(range(int(words.shape[0]))):
-        words[slab] = T.call_extern(
-            "int32",
-            "load_word",
-            places.access_ptr("r"),
-            ((ring.slot(step) * CONSUMERS + consumer) * words.shape[0] + slab) * WARPGROUP
-            + T.get_thread_binding() % WARPGROUP,
-        )
-
-
-@T.macro
 def _multiply(
     operands: tuple[Buffer, Buffer, Buffer],
     slot: Expr,
@@ -71,9 +61,13 @@ def _multiply(
     product: Buffer,
     accumulate: Expr,
 ) -> None:
-    """Start the products of this consumer's slabs with one slot's tokens."""
+    """Multiply this consumer's slabs with one slot's tokens."""
     slabs = int(product.shape[0])
+    words = T.alloc_local((slabs,), "int32")
     first_slab = (slot * CONSUMERS + consumer) * slabs
+    for slab in tuple(range(slabs)):
+        word = (first_slab + slab) * WARPGROUP + T.get_thread_binding() % WARPGROUP
+        words[slab] = T.call_extern("int32", "load_word", operands[2].access_ptr("r"), word)
     _pin(product)
     T.warpgroup_arrive()
     for half in (0, 1):
@@ -86,10 +80,13 @@ def _multiply(
                 (first_slab + slab) * (SLAB * BLOCK_K),
                 operands[0].access_ptr("r"),
                 slot * (2 * BLOCK_K * operands[0].shape[1]),
-                operands[2][slab],
+                words[slab],
                 1 if half else T.cast(accumulate, "int32"),
             )
     T.warpgroup_commit_batch()
+    # A product reads its positions while it runs, and ptxas does not keep their register for it.
+    T.wait_wgmma(0)
+    _pin(product)
 
 
 def _pin(product: Buffer) -> None:
@@ -149,13 +146,7 @@ def _store(
 
 
 def hopper_gemm_sparse24(
-    variant: GemmVariant,
-    block_m: int,
-    block_n: int,
-    stages: int,
-    cluster: int,
-    store_m: int,
-    in_flight: int,
+    variant: GemmVariant, block_m: int, block_n: int, stages: int, cluster: int
 ) -> Any:
     A, Values, Bias, Out, Partials = variant.signature()
     Positions, slabs = positions_type(), block_n // (CONSUMERS * SLAB)
@@ -182,7 +173,7 @@ def hopper_gemm_sparse24(
             a_shared = T.alloc_shared((stages, block_m, BLOCK_K), variant.dtype)
             kept = T.alloc_shared((stages, *kept_shape), variant.dtype)
             places = T.alloc_shared((stages, *places_shape), "int16")
-            staged = T.alloc_shared((CONSUMERS, store_m, SLAB), variant.dtype)
+            staged = T.alloc_shared((CONSUMERS, STORE_M, SLAB), variant.dtype)
             T.annotate_layout(
                 {
                     a_shared: make_swizzled_layout(a_shared),
@@ -192,8 +183,6 @@ def hopper_gemm_sparse24(
                 }
             )
             product = T.alloc_local((slabs, block_m // 2), "float32")
-            words = T.alloc_local((slabs,), "int32")
-            next_words = T.alloc_local((slabs,), "int32")
             if cluster > 1:
                 ring = _alloc_cluster_ring(stages, cluster)
             else:
@@ -237,28 +226,12 @@ def hopper_gemm_sparse24(
                     layer, row, left = tiles.locate(block // cluster + turn * clusters)
                     column = left + block % cluster * block_n + consumer * (slabs * SLAB)
                     _, k_blocks = tiles.k_range(layer)
-                    if in_flight:
-                        ring.wait_full(step)
-                    if in_flight == 2:
-                        _fetch(ring, step, places, consumer, next_words)
                     for k in T.serial(k_blocks):
-                        if in_flight == 0:
-                            ring.wait_full(step)
-                        if in_flight == 2:
-                            for slab in T.unroll(slabs):
-                                words[slab] = next_words[slab]
-                        else:
-                            _fetch(ring, step, places, consumer, words)
+                        ring.wait_full(step)
                         slot = ring.slot(step)
-                        _multiply((a_shared, kept, words), slot, consumer, product, k > 0)
-                        if k + 1 < (k_blocks if in_flight else 0):
-                            ring.wait_full(step + 1)
-                            if in_flight == 2:
-                                _fetch(ring, step + 1, places, consumer, next_words)
-                        T.wait_wgmma(0)
+                        _multiply((a_shared, kept, places), slot, consumer, product, k > 0)
                         ring.release(step)
                         step += 1
-                    _pin(product)
 
                     if tiles.split:
                         _store_partial(product, partials, layer, row, column)
