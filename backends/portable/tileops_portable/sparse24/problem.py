@@ -1,12 +1,13 @@
 """Reduce a `gemm_sparse24` call to the matrices that its programs see."""
 
 import math
+from typing import Any
 
 import torch
-from torch import Tensor
 
 from tileops.backend import Call, Launcher
 from tileops_portable.gemm.parts import ALIGN, GemmVariant
+from tileops_portable.gemm.problem import through_padded
 from tileops_portable.operands import adapted, reader, scratch, with_scratch
 from tileops_portable.target import ceil_div, dtype_name, round_up
 
@@ -39,7 +40,7 @@ class SparseProblem:
             activation=None,
         )
 
-    def launcher(self, program: Launcher, slices: int, *constants: int) -> Launcher:
+    def launcher(self, program: Launcher, slices: int, *constants: Any) -> Launcher:
         """Wrap `program(a, values, positions, bias, out, partials, *constants)`."""
         tensors, device = self._call.tensors, self._call.device
         shape, padded_shape = (self.m, self.n), (self.m, round_up(self.n, ALIGN))
@@ -53,15 +54,8 @@ class SparseProblem:
         if slices > 1:
             program = with_scratch(program, len(adapters), (slices, *padded_shape), device)
         else:  # The number of slices is read from this tensor's shape.
-            unused = scratch((1, 1, ALIGN), torch.float32, device)
-        launch = adapted(program, adapters, *(() if slices > 1 else (unused,)), *constants)
+            constants = (scratch((1, 1, ALIGN), torch.float32, device), *constants)
+        launch = adapted(program, adapters, *constants)
         if shape == padded_shape:
             return launch
-
-        def launch_padded(*arguments: Tensor) -> None:
-            *inputs, out = arguments
-            padded = scratch(padded_shape, out.dtype, out.device)
-            launch(*inputs, padded)
-            out.view(shape).copy_(padded[:, : self.n])
-
-        return launch_padded
+        return through_padded(launch, len(adapters) - 1, padded_shape, self.n, tensors["a"].dtype)
