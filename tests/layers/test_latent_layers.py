@@ -33,7 +33,7 @@ INDEXER = {"index_n_heads": 16, "index_head_dim": 32, "index_topk": 8}
 SCHEDULE = [(30, 30), (1, 1), (1, 1), (1, 1), (19, 1), (0, 18), (3, 3), (1, 1)]
 LENGTH, PHASES = 56, [30, 3, 19, 4]
 DENSE_OPS = {"gemm", "rms_norm", "rope"}
-SPARSE_OPS = DENSE_OPS | {"index_scores", "topk_indices", "sparse_mla"}
+SPARSE_OPS = DENSE_OPS | {"layer_norm", "index_scores", "topk_indices", "sparse_mla"}
 
 both_layers = pytest.mark.parametrize("sparse", [False, True], ids=["mla", "dsa"])
 

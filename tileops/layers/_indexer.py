@@ -6,6 +6,7 @@ from torch import Tensor, nn
 
 from tileops.functional import rope
 from tileops.layers._linear import Linear
+from tileops.layers._norm import LayerNorm
 from tileops.layers._rotary import Rotary
 from tileops_core.specs.latent.packing import quantized
 
@@ -18,7 +19,7 @@ class Indexer(nn.Module):
         self.num_heads, self.head_dim = heads, dim
         self.wq_b = Linear(q_rank, heads * dim, bias=False, **factory)
         self.wk = Linear(hidden_size, dim, bias=False, **factory)
-        self.k_norm = nn.LayerNorm(dim, eps=1e-6, **factory)
+        self.k_norm = LayerNorm(dim, eps=1e-6, **factory)
         self.weights_proj = Linear(hidden_size, heads, bias=False, **factory)
 
     def keys(self, x: Tensor, rotary: Rotary) -> Tensor:
