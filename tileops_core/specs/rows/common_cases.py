@@ -39,9 +39,9 @@ def row_cases(sizes: Sizes, *names: str) -> Iterator[Case]:
     yield Case("basic", "vector", sizes(128), TRAINING)
     yield Case("ragged", "37x111", sizes(37, 111), TRAINING, (torch.bfloat16, torch.float32))
     yield Case("ragged", "301x128", sizes(301, 128), TRAINING)
-    yield Case("ragged", "5x70001", sizes(5, 70001), TRAINING)
+    yield Case("ragged", "9x70001", sizes(9, 70001), TRAINING)
     yield Case("ragged", "5x4096", sizes(5, 4096), TRAINING | Check.CONFIGS)
-    for shape in ((4099, 4096), (70001, 128), (7, 262144)):
+    for shape in ((4099, 4096), (70001, 128), (133, 262144)):
         checks = TRAINING | Check.REPEATABILITY
         yield Case("ragged", f"{shape[0]}x{shape[1]}", sizes(*shape), checks, hardware=True)
 

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -96,7 +97,7 @@ def _cases() -> Iterator[Case]:
     nothing = viewed(small, lambda target: torch.full_like(target, -100), "target")
     yield Case("extreme", "all_ignored", nothing, TRAINING, gives_nan=True)
     for name, index in (("past_the_end", 128), ("negative", -1), ("past_int32", 2**32 + 5)):
-        bad = viewed(small, lambda target, index=index: target.where(target < 0, index), "target")
+        bad = viewed(small, partial(torch.full_like, fill_value=index), "target")
         checks = Check.VALUES | Check.VALUE_CHECK
         yield Case("bad_values", name, bad, checks, known=[Known("out", math.inf)])
 

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from functools import partial
 from typing import Any
 
 import torch
@@ -72,11 +73,11 @@ class Reduce(Spec):
     def unsaved(self, options: Options) -> tuple[str, ...]:
         return () if options[0] in _EXTREMES else ("x", "out")
 
-    def gradients(self, backward: Backward) -> Mapping[str, Tensor]:
+    def gradients(self, backward: Backward) -> Mapping[str, Any]:
         x, kind, dim, _ = backward.arguments.values()
         (grad,), out = backward.grads, backward.outputs["out"]
         if grad is None:
-            return {"x": grad}
+            return {"x": None}
         shape = _reduced(x, dim, True)
         grad = grad.reshape(shape)
         if kind in _EXTREMES:
@@ -180,12 +181,12 @@ def _cases() -> Iterator[Case]:
         yield Case("ragged", f"{kind}_of_4104_columns", columns, Check.REPEATABILITY, hardware=True)
 
     # The zeros that pad a tile must neither win nor tie.
-    for kind, sign in (("max", -1), ("min", 1)):
+    for kind, shift in (("max", -9), ("min", 9)):
         for name, call in (
             ("row", _sizes(5, 111, kind=kind)),
             ("column", _sizes(111, 128, kind=kind, dim=0)),
         ):
-            beyond = viewed(call, lambda x, sign=sign: (x.abs() + 1) * sign, "x")
+            beyond = viewed(call, partial(torch.add, other=shift), "x")
             yield Case("extreme", f"{kind}_{name}_beyond_0", beyond, TRAINING)
     tied = viewed(_sizes(5, 111), torch.zeros_like, "x")
     yield Case("extreme", "all_tied", tied, TRAINING, known=[Known("out", 0.0)])

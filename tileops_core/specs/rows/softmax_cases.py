@@ -56,7 +56,7 @@ def log_softmax_cases() -> Iterator[Case]:
 
 
 def _cases() -> Iterator[Case]:
-    small, wide = _sizes(3, 11, 128), _sizes(5, 70001)
+    small, wide = _sizes(3, 11, 128), _sizes(9, 70001)
     yield Case("basic", "3x11x128", small, _TRAINING | Check.REPEATABILITY, HALVES)
     yield Case("basic", "vector", _sizes(128), _TRAINING)
     yield Case("basic", "scalar", _sizes(), _TRAINING, known=[Known("out", 1.0)])
@@ -66,7 +66,7 @@ def _cases() -> Iterator[Case]:
 
     yield Case("ragged", "37x111", _sizes(37, 111), _TRAINING, (torch.bfloat16, torch.float32))
     yield Case("ragged", "301x128", _sizes(301, 128), _TRAINING)
-    yield Case("ragged", "5x70001", wide, _TRAINING)
+    yield Case("ragged", "9x70001", wide, _TRAINING)
     yield Case("ragged", "5x4096", _sizes(5, 4096), _TRAINING | Check.CONFIGS)
     for rows, width in ((4099, 4096), (70001, 64), (133, 131072), (7, 262144)):
         checks = _TRAINING | Check.REPEATABILITY

@@ -23,6 +23,7 @@ def activation_backward(dtype: str, x_dtype: str, kind: str, vector: int) -> Any
 
     @T.prim_func
     def program(grad: Grad, x: X, out: Out) -> None:
+        T.annotate_pass_configs({"tl.enable_fast_math": True})  # Exact division would be the bound.
         with T.Kernel(T.cast(T.ceildiv(size, _BLOCK), "int32"), threads=_THREADS) as block:
             grads = T.alloc_fragment((_BLOCK,), dtype)
             values = T.alloc_fragment((_BLOCK,), x_dtype)

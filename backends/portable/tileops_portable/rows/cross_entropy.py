@@ -230,7 +230,7 @@ class CrossEntropy(_LossKernel):
     arguments = ("logits", "target", "ignore_index", "reduction", "out_dtype")
 
     def configs(self, call: Call) -> Sequence[Config]:
-        return [RowTile.fitting(self.rows(call), 4, 512)._asdict()]
+        return [RowTile.fitting(self.rows(call), 4, 256)._asdict()]
 
     def launcher(self, call: Call, config: Config) -> Launcher:
         rows, reduction = self.rows(call), call.options["reduction"]

@@ -55,7 +55,7 @@ class ElementwiseOperator(TileKernel):
         return super().decline(call)
 
     def configs(self, call: Call) -> Sequence[Config]:
-        loads = 8 if _broadcast(call).vector == 1 else 1
+        loads = 8 if _broadcast(call).vector == 1 else 2 if len(call.tensors) == 1 else 1
         return [{"loads": loads, "threads": 128}]
 
     def launcher(self, call: Call, config: Config) -> Launcher:

@@ -64,7 +64,7 @@ def _add_up_shares(shares: Buffer, dweight: Buffer, dbias: Buffer, norm: Norm) -
                 T.copy(total, dbias[block * columns : (block + 1) * columns])
 
 
-def row_norm_backward(norm: Norm, resident: int, ahead: int) -> Any:
+def row_norm_backward(norm: Norm, resident: int) -> Any:
     count = T.dynamic("count")
     dtype, weight_dtype, bias_dtype, width, tile, centred, adds = norm
     Grad, X, DX = (norm.matrix(name, count) for name in ("grad", "x", "dx"))
@@ -140,11 +140,11 @@ def row_norm_backward(norm: Norm, resident: int, ahead: int) -> Any:
                 T.clear(grad_sums)
                 for c in T.serial(chunks):
                     load(sources, tiles, row, c * chunk)
-                    if chunks == 1 and ahead > 0:
-                        prefetch(x, row + blocks * rows, 0, tile, ahead)
-                        prefetch(grad, row + blocks * rows, 0, tile, ahead)
+                    if chunks == 1:
+                        prefetch(x, row + blocks * rows, 0, tile)
+                        prefetch(grad, row + blocks * rows, 0, tile)
                         if adds:
-                            prefetch(bypass, row, 0, tile, ahead)
+                            prefetch(bypass, row, 0, tile)
                     if centred:
                         if c == 0:
                             find_centre(values, centre, norm)
@@ -214,14 +214,12 @@ class RMSNormBackward(NormKernel):
 
     def configs(self, call: Call) -> Sequence[Config]:
         tile = RowTile.fitting(call.tensors["grad"], 2, 512)
-        return [{**tile._asdict(), "resident": max(768 // tile.threads, 1), "ahead": 64}]
+        return [{**tile._asdict(), "resident": max(768 // tile.threads, 1)}]
 
     def launcher(self, call: Call, config: Config) -> Launcher:
         target, norm = self.target_of(call.device), self.variant(call, config)
         resident = config["resident"]
-        program = target.load(
-            row_norm_backward, norm=norm, resident=resident, ahead=config["ahead"]
-        )
+        program = target.load(row_norm_backward, norm=norm, resident=resident)
         rows, chunk = norm.tile.shape
         blocks = min(ceil_div(row_count(call.outputs["dx"]), rows), target.processors * resident)
         summed = ("weight" in call.tensors) + ("bias" in call.tensors)

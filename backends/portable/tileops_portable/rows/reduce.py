@@ -145,17 +145,15 @@ class Reduce(TileKernel):
         x, axis = _matrices(call)
         if axis:
             return [RowTile.fitting(x, 4, 256)._asdict()]
-        return [TallTile(16, 4, VECTOR_BYTES // x.dtype.itemsize, 256)._asdict()]
+        return [TallTile(8, 4, VECTOR_BYTES // x.dtype.itemsize, 256)._asdict()]
 
     def launcher(self, call: Call, config: Config) -> Launcher:
         (x, axis), kind = _matrices(call), call.options["kind"]
-        config = dict(config)
-        per = config.pop("per", _BLOCKS_PER_PROCESSOR)
         target, tile = self.target_of(call.device), (RowTile if axis else TallTile)(**config)
         length, vector = x.shape[1 + axis], 1 if x.shape[-1] % tile.vector else tile.vector
         strips = x.shape[0] * ceil_div(x.shape[2 - axis], tile.shape[1 - axis])
         shares = min(
-            target.processors * per // strips,
+            target.processors * _BLOCKS_PER_PROCESSOR // strips,
             length // (tile.shape[axis] * _LEAST_TILES_IN_A_SHARE),
         )
         program = target.load(

@@ -2,8 +2,9 @@
 
 Memory is the bound, so a row waits on the chip between its one read and its write: in registers,
 and its earlier chunks in shared memory. Only what fits in neither is read again, latest first,
-while it is still in L2. Such a row has its processor to itself, so it asks L2 for its chunks ahead
-of time, and memory stays busy while it computes.
+while it is still in L2. A row that long has a processor to itself, which would only read and then
+only write. So its block takes many rows in turn, and writes out a waiting chunk of one row while
+the chunk that takes its place is on its way.
 """
 
 import math
@@ -18,7 +19,9 @@ from tileops_portable.language import (
     Buffer,
     Expr,
     assume_aligned,
+    divide,
     in_vectors,
+    opaque,
     optional,
     strided,
     window,
@@ -73,9 +76,7 @@ class RowOperator(RowKernel):
     def configs(self, call: Call) -> Sequence[Config]:
         loads = 4 // self.matrices()
         tiles = (RowTile.fitting(self.rows(call), n, 1024) for n in (loads, loads // 2))
-        return [
-            {**tile._asdict(), "ahead": 1, "next": 1, "step": 64} for tile in dict.fromkeys(tiles)
-        ]
+        return [{**tile._asdict(), "ahead": 0, "turns": 1} for tile in dict.fromkeys(tiles)]
 
     def launcher(self, call: Call, config: Config) -> Launcher:
         target, tile, rows = self.target_of(call.device), RowTile.of(config), self.rows(call)
@@ -83,6 +84,7 @@ class RowOperator(RowKernel):
         chunk_bytes = matrices * math.prod(tile.shape) * rows.dtype.itemsize
         resident = 1024 // tile.threads
         room = (target.shared_bytes - _REDUCTION_BYTES) // resident // chunk_bytes
+        kept = min(ceil_div(width, tile.shape[1]) - 1, room)
         program = target.load(
             row_program,
             operator=type(self),
@@ -90,17 +92,19 @@ class RowOperator(RowKernel):
             vector=1 if width % tile.vector else tile.vector,
             tile=tile,
             streamed=width > tile.shape[1],
-            kept=min(ceil_div(width, tile.shape[1]) - 1, room),
-            ahead=(config["ahead"], config["next"], config["step"]),
+            kept=kept,
+            ahead=config["ahead"],
         )
         metas = [call.tensors[name] for name in self.arguments[:-1]]
         adapters = [rows_along(meta, dim) for meta in metas[:matrices]]
         adapters += [reader(meta, (row_count(rows),)) for meta in metas[matrices:]]
         gap, end = (None,) * (2 - matrices), (None,) * (2 - self.per_row)
-        wave = target.processors * resident
+        blocks = ceil_div(row_count(rows), tile.shape[0])
+        if kept and config["turns"]:
+            blocks = min(blocks, target.processors * resident)
 
         def launch(*given: Any) -> None:
-            program(*given[:matrices], *gap, *given[matrices:-1], *end, given[-1], wave)
+            program(*given[:matrices], *gap, *given[matrices:-1], *end, given[-1], blocks)
 
         return writing_along(adapted(launch, adapters), call, dim)
 
@@ -112,7 +116,7 @@ def row_program(
     tile: RowTile,
     streamed: bool,
     kept: int,
-    ahead: tuple[int, int, int],
+    ahead: int,
 ) -> Any:
     """The width is a run-time multiple of `vector`. If `streamed`, it spans several chunks, of
     which the first `kept` wait in shared memory."""
@@ -122,7 +126,6 @@ def row_program(
     Second = strided("second", (count, width), dtype) if paired else optional(1, None)
     Third, Fourth = (optional(count, dtype if n < per_row else None) for n in range(2))
     (rows, chunk), lanes = tile.shape, tile.lanes
-    lead, following, step_bytes = ahead
 
     def elements(tiles: Sequence[Buffer], i: Expr, j: Expr, peak: Expr) -> list[Expr]:
         values = [wide(source[i, j]) for source in tiles[: 1 + paired]]
@@ -142,9 +145,9 @@ def row_program(
 
     @T.macro
     def request(tensors: Sequence[Buffer], row: Expr, c: Expr) -> None:
-        prefetch(tensors[0], row, c * chunk, tile, step_bytes)
+        prefetch(tensors[0], row, c * chunk, tile)
         if paired:
-            prefetch(tensors[1], row, c * chunk, tile, step_bytes)
+            prefetch(tensors[1], row, c * chunk, tile)
 
     @T.macro
     def move(sources: Sequence[Buffer], targets: Sequence[Buffer]) -> None:
@@ -152,71 +155,103 @@ def row_program(
         if paired:
             T.copy(sources[1], targets[1])
 
+    def row_at(turn: Expr, block: Expr, blocks: Expr) -> Expr:
+        if not kept:
+            return block * rows
+        row = opaque(turn * blocks + block)
+        T.evaluate(T.assume(T.And(row >= 0, row < count)))
+        return row
+
     def places(waiting: Buffer, c: Expr) -> list[Buffer]:
         return [waiting[c, n, :, :] for n in range(1 + paired)]
 
+    @T.macro
+    def alloc_tiles(tensors: Sequence[Buffer], row: Expr) -> Sequence[Buffer]:
+        """Room for a chunk of each matrix, and then the rows' own values."""
+        values, others = alloc_rows(tile, dtype), alloc_rows(tile, dtype)
+        thirds = T.alloc_fragment((rows,), "float32")
+        fourths = T.alloc_fragment((rows,), "float32")
+        if per_row > 0:
+            for i in T.Parallel(rows):
+                thirds[i] = tensors[2][row + i]
+                if per_row > 1:
+                    fourths[i] = tensors[3][row + i]
+        return values, others, thirds, fourths
+
+    @T.macro
+    def write(
+        tiles: Sequence[Buffer], sums: Sequence[Buffer], out: Buffer, row: Expr, c: Expr
+    ) -> None:
+        for i, j in T.Parallel(rows, chunk):
+            tiles[0][i, j] = operator.result(sums[0][i], *elements(tiles, i, j, sums[1][i]))
+        T.copy(tiles[0], window(out, 0, row, c * chunk, tile.shape))
+
+    @T.macro
+    def release(
+        tensors: Sequence[Buffer], waiting: Buffer, sums: Sequence[Buffer], row: Expr, c: Expr
+    ) -> None:
+        tiles = alloc_tiles(tensors, row)
+        move(places(waiting, c), tiles)
+        write(tiles, sums, tensors[-1], row, c)
+
     @T.prim_func
     def program(
-        first: First, second: Second, third: Third, fourth: Fourth, out: Out, wave: T.int32
+        first: First, second: Second, third: Third, fourth: Fourth, out: Out, blocks: T.int32
     ) -> None:
         T.annotate_pass_configs({**QUICK_PROVER, "tl.enable_fast_math": not per_row})
-        with T.Kernel(T.ceildiv(count, rows), threads=tile.threads) as block:
+        with T.Kernel(blocks if kept else T.ceildiv(count, rows), threads=tile.threads) as block:
             T.annotate_min_blocks_per_sm(1024 // tile.threads)
             if vector > 1:
                 assume_aligned(first, out)
                 if paired:
                     assume_aligned(second)
-            values, others = alloc_rows(tile, dtype), alloc_rows(tile, dtype)
             waiting = T.alloc_shared((max(kept, 1), 1 + paired, rows, chunk), dtype)
             lane_peak, lane_total = alloc_lanes(tile), alloc_lanes(tile)
             peak = T.alloc_fragment((rows,), "float32")
             total = T.alloc_fragment((rows,), "float32")
-            thirds = T.alloc_fragment((rows,), "float32")
-            fourths = T.alloc_fragment((rows,), "float32")
-            tensors, tiles = (first, second), (values, others, thirds, fourths)
+            tensors, sums = (first, second, third, fourth, out), (total, peak)
             chunks = T.ceildiv(width, chunk) if streamed else 1
+            turns = divide(count - block + blocks - 1, blocks) if kept else 1
 
-            if per_row > 0:
-                for i in T.Parallel(rows):
-                    thirds[i] = third[block * rows + i]
-                    if per_row > 1:
-                        fourths[i] = fourth[block * rows + i]
-            T.fill(lane_peak, LOWEST)
-            T.clear(lane_total)
-            for c in T.serial(chunks):
-                load(tensors, tiles, block * rows, c)
-                if streamed and lead > 0:
-                    request(tensors, block * rows, c + lead)
-                if kept > 0:
-                    if c < kept:
-                        move(tiles, places(waiting, c))
-                if exponential:
-                    raise_peaks(values, width - c * chunk, lane_peak, lane_total, tile)
-                    if not streamed:  # The result can then reuse each exponential.
-                        T.reduce_max(lane_peak, peak, dim=1)
-                for i, lane in T.Parallel(rows, lanes):
-                    for k in T.unroll(tile.held):
-                        shift = lane_peak[i, lane] if streamed else peak[i]
-                        lane_total[i, lane] += term(
-                            tiles, i, tile.column(lane, k), shift, width - c * chunk
-                        )
-            if streamed and following > 0:
-                for c in T.serial(following):
-                    request(tensors, (block + wave) * rows, c)
-            if exponential and streamed:
-                share_peak(lane_peak, lane_total, peak)
-            T.reduce_sum(lane_total, total, dim=1)
-
-            for step in T.serial(chunks):
-                c = chunks - 1 - step
-                if streamed:
-                    if step > 0 and c >= kept:
-                        load(tensors, tiles, block * rows, c)
+            T.clear(peak)
+            T.clear(total)
+            for turn in T.serial(turns):
+                row = row_at(turn, block, blocks)
+                tiles = alloc_tiles(tensors, row)
+                T.fill(lane_peak, LOWEST)
+                T.clear(lane_total)
+                for c in T.serial(chunks):
+                    load(tensors, tiles, row, c)
+                    if streamed and ahead % 2 > 0:
+                        request(tensors, row, c + 1)
                     if kept > 0:
                         if c < kept:
-                            move(places(waiting, c), tiles)
-                for i, j in T.Parallel(rows, chunk):
-                    values[i, j] = operator.result(total[i], *elements(tiles, i, j, peak[i]))
-                T.copy(values, window(out, 0, block * rows, c * chunk, tile.shape))
+                            if turn > 0:
+                                release(tensors, waiting, sums, row_at(turn - 1, block, blocks), c)
+                            move(tiles, places(waiting, c))
+                    if exponential:
+                        raise_peaks(tiles[0], width - c * chunk, lane_peak, lane_total, tile)
+                        if not streamed:  # The result can then reuse each exponential.
+                            T.reduce_max(lane_peak, peak, dim=1)
+                    for i, lane in T.Parallel(rows, lanes):
+                        for k in T.unroll(tile.held):
+                            shift = lane_peak[i, lane] if streamed else peak[i]
+                            lane_total[i, lane] += term(
+                                tiles, i, tile.column(lane, k), shift, width - c * chunk
+                            )
+                if kept > 0 and ahead > 1:
+                    request(tensors, row + blocks, 0)
+                if exponential and streamed:
+                    share_peak(lane_peak, lane_total, peak)
+                T.reduce_sum(lane_total, total, dim=1)
+
+                for step in T.serial(chunks - kept):
+                    if streamed:
+                        if step > 0:
+                            load(tensors, tiles, row, chunks - 1 - step)
+                    write(tiles, sums, out, row, chunks - 1 - step)
+            if kept > 0:
+                for c in T.serial(kept):
+                    release(tensors, waiting, sums, row_at(turns - 1, block, blocks), c)
 
     return program

@@ -13,6 +13,7 @@ from tileops_portable.operands import Adapter, reader, scratch
 from tileops_portable.target import HALF_DTYPES, MAX_EXTENT, TileKernel, ceil_div
 
 _MIN_THREADS = 128
+_LINE_BYTES = 128
 
 
 class RowTile(NamedTuple):
@@ -99,9 +100,9 @@ def alloc_lanes(tile: RowTile) -> Buffer:
 
 
 @T.macro
-def prefetch(tensor: Buffer, row: Expr, column: Expr, tile: RowTile, step_bytes: int) -> None:
+def prefetch(tensor: Buffer, row: Expr, column: Expr, tile: RowTile) -> None:
     """Ask L2 for a tile of a matrix, which costs no registers."""
-    (rows, chunk), step = tile.shape, step_bytes // tensor.dtype.bytes
+    (rows, chunk), step = tile.shape, _LINE_BYTES // tensor.dtype.bytes
     for i, j in T.Parallel(rows, ceil_div(chunk, step)):
         if row + i < tensor.shape[0] and column + j * step < tensor.shape[1]:
             T.prefetch_l2(tensor[row + i, column + j * step])
