@@ -10,7 +10,7 @@ from typing import Any
 import tilelang.language as T
 
 from tileops_portable.attention import transfers
-from tileops_portable.language import Buffer, assume_aligned, strided
+from tileops_portable.language import Buffer, assume_aligned, copy_layout, strided, warp_size
 from tileops_portable.subquadratic.decays import LOG, decays_type
 from tileops_portable.subquadratic.tiles import (
     PANEL,
@@ -19,8 +19,6 @@ from tileops_portable.subquadratic.tiles import (
     split,
     start_loading,
 )
-
-_THREADS = 64
 
 
 def mixes_type(dtype: str, chunk: int) -> Buffer:
@@ -35,23 +33,26 @@ def chunk_corrections(dtype: str, beta_dtype: str, chunk: int) -> Any:
         decays_type(chunk),
         mixes_type(dtype, chunk),
     )
+    threads = max(chunk, warp_size())
     by_column = T.Fragment(
-        (_THREADS, chunk), forward_thread_fn=lambda c, i: c, forward_index_fn=lambda c, i: i
+        (threads, chunk), forward_thread_fn=lambda c, i: c, forward_index_fn=lambda c, i: i
     )
 
     @T.prim_func
     def program(k: K, beta: Beta, decays: Decays, mixes: Mixes) -> None:
         T.annotate_pass_configs(transfers.PASS_CONFIGS)
         batches, heads, chunks, _ = decays.shape
-        with T.Kernel(batches * chunks * heads, threads=_THREADS) as item:
-            assume_aligned(k)
+        with T.Kernel(batches * chunks * heads, threads=threads) as item:
+            T.annotate_min_blocks_per_sm(512 // threads)
+            assume_aligned(k, mixes)
             k_shared = T.alloc_shared((chunk, PANEL), dtype)
             overlaps = T.alloc_shared((chunk, chunk + 4), "float32")
+            solution = T.alloc_shared((chunk, threads), dtype)
             logs = T.alloc_shared((chunk,), "float32")
             betas = T.alloc_shared((chunk,), "float32")
             products = T.alloc_fragment((chunk, chunk), "float32")
-            columns = T.alloc_fragment((_THREADS, chunk), "float32")
-            solved = T.alloc_fragment((_THREADS,), "float32")
+            columns = T.alloc_fragment((threads, chunk), "float32")
+            solved = T.alloc_fragment((threads,), "float32")
             T.annotate_layout({columns: by_column})
 
             rest, head = split(item, heads)
@@ -69,16 +70,19 @@ def chunk_corrections(dtype: str, beta_dtype: str, chunk: int) -> Any:
             # Only the pairs with `j < i` are read.
             for j, i in T.Parallel(chunk, chunk):
                 overlaps[j, i] = products[j, i] * betas[i] * T.exp2(logs[i] - logs[j])
-            for c, i in T.Parallel(_THREADS, chunk):
+            for c, i in T.Parallel(threads, chunk):
                 columns[c, i] = T.if_then_else(i == c, betas[i], T.float32(0))
-            T.sync_threads()
             for j in T.unroll(chunk):
-                for c in T.Parallel(_THREADS):
+                T.sync_threads()  # After the first, these keep loads from piling up in registers.
+                for c in T.Parallel(threads):
                     solved[c] = columns[c, j]
-                for c, i in T.Parallel(_THREADS, chunk):
+                for c in T.Parallel(threads):
+                    solution[j, c] = solved[c]
+                for c, i in T.Parallel(threads, chunk):
                     if i > j:
                         columns[c, i] -= overlaps[j, i] * solved[c]
-            for c, i in T.Parallel(_THREADS, chunk):
-                mixes[batch, index * chunk + i, head, c] = columns[c, i]
+            T.sync_threads()
+            for i, c in T.Parallel(chunk, chunk, loop_layout=copy_layout((chunk, chunk))):
+                mixes[batch, index * chunk + i, head, c] = solution[i, c]
 
     return program

@@ -11,6 +11,7 @@ from typing import Any
 import tilelang.language as T
 
 from tileops_portable.attention import transfers
+from tileops_portable.attention.forward import BY_ROWS
 from tileops_portable.language import Buffer, Expr, assume_aligned, warp_size
 from tileops_portable.subquadratic.decays import LOG, PLANES, SINCE_START, UNTIL_END, decays_type
 from tileops_portable.subquadratic.scan import history_type
@@ -24,8 +25,11 @@ from tileops_portable.subquadratic.tiles import (
 )
 
 
-def _row_total(table: Buffer, row: Expr) -> Expr:
-    return total(PANEL, lambda j: table[row, j])
+_BAND = 16
+
+
+def _row_total(table: Buffer, row: Expr, columns: int) -> Expr:
+    return total(columns, lambda j: table[row, j])
 
 
 def _column_total(table: Buffer, earlier: Buffer, t: Expr) -> Expr:
@@ -42,23 +46,28 @@ def _sum_rows(terms: Buffer, table: Buffer, sums: Buffer) -> None:
         table[i, j] = terms[i, j]
     T.sync_threads()
     for i in T.Parallel(terms.shape[0]):
-        sums[i] = _row_total(table, i)
+        sums[i] = _row_total(table, i, terms.shape[1])
     T.sync_threads()
 
 
 @T.macro
 def _add_readings(left: Buffer, state: Buffer, right: Buffer, terms: Buffer) -> None:
     """Row `i` of `terms` then adds up to `left_i state right_i` more."""
-    readings = T.alloc_fragment(terms.shape, "float32")
-    T.gemm(left, state, readings, clear_accum=True)
-    for i, c in T.Parallel(*terms.shape):
-        terms[i, c] += readings[i, c] * T.cast(right[i, c], "float32")
+    rows, lanes = map(int, terms.shape)
+    readings = T.alloc_fragment((rows, PANEL), "float32")
+    T.gemm(left, state, readings, policy=BY_ROWS, clear_accum=True)
+    for i, c in T.Parallel(rows, PANEL):
+        readings[i, c] *= T.cast(right[i, c], "float32")
+    for i, lane in T.Parallel(rows, lanes):
+        for group in T.unroll(PANEL // lanes):
+            terms[i, lane] += readings[i, group * lanes + lane]
 
 
 def decay_gradient(dtype: str, decay_dtype: str, chunk: int) -> Any:
     Q, K, V, Grad = sequence_types(dtype, "q k", "v grad")
     States, Pulls = history_type("states", dtype), history_type("pulls", dtype)
     Decays, Result = decays_type(chunk), gate_type("result", decay_dtype)
+    lanes = warp_size() // 4  # The width of a tensor-core tile.
 
     @T.prim_func
     def program(
@@ -74,7 +83,8 @@ def decay_gradient(dtype: str, decay_dtype: str, chunk: int) -> Any:
     ) -> None:
         T.annotate_pass_configs(transfers.PASS_CONFIGS)
         batches, heads, chunks, _ = decays.shape
-        with T.Kernel(batches * chunks * heads, threads=4 * warp_size()) as item:
+        with T.Kernel(batches * chunks * heads, threads=chunk // 16 * warp_size()) as item:
+            T.annotate_min_blocks_per_sm(3)  # Other blocks hide the loads.
             assume_aligned(q, k, v, grad, states, pulls)
             q_shared = T.alloc_shared((chunk, PANEL), dtype)
             k_shared = T.alloc_shared((chunk, PANEL), dtype)
@@ -82,16 +92,16 @@ def decay_gradient(dtype: str, decay_dtype: str, chunk: int) -> Any:
             grad_shared = T.alloc_shared((chunk, PANEL), dtype)
             state = T.alloc_shared((PANEL, PANEL), dtype)
             pull = T.alloc_shared((PANEL, PANEL), dtype)
-            table = T.alloc_shared((PANEL, PANEL + 1), "float32")
+            table = T.alloc_shared((chunk, PANEL + 1), "float32")
             factors = T.alloc_shared((len(PLANES) * chunk,), "float32")
             entering = T.alloc_shared((chunk,), "float32")
             leaving = T.alloc_shared((chunk,), "float32")
-            passing = T.alloc_shared((PANEL,), "float32")
+            passing = T.alloc_shared((_BAND,), "float32")
             scores = T.alloc_fragment((chunk, chunk), "float32")
             dots = T.alloc_fragment((chunk, chunk), "float32")
-            entering_terms = T.alloc_fragment((chunk, PANEL), "float32")
-            leaving_terms = T.alloc_fragment((chunk, PANEL), "float32")
-            passing_terms = T.alloc_fragment((PANEL, PANEL), "float32")
+            entering_terms = T.alloc_fragment((chunk, lanes), "float32")
+            leaving_terms = T.alloc_fragment((chunk, lanes), "float32")
+            passing_terms = T.alloc_fragment((_BAND, PANEL), "float32")
 
             record, head = split(item, heads)
             batch, index = split(record, chunks)
@@ -119,9 +129,11 @@ def decay_gradient(dtype: str, decay_dtype: str, chunk: int) -> Any:
                         T.gemm(grad_shared, v_shared, dots, False, True)
                     _add_readings(q_shared, state, grad_shared, entering_terms)
                     _add_readings(k_shared, pull, v_shared, leaving_terms)
-                    for d, c in T.Parallel(PANEL, PANEL):
-                        held = T.cast(state[d, c], "float32")
-                        passing_terms[d, c] += held * T.cast(pull[d, c], "float32")
+                    for band in T.unroll(PANEL // _BAND):
+                        for d, c in T.Parallel(_BAND, PANEL):
+                            held = T.cast(state[band * _BAND + d, c], "float32")
+                            pulled = T.cast(pull[band * _BAND + d, c], "float32")
+                            passing_terms[d, c] += held * pulled
                     T.sync_threads()
             _sum_rows(entering_terms, table, entering)
             _sum_rows(leaving_terms, table, leaving)

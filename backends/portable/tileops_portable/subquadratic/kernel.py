@@ -23,6 +23,7 @@ _LINEAR = ("q", "k", "v", "log_decay", "state", "scale")
 _DELTA = ("q", "k", "v", "log_decay", "beta", "state", "scale")
 _ALIGNMENTS = {"log_decay": 1, "beta": 1, "state": 4, "grad_state": 4}
 _SMALL_SHARED = 64 << 10
+_SMALL_TILINGS = (Tiling(32, 64, 2), Tiling(32, 64, 1))
 _LEAST_SPAN = 6  # Chunks in a segment; fewer would not pay for two more launches.
 
 
@@ -79,9 +80,11 @@ class _Chunked(TileKernel):
             dim, v_dim = max(dim, v_dim), min(dim, v_dim)
         width = round_up(dim, PANEL)
         roomy = target.shared_bytes > _SMALL_SHARED and width <= 128
-        tilings = [Tiling(64, 128, 2)] * (v_dim > 64) + [Tiling(64, 64, 2)] if roomy else []
+        # The delta rule's substitution grows with the cube of the chunk.
+        chunk = 64 if roomy and not delta else 32
+        wide = [Tiling(chunk, 128, 2)] * (roomy and v_dim > 64)
         configs = []
-        for tiling in (*tilings, Tiling(32, 64, 2), Tiling(32, 64, 1)):
+        for tiling in dict.fromkeys((*wide, Tiling(chunk, 64, 2), *_SMALL_TILINGS)):
             blocks = batches * heads * ceil_div(v_dim, tiling.block_v)
             most = 1 if delta else length // (_LEAST_SPAN * tiling.chunk)
             segments = max(1, min(target.processors // blocks, most))
