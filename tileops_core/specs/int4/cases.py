@@ -36,7 +36,7 @@ def gemm_int4_cases() -> Iterator[Case]:
 
 
 def _formats() -> Iterator[Case]:
-    for m in (4, 136):
+    for m in (136, 4):
         yield Case("basic", f"{m}x128x256", product(m, 128, 256), dtypes=HALVES)
         yield Case("ragged", f"{m}x136x1160", product(m, 136, 1160), Check.CONFIGS)
     for group_size in (16, 32, 96, 64, 256, 576):
@@ -44,6 +44,8 @@ def _formats() -> Iterator[Case]:
     yield Case("basic", "groups_of_32_many_rows", product(136, 72, 576, 32))
     yield Case("basic", "bias", product(68, 264, 200, batch=(2,), bias=True), _TRAINING)
     yield Case("ragged", "bias_few_rows", product(3, 111, 1160, bias=True))
+    # A kernel that splits K must add the bias once.
+    yield Case("ragged", "bias_deep", product(136, 72, 3208, bias=True))
     yield Case("basic", "ordered", product(136, 264, 264, ordered=True), _TRAINING)
     yield Case("ragged", "ordered_few_rows", product(3, 72, 1099, ordered=True))
     yield Case("basic", "vector", viewed(product(1, 72, 256), lambda a: a[0], "a"))
@@ -90,6 +92,7 @@ def _ragged() -> Iterator[Case]:
         (9, 17, 128),
         (16, 200, 328),
         (17, 136, 72),
+        (40, 136, 2120),
         (63, 1, 200),
         (129, 257, 64),
         (300, 111, 50),

@@ -5,33 +5,47 @@ The tensor cores are the bound. One block stays on each SM and takes output tile
 - The producer warp streams codes, scales and tokens into a ring with TMA.
 - Each of two consumer warpgroups expands 64 rows of codes into the registers of a WGMMA's first
   operand, while the other's WGMMA runs.
+- When the output has too few tiles for the SMs, K is split between blocks.
 """
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import tilelang.language as T
+import torch
 
 from tileops.backend import Call, Config, Launcher
 from tileops_cuda.hopper import pipeline
 from tileops_cuda.hopper.pipeline import BARRIER_BYTES, CONSUMERS, WARP, WARPGROUP, needs_hopper
 from tileops_cuda.int4 import instructions as ptx
+from tileops_cuda.int4.kernel import MANY_TOKENS, Shapes, load_tiled, tilings
+from tileops_cuda.int4.stream import stream_gemm_int4
+from tileops_portable.gemm.parts import ALIGN, GemmVariant, add_up_slices
 from tileops_portable.int4.kernel import Int4Product
 from tileops_portable.int4.problem import Int4Problem
 from tileops_portable.int4.weights import TILE_COLUMNS, TILE_ROWS, TILE_WORDS, product_signature
-from tileops_portable.language import Buffer, Expr, divide, opaque, quotient
+from tileops_portable.language import Buffer, Expr, divide, in_vectors, opaque, quotient, strided
+from tileops_portable.operands import scratch, with_scratch
 from tileops_portable.target import ceil_div
 
 _ROWS = 64 * CONSUMERS
 _TILES = _ROWS // TILE_ROWS
-_FEW_TOKENS = 64
 _MOST_STAGES = 8
+_STREAMED: Shapes = {
+    8: [(2, 128, 4, 2), (2, 128, 1, 8)],
+    16: [(2, 128, 4, 2), (2, 128, 1, 8)],
+}
+# A slice of K shorter than this costs more to add up than it saves.
+_MIN_SLICE = 1024
 # The time of one output tile by its tokens. A narrow tile expands each code twice as often.
-_TILE_COST = {256: 2.0, 128: 1.15}
+_TILE_COST = {256: 2.0, 128: 1.3}
 
 
 def hopper_gemm_int4(dtype: str, has_bias: bool, span: int, tokens: int, stages: int) -> Any:
     A, Codes, Scales, Bias, Out = product_signature(dtype, has_bias)
+    Partials = strided("partials", (None, None, in_vectors("partials_width", ALIGN)), "float32")
+    epilogue = GemmVariant(dtype, dtype, False, True, False, has_bias, None)
     prelude = pipeline.PRELUDE + ptx.prelude(dtype)
 
     @T.prim_func
@@ -41,6 +55,7 @@ def hopper_gemm_int4(dtype: str, has_bias: bool, span: int, tokens: int, stages:
         scales: Scales,
         bias: Bias,
         out: Out,
+        partials: Partials,
         group_size: T.int32,
         blocks: T.int32,
     ) -> None:
@@ -55,25 +70,28 @@ def hopper_gemm_int4(dtype: str, has_bias: bool, span: int, tokens: int, stages:
             step = T.alloc_var("int32", init=0)
             thread = T.get_thread_binding()
             row_blocks = opaque(T.ceildiv(out.shape[1], _ROWS))
-            items = T.ceildiv(out.shape[0], tokens) * row_blocks
+            items = T.ceildiv(out.shape[0], tokens) * row_blocks * partials.shape[0]
             turns = divide(items - block + blocks - 1, blocks)
-            depth = opaque(T.ceildiv(a.shape[1], TILE_COLUMNS))
+            steps = opaque(T.ceildiv(a.shape[1], TILE_COLUMNS))
+            slices = opaque(partials.shape[0])
 
             if thread < WARPGROUP:
                 pipeline.give_up_registers()
                 if thread < WARP:
                     for turn in T.serial(turns):
-                        token, row = _corner(block + turn * blocks, row_blocks, tokens)
-                        for k in T.serial(depth):
+                        item = _locate(block + turn * blocks, row_blocks, slices, steps, tokens)
+                        token, row = item.token, item.row
+                        for k in T.serial(item.steps):
                             ring.wait_empty(step)
-                            column, tile = k * TILE_COLUMNS, row // TILE_ROWS
+                            column, tile = (item.first + k) * TILE_COLUMNS, row // TILE_ROWS
+                            word = (item.first + k) * TILE_WORDS
                             T.tma_copy(
                                 a[token : token + tokens, column : column + TILE_COLUMNS],
                                 a_shared[ring.slot(step), :, :],
                                 barrier=ring.barrier(step),
                             )
                             T.tma_copy(
-                                codes[tile : tile + _TILES, k * TILE_WORDS : (k + 1) * TILE_WORDS],
+                                codes[tile : tile + _TILES, word : word + TILE_WORDS],
                                 words[ring.slot(step), :, :],
                                 barrier=ring.barrier(step),
                             )
@@ -89,8 +107,9 @@ def hopper_gemm_int4(dtype: str, has_bias: bool, span: int, tokens: int, stages:
             else:
                 pipeline.take_registers()
                 for turn in T.serial(turns):
-                    token, row = _corner(block + turn * blocks, row_blocks, tokens)
-                    for k in T.serial(depth):
+                    item = _locate(block + turn * blocks, row_blocks, slices, steps, tokens)
+                    token, row = item.token, item.row
+                    for k in T.serial(item.steps):
                         ring.wait_full(step)
                         _expand(words, groups, ring.slot(step), weights)
                         T.wgmma_gemm(
@@ -104,21 +123,42 @@ def hopper_gemm_int4(dtype: str, has_bias: bool, span: int, tokens: int, stages:
                         pipeline.finish_wgmma(0, sums)
                         ring.release(step)
                         step += 1
-                    for i, j in T.Parallel(_ROWS, tokens):
-                        shift = T.cast(bias[row + i], "float32") if has_bias else 0
-                        out[token + j, row + i] = sums[i, j] + shift
+                    if slices > 1:
+                        for i, j in T.Parallel(_ROWS, tokens):
+                            partials[item.layer, token + j, row + i] = sums[i, j]
+                    else:
+                        for i, j in T.Parallel(_ROWS, tokens):
+                            shift = T.cast(bias[row + i], "float32") if has_bias else 0
+                            out[token + j, row + i] = sums[i, j] + shift
+        if partials.shape[0] > 1:
+            add_up_slices(epilogue, partials, bias, out)
 
     return program
 
 
+@dataclass(frozen=True)
+class _Item:
+    """A tile of the output, and a slice of K in steps of 64 columns."""
+
+    token: Expr
+    row: Expr
+    layer: Expr
+    first: Expr
+    steps: Expr
+
+
 @T.macro
-def _corner(item: Expr, row_blocks: Expr, tokens: int) -> tuple[Expr, Expr]:
-    """The first token and row. Running blocks share their tokens, the larger operand, in L2."""
-    token_block = divide(item, row_blocks)
-    row_block = opaque(item - token_block * row_blocks)
-    for index in (token_block, row_block):
+def _locate(item: Expr, row_blocks: Expr, slices: Expr, steps: Expr, tokens: int) -> _Item:
+    """Running blocks share their tokens, the larger operand, in L2."""
+    tile = divide(item, slices)
+    layer = opaque(item - tile * slices)
+    token_block = divide(tile, row_blocks)
+    row_block = opaque(tile - token_block * row_blocks)
+    first = divide(layer * steps, slices)
+    count = opaque(divide((layer + 1) * steps, slices) - first)
+    for index in (layer, token_block, row_block):
         T.assume(index >= 0)
-    return token_block * tokens, row_block * _ROWS
+    return _Item(token_block * tokens, row_block * _ROWS, layer, first, count)
 
 
 @T.macro
@@ -137,24 +177,37 @@ def _expand(words: Buffer, groups: Buffer, slot: Expr, weights: Buffer) -> None:
 
 
 class HopperGemmInt4(Int4Product):
+    """Runs this program, or with few tokens that of `stream.py`."""
+
     name = "hopper_gemm_int4"
 
     def decline(self, call: Call) -> str | None:
-        reason = needs_hopper(self.target_of(call.device)) or super().decline(call)
-        if reason is None and Int4Problem(call).m <= _FEW_TOKENS:
-            return f"up to {_FEW_TOKENS} rows, mma_gemm_int4 streams the weight faster"
-        return reason
+        return needs_hopper(self.target_of(call.device)) or super().decline(call)
 
     def configs(self, call: Call) -> Sequence[Config]:
-        problem, processors = Int4Problem(call), self.target_of(call.device).processors
+        problem, target = Int4Problem(call), self.target_of(call.device)
+        if problem.m <= max(_STREAMED):
+            return tilings(problem, target, _STREAMED)
+        processors = target.processors
 
         def duration(tokens: int) -> float:
             return ceil_div(_items(problem, tokens), processors) * _TILE_COST[tokens]
 
-        return [{"tokens": tokens} for tokens in sorted(_TILE_COST, key=duration)]
+        def slices(tokens: int) -> int:
+            if problem.n % ALIGN:
+                return 1
+            return max(1, min(processors // _items(problem, tokens), problem.k // _MIN_SLICE))
+
+        if problem.m >= MANY_TOKENS:
+            widths = sorted(_TILE_COST, key=duration)
+        else:
+            widths = [64, 128] if problem.m <= 64 else [128, 64]
+        return [{"tokens": tokens, "slices": slices(tokens)} for tokens in widths]
 
     def program(self, problem: Int4Problem, config: Config) -> Launcher:
         target, tokens = self.target_of(problem.device), config["tokens"]
+        if tokens in _STREAMED:
+            return load_tiled(stream_gemm_int4, problem, target, config)
         span = problem.span(TILE_COLUMNS)
         slot_bytes = TILE_COLUMNS * (2 * tokens + _ROWS // 2 + 4 * _ROWS // span)
         program = target.load(
@@ -165,8 +218,14 @@ class HopperGemmInt4(Int4Product):
             tokens=tokens,
             stages=min(_MOST_STAGES, (target.shared_bytes - 2 * BARRIER_BYTES) // slot_bytes),
         )
-        blocks = min(_items(problem, tokens), target.processors)
-        return lambda *arguments: program(*arguments, blocks)
+        slices = config["slices"]
+        blocks = min(_items(problem, tokens) * slices, target.processors)
+        if slices > 1:
+            split = with_scratch(program, 5, (slices, problem.m, problem.n), problem.device)
+            return lambda *arguments: split(*arguments, blocks)
+        # The number of slices is read from this tensor's shape.
+        unused = scratch((1, 1, ALIGN), torch.float32, problem.device)
+        return lambda *arguments: program(*arguments[:5], unused, arguments[5], blocks)
 
 
 def _items(problem: Int4Problem, tokens: int) -> int:

@@ -10,6 +10,7 @@ from typing import Any
 import tilelang.language as T
 
 from tileops_portable.int4.weights import (
+    GROUP_STEP,
     TILE_COLUMNS,
     TILE_ROWS,
     TILE_WORDS,
@@ -108,13 +109,17 @@ def dequantize_int4(dtype: str, order_dtype: str | None) -> Any:
             strip = opaque(block - tile * per_tile)
             for index in (tile, strip):
                 T.assume(index >= 0)
+            words = T.alloc_shared((1, COLUMNS_AT_ONCE // TILE_COLUMNS * TILE_WORDS), "int32")
+            groups = T.alloc_shared((COLUMNS_AT_ONCE // GROUP_STEP, TILE_ROWS), "int32")
+            row, first = tile * TILE_ROWS, strip * COLUMNS_AT_ONCE
+            T.copy(codes[tile, strip * words.shape[1]], words)
+            for s, i in T.Parallel(*groups.shape):
+                groups[s, i] = scales[quotient(first + s * GROUP_STEP, group_size), row + i]
             for j in T.Parallel(COLUMNS_AT_ONCE):
-                column = strip * COLUMNS_AT_ONCE + j
-                if column < out.shape[1]:
-                    group = quotient(column, group_size)
-                    place = column if order_dtype is None else order[column]
+                if first + j < out.shape[1]:
+                    place = first + j if order_dtype is None else order[first + j]
                     for i in T.unroll(TILE_ROWS):
-                        word, row = codes[tile, word_of(i, column)], tile * TILE_ROWS + i
-                        out[row, place] = weight_of(word, scales[group, row], i, j)
+                        word = words[0, word_of(i, j)]
+                        out[row + i, place] = weight_of(word, groups[j // GROUP_STEP, i], i, j)
 
     return program

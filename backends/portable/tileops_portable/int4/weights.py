@@ -8,6 +8,7 @@ from tileops_portable.language import Buffer, Expr, in_vectors, optional, stride
 TILE_ROWS = 16
 TILE_COLUMNS = 64
 TILE_WORDS = 128
+GROUP_STEP = 16
 
 
 def weight_signature() -> tuple[Buffer, Buffer]:
