@@ -213,7 +213,8 @@ def row_program(
             chunks = T.ceildiv(width, chunk) if streamed else 1
             turns = divide(count - block + blocks - 1, blocks) if kept else 1
 
-            T.clear(peak)
+            if exponential:
+                T.clear(peak)
             T.clear(total)
             for turn in T.serial(turns):
                 row = row_at(turn, block, blocks)
