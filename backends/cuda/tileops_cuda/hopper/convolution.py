@@ -11,7 +11,7 @@ import tilelang.language as T
 from tilelang.layout import make_swizzled_layout
 
 from tileops_cuda.hopper import pipeline, product_loop
-from tileops_cuda.hopper.pipeline import MISSING, WARP, WARPGROUP
+from tileops_cuda.hopper.pipeline import WARP, WARPGROUP
 from tileops_cuda.hopper.product_loop import BLOCK_K, BLOCK_M, Stages
 from tileops_portable.gemm.convolution import Geometry, signature
 from tileops_portable.gemm.parts import ALIGN, GemmVariant, apply_epilogue, locate_tile
@@ -20,6 +20,20 @@ from tileops_portable.language import Buffer, Expr, opaque, window
 _LANES = BLOCK_K // ALIGN
 _AT_ONCE = WARPGROUP // _LANES
 _PIXELS = BLOCK_M // _AT_ONCE
+# Where in the filter a thread is.
+_LINE, _COLUMN, _CHANNELS = range(3)
+# TileLang fences a TMA load after any call that names shared memory, which would wait for all the
+# copies in flight. So these take its address as an integer.
+_PRELUDE = """
+__device__ __forceinline__ int shared_address(void* pointer) {
+  return __cvta_generic_to_shared(pointer);
+}
+__device__ __forceinline__ void copy_or_clear(int to, const void* from, long long at, bool copy) {
+  asm volatile("{ .reg .pred clear; setp.eq.s32 clear, %2, 0;"
+    "cp.async.cg.shared.global.L2::128B [%0], [%1], 16, clear; }"
+    ::"r"(to), "l"((const char*)from + at), "r"((int)copy) : "memory");
+}
+"""
 
 
 def _below(value: Expr, limit: Expr) -> Expr:
@@ -29,6 +43,17 @@ def _below(value: Expr, limit: Expr) -> Expr:
 
 def _bytes(x: Buffer, *index: Expr) -> Expr:
     return 2 * sum(T.cast(i, "int64") * stride for i, stride in zip(index, x.strides, strict=False))
+
+
+@T.macro
+def _advance(tap: Buffer, channel_vectors: Expr, filter_width: Expr) -> None:
+    """To the next block of K. Dividing instead would starve the consumers."""
+    tap[_CHANNELS] += _LANES
+    while tap[_CHANNELS] >= channel_vectors:
+        wraps = opaque(T.Select(tap[_COLUMN] + 1 == filter_width, 1, 0))
+        tap[_LINE] += wraps
+        tap[_COLUMN] += 1 - wraps * filter_width
+        tap[_CHANNELS] -= channel_vectors
 
 
 @T.macro
@@ -45,11 +70,18 @@ def _load(
         corners[p, 0], corners[p, 1] = top, left
         # Pixels past the last are not stored, so any image will do for them.
         offsets[p] = _bytes(x, T.min(image, x.shape[0] - 1), top, left)
+    vector = T.meta_var(stages.a[0, thread // _LANES, thread % _LANES * ALIGN])
+    home = opaque(T.call_extern("int32", "shared_address", T.address_of(vector)))
+    tap = T.alloc_local((3,), "int32")
+    shift = T.alloc_local((1,), "int64")
+    tap[_LINE], tap[_COLUMN], tap[_CHANNELS] = 0, 0, thread % _LANES - _LANES
     for k in T.serial(T.ceildiv(weight.shape[1], BLOCK_K)):
-        vector = opaque(k * _LANES + thread % _LANES)
-        down, right, channels = map(opaque, geometry.tap(vector, x.shape[3]))
-        height = opaque(T.if_then_else(vector < weight.shape[1] // ALIGN, x.shape[1], 0))
-        shift = _bytes(x, 0, down, right, channels)
+        _advance(tap, x.shape[3], geometry.filter_width)
+        down = opaque(tap[_LINE] * geometry.dilation_y)
+        right = opaque(tap[_COLUMN] * geometry.dilation_x)
+        within = k * _LANES + thread % _LANES < weight.shape[1] // ALIGN
+        height = opaque(T.Select(within, x.shape[1], 0))
+        shift[0] = _bytes(x, 0, down, right, tap[_CHANNELS])
         stages.ring.wait_empty(stages.step[0])
         slot = T.meta_var(stages.slot())
         if thread < WARP:
@@ -59,9 +91,9 @@ def _load(
             inside = T.And(
                 _below(corners[p, 0] + down, height), _below(corners[p, 1] + right, x.shape[2])
             )
-            source = T.Select(inside, offsets[p] + shift, T.int64(MISSING))
-            place = T.meta_var((slot, p * _AT_ONCE + thread // _LANES, thread % _LANES * ALIGN))
-            T.call_extern("handle", "copy_vector", T.address_of(stages.a[place]), x.data, source, 0)
+            # The swizzle repeats every eight rows.
+            to = home + (slot * BLOCK_M + p * _AT_ONCE) * 2 * BLOCK_K
+            T.call_extern("handle", "copy_or_clear", to, x.data, offsets[p] + shift[0], inside)
         stages.ring.commit_copies(stages.step[0])
         stages.step[0] += 1
 
@@ -80,7 +112,7 @@ def _compute(
 
 def hopper_conv2d(variant: GemmVariant, block_n: int, stage_count: int) -> Any:
     X, Weight, Bias, Out = signature(variant)
-    prelude = pipeline.PRELUDE + pipeline.GATHER_PRELUDE
+    prelude = pipeline.PRELUDE + _PRELUDE
 
     @T.prim_func
     def program(
@@ -107,6 +139,7 @@ def hopper_conv2d(variant: GemmVariant, block_n: int, stage_count: int) -> Any:
                 partial(_load, geometry, stages, (x, weight), locate),
                 partial(_compute, variant, stages, (weight, bias, out), locate),
                 WARPGROUP,
+                loader_registers=72,
             )
 
     return program

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from tileops.backend import Call, Config, Launcher
+from tileops_cuda.hopper.fp8 import hopper_gemm_fp8
 from tileops_cuda.hopper.grouped import HALF, hopper_grouped_gemm
 from tileops_cuda.hopper.grouped_backward import BLOCK_N, hopper_grouped_gemm_backward
 from tileops_cuda.hopper.pipeline import needs_hopper
@@ -12,9 +13,12 @@ from tileops_portable.experts.moe import Moe
 from tileops_portable.gemm.fp8_kernel import GemmFP8
 from tileops_portable.gemm.grouped_kernel import GroupedGemm, GroupedGemmBackward, GroupedProblem
 from tileops_portable.gemm.groups import SCALE_BLOCK
-from tileops_portable.gemm.kernel import FEW_ROWS
-from tileops_portable.operands import adapted
-from tileops_portable.target import ceil_div
+from tileops_portable.gemm.parts import ALIGN
+from tileops_portable.gemm.problem import count_slices
+from tileops_portable.operands import adapted, with_scratch
+from tileops_portable.target import ceil_div, round_up
+
+_FEW_ROWS = 16
 
 
 class HopperGroupedGemm(GroupedGemm):
@@ -26,7 +30,7 @@ class HopperGroupedGemm(GroupedGemm):
 
     def _unsuited(self, call: Call) -> str | None:
         problem = GroupedProblem(call)
-        if problem.tall_group <= (FEW_ROWS if problem.groups == 1 else 16):
+        if problem.variant.offsets and problem.tall_group <= _FEW_ROWS:
             return "with so few rows, the portable kernel streams b faster"
         if problem.variant.scaled and problem.variant.gate and problem.n % SCALE_BLOCK:
             return "the second half of b must start on a block of scales"
@@ -40,10 +44,20 @@ class HopperGroupedGemm(GroupedGemm):
 
     def product(self, call: Call, config: Config) -> Launcher:
         problem, target = GroupedProblem(call), self.target_of(call.device)
-        program = target.load(hopper_grouped_gemm, variant=problem.variant, **config)
         columns = ceil_div(problem.n, HALF if problem.variant.gate else 2 * HALF)
-        blocks = min(problem.most_rows(BLOCK_M) * columns, target.processors)
-        return problem.launcher(program, BLOCK_M, blocks)
+        items = problem.most_rows(BLOCK_M) * columns
+        if problem.variant.scaled:
+            program = target.load(hopper_gemm_fp8, variant=problem.variant, **config)
+            slices = 1
+            if problem.variant.offsets is None:
+                slices = count_slices(items, call.tensors["a"].shape[1], target.processors)
+            # The number of slices is read from this tensor's shape.
+            rows, width = (problem.m, round_up(problem.n, ALIGN)) if slices > 1 else (1, ALIGN)
+            program = with_scratch(program, 7, (slices, rows, width), call.device)
+            items *= slices
+        else:
+            program = target.load(hopper_grouped_gemm, variant=problem.variant, **config)
+        return problem.launcher(program, BLOCK_M, min(items, target.processors))
 
 
 class HopperGemmFP8(GemmFP8, HopperGroupedGemm):

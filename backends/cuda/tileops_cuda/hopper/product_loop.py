@@ -24,6 +24,8 @@ BLOCK_M = 64 * CONSUMERS
 BLOCK_K = 64
 STORE_BYTES = 256
 """How much of each output row passes through shared memory at a time."""
+# For one thread of each warpgroup together.
+_REGISTERS = 504
 # The time of one output tile by its width. A narrow tile reads `a` twice as often.
 _TILE_COST = {256: 2.0, 128: 1.06}
 
@@ -74,18 +76,18 @@ def take_turns(
     load: Callable[[Expr], None],
     compute: Callable[[Expr], None],
     loaders: int = WARP,
+    loader_registers: int = 24,
 ) -> None:
     """Give each role the `range(*items)` of output tiles."""
     first, count, stride = items
     thread = T.get_thread_binding()
     if thread < WARPGROUP:
-        # A warp only names tiles to TMA. A warpgroup works out addresses.
-        T.dec_max_nreg(24 if loaders == WARP else 72)
+        T.dec_max_nreg(loader_registers)
         if thread < loaders:
             for turn in T.serial(divide(count - first + stride - 1, stride)):
                 load(first + turn * stride)
     else:
-        T.inc_max_nreg(240 if loaders == WARP else 216)
+        T.inc_max_nreg((_REGISTERS - loader_registers) // CONSUMERS)
         for turn in T.serial(divide(count - first + stride - 1, stride)):
             compute(first + turn * stride)
         T.tma_store_wait(0)
@@ -98,16 +100,15 @@ def stream(
     a_tile: Callable[[Expr], Buffer],
     *b_tiles: Callable[[Expr], Buffer],
 ) -> None:
-    """Load each block of K by TMA. Several tiles of `b` lie one under another."""
-    ring, rows = T.meta_var((stages.ring, int(stages.b.shape[1]) // len(b_tiles)))
+    """One warp loads each block of K by TMA. Several tiles of `b` lie one under another."""
+    slot, rows = T.meta_var((stages.slot(), int(stages.b.shape[1]) // len(b_tiles)))
     for k in T.serial(k_blocks):
-        ring.wait_empty(stages.step[0])
-        slot = T.meta_var(stages.slot())
-        T.tma_copy(a_tile(k), stages.a[slot, :, :], barrier=ring.full[slot])
+        stages.ring.wait_empty(stages.step[0])
+        T.tma_copy(a_tile(k), stages.a[slot, :, :], barrier=stages.ring.full[slot])
         for part in tuple(range(len(b_tiles))):
             to = T.meta_var(stages.b[slot, part * rows : (part + 1) * rows, :])
-            T.tma_copy(b_tiles[part](k), to, barrier=ring.full[slot])
-        ring.commit(stages.step[0])
+            T.tma_copy(b_tiles[part](k), to, barrier=stages.ring.full[slot])
+        stages.ring.commit(stages.step[0])
         stages.step[0] += 1
 
 

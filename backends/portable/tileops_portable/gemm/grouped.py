@@ -4,6 +4,7 @@ A tile's rows past its group's end are multiplied like the rest, and not stored.
 of K is multiplied by itself, and then scaled and added in float32.
 """
 
+from dataclasses import dataclass
 from typing import Any
 
 import tilelang.language as T
@@ -31,22 +32,47 @@ from tileops_portable.language import (
 )
 
 
+@dataclass(frozen=True)
+class _Operand:
+    tile: Buffer
+    scales: Buffer
+    """In FP8, one for each row of the tile."""
+
+
 @T.macro
-def _add_product(
-    tiles: GroupedTiles, tile: Tile, place: tuple[Expr, int], operands: Any, total: Buffer
-) -> None:
-    k, half = place
+def _alloc_operand(shape: tuple[int, int], dtype: str, scaled: bool) -> _Operand:
+    tile = T.alloc_shared(shape, dtype)
+    scales = T.alloc_shared((shape[0],), "float32") if scaled else None
+    return _Operand(tile, scales)
+
+
+@T.macro
+def _load_a(tiles: GroupedTiles, tile: Tile, k: Expr, a: _Operand) -> None:
+    T.copy(tiles.a_tile(tile, k), a.tile)
     if tiles.variant.scaled:
+        for i in T.Parallel(a.scales.shape[0]):
+            a.scales[i] = tiles.scale_of_a(tile.row + i, k)
+
+
+@T.macro
+def _load_b(tiles: GroupedTiles, tile: Tile, k: Expr, half: int, b: _Operand) -> None:
+    T.copy(tiles.b_tile(tile, k, half), b.tile)
+    if tiles.variant.scaled:
+        for j in T.Parallel(b.scales.shape[0]):
+            n = T.meta_var(tiles.b_row(tile, half) + j)
+            index = T.meta_var(T.Select(tiles.scales_by_row(), n, n // SCALE_BLOCK))
+            b.scales[j] = tiles.scale_of_b(tile.group, index, k)
+
+
+@T.macro
+def _add_product(variant: GroupedVariant, a: _Operand, b: _Operand, total: Buffer) -> None:
+    if variant.scaled:
         part = T.alloc_fragment(total.shape, "float32")
-        T.gemm(*operands, part, transpose_B=True, clear_accum=True)
-        block = k * tiles.shape[2] // SCALE_BLOCK
+        T.gemm(a.tile, b.tile, part, transpose_B=True, clear_accum=True)
         for i, j in T.Parallel(*total.shape):
-            n = tiles.b_row(tile, half) + j
-            index = T.if_then_else(tiles.scales_by_row(), n, n // SCALE_BLOCK)
-            b_scale = tiles.scale_of_b(tile.group, index, block)
-            total[i, j] += part[i, j] * tiles.scale_of_a(tile.row + i, block) * b_scale
+            total[i, j] += part[i, j] * a.scales[i] * b.scales[j]
     else:
-        T.gemm(*operands, total, transpose_B=tiles.variant.trans_b)
+        T.gemm(a.tile, b.tile, total, transpose_B=variant.trans_b)
 
 
 def grouped_gemm(
@@ -59,6 +85,7 @@ def grouped_gemm(
 ) -> Any:
     A, B, Offsets, Out, AScale, BScale, Listing = variant.signature()
     gated, listed = variant.gate is not None, variant.offsets is not None
+    assert block_k == SCALE_BLOCK or not variant.scaled
 
     @T.prim_func
     def program(
@@ -71,9 +98,10 @@ def grouped_gemm(
             list_tiles(offsets, listing, out, block_m)
         with T.Kernel(tiles.most_rows * tiles.columns, threads=WARPS * warp_size()) as item:
             assume_aligned(a, b, out)
-            a_shared = T.alloc_shared((block_m, block_k), operand_dtype)
-            b_shared = T.alloc_shared(tiles.b_shape(block_n), operand_dtype)
-            up_shared = T.alloc_shared(tiles.b_shape(block_n), operand_dtype) if gated else None
+            a_shared = _alloc_operand((block_m, block_k), operand_dtype, variant.scaled)
+            b_form = tiles.b_shape(block_n), operand_dtype, variant.scaled
+            b_shared = _alloc_operand(*b_form)
+            up_shared = _alloc_operand(*b_form) if gated else None
             product = T.alloc_fragment((block_m, block_n), "float32")
             up = T.alloc_fragment((block_m, block_n), "float32") if gated else None
             rows = tiles.rows()
@@ -86,13 +114,13 @@ def grouped_gemm(
                 if gated:
                     T.clear(up)
                 for k in T.Pipelined(tiles.k_blocks, num_stages=stages):
-                    T.copy(tiles.a_tile(tile, k), a_shared)
-                    T.copy(tiles.b_tile(tile, k), b_shared)
+                    _load_a(tiles, tile, k, a_shared)
+                    _load_b(tiles, tile, k, 0, b_shared)
                     if gated:
-                        T.copy(tiles.b_tile(tile, k, half=1), up_shared)
-                    _add_product(tiles, tile, (k, 0), (a_shared, b_shared), product)
+                        _load_b(tiles, tile, k, 1, up_shared)
+                    _add_product(variant, a_shared, b_shared, product)
                     if gated:
-                        _add_product(tiles, tile, (k, 1), (a_shared, up_shared), up)
+                        _add_product(variant, a_shared, up_shared, up)
                 if gated:
                     for i, j in T.Parallel(block_m, block_n):
                         product[i, j] = activate(product[i, j], variant.gate) * up[i, j]

@@ -78,7 +78,8 @@ class GroupedGemm(TileKernel):
             m, n, k = 64, 64, 128 if variant.scaled else 64
         else:
             m, n, k = 128, 128 // halves, 32
-        stage_bytes = (m + halves * n) * k * (1 if self._operands(call) == FP8 else 2)
+        row_bytes = k * (1 if self._operands(call) == FP8 else 2) + 4 * variant.scaled
+        stage_bytes = (m + halves * n) * row_bytes
         stages = min(4, target.shared_bytes // stage_bytes)
         return [{"block_m": m, "block_n": n, "block_k": k, "stages": stages}]
 

@@ -70,6 +70,8 @@ class Tile:
     end: Expr
     """Rows from here on are another group's."""
     column: Expr
+    layer: Expr = 0
+    """Which slice of K, if a single group's is cut."""
 
 
 class GroupedTiles:
@@ -94,9 +96,9 @@ class GroupedTiles:
         return opaque(self.listing[0]) if self.variant.offsets else self.most_rows
 
     def locate(self, item: Expr, rows: Expr) -> Tile:
-        _, index, column = locate_tile(item, rows, self.columns, (1, self.shape[1]))
+        layer, index, column = locate_tile(item, rows, self.columns, (1, self.shape[1]))
         if self.variant.offsets is None:
-            return Tile(0, index * self.shape[0], self.out.shape[0], column)
+            return Tile(0, index * self.shape[0], self.out.shape[0], column, layer)
         group, row, end = (opaque(self.listing[1 + index * LISTED + i]) for i in range(LISTED))
         return Tile(group, row, end, column)
 

@@ -96,10 +96,14 @@ class GemmTiles:
         """The layer's first block of K, and how many it has."""
         if self.variant.batched:
             return 0, self._k_blocks
-        share = divide(self._k_blocks, self.layers)
-        extra = opaque(self._k_blocks - share * self.layers)
-        first = opaque(layer * share + T.min(layer, extra))
-        return first, opaque(share + T.if_then_else(layer < extra, 1, 0))
+        return slice_of_k(self._k_blocks, self.layers, layer)
+
+
+def slice_of_k(k_blocks: Expr, slices: Expr, index: Expr) -> tuple[Expr, Expr]:
+    share = divide(k_blocks, slices)
+    extra = opaque(k_blocks - share * slices)
+    first = opaque(index * share + T.min(index, extra))
+    return first, opaque(share + T.if_then_else(index < extra, 1, 0))
 
 
 @T.macro

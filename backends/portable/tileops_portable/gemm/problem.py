@@ -15,6 +15,10 @@ from tileops_portable.target import ceil_div, dtype_name, round_up
 _MIN_SLICE = 1024
 
 
+def count_slices(tiles: int, k: int, blocks: int) -> int:
+    return max(1, min(blocks // tiles, k // _MIN_SLICE))
+
+
 class GemmProblem:
     def __init__(self, call: Call) -> None:
         self._call = call
@@ -35,7 +39,7 @@ class GemmProblem:
         """Into how many slices to cut K, so that there is work for up to that many blocks."""
         if self.batched:
             return 1
-        return max(1, min(blocks // self.tiles(block_m, block_n), self.k // _MIN_SLICE))
+        return count_slices(self.tiles(block_m, block_n), self.k, blocks)
 
     def variant(self) -> GemmVariant:
         return GemmVariant(
