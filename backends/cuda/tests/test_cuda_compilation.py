@@ -23,7 +23,7 @@ CARDS = {"sm_80": (108, 99 << 10, (8, 0)), "sm_90a": (132, 227 << 10, (9, 0))}
 ADA = (128, 99 << 10, (8, 9))
 MATRIX_OPS = ("gemm", "grouped", "conv2d", "attention", "mla_decode", "sparse_mla", "index_scores")
 # These widen their narrow operands in registers; the others copy asynchronously.
-THROUGH_REGISTERS = ("IndexScores", "TiledGemmInt4")
+THROUGH_REGISTERS = ("IndexScores",)
 # In these, products overlap between warpgroups and not within one.
 ONE_PRODUCT_AT_A_TIME = (
     "HopperMLADecode",

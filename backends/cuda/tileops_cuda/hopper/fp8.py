@@ -16,7 +16,7 @@ import tilelang.language as T
 
 from tileops_cuda.hopper import grouped, pipeline, product_loop
 from tileops_cuda.hopper.grouped import HALF
-from tileops_cuda.hopper.pipeline import CONSUMERS, WARP, WARPGROUP
+from tileops_cuda.hopper.pipeline import WARP
 from tileops_cuda.hopper.product_loop import BLOCK_M, Stages
 from tileops_portable.gemm.groups import SCALE_BLOCK, GroupedTiles, GroupedVariant, Tile, list_tiles
 from tileops_portable.gemm.parts import ALIGN, GemmVariant, add_up_slices, slice_of_k
@@ -29,8 +29,6 @@ from tileops_portable.language import (
     window,
 )
 
-# Consumer `c` waits for its turn on named barrier `_TURN + c`.
-_TURN = 4
 _FETCHERS = BLOCK_M // 2
 _LOADERS = WARP + _FETCHERS
 
@@ -43,7 +41,6 @@ class _Block:
     """For each slot, those of `a`'s rows and then of `b`'s two halves."""
     partials: Buffer
     rows: Expr
-    turns: bool
 
     def locate(self, item: Expr) -> tuple[Tile, Expr, Expr]:
         """A tile, its first block of K, and how many it has."""
@@ -64,12 +61,13 @@ def _fetch_scales(tiles: GroupedTiles, tile: Tile, k: Expr, fetched: Buffer) -> 
 
 @T.macro
 def _post_scales(block: _Block, tile: Tile, first: Expr, k_blocks: Expr) -> None:
-    tiles, stages, slot = T.meta_var((block.tiles, block.stages, block.stages.slot()))
+    tiles, stages = block.tiles, block.stages
     lane = T.get_thread_binding() - WARP
     fetched = T.alloc_local((3,), "float32")
     for k in T.serial(k_blocks):
         _fetch_scales(tiles, tile, first + k, fetched)
         stages.ring.wait_empty(stages.step[0])
+        slot = T.meta_var(stages.slot())
         block.scales[slot, lane] = fetched[0]
         block.scales[slot, _FETCHERS + lane] = fetched[1]
         if lane < 2:  # Scales by row wait for the end.
@@ -89,16 +87,13 @@ def _load(block: _Block, item: Expr) -> None:
 
 
 @T.macro
-def _add_half(block: _Block, half: int, part: Buffer, total: Buffer, turns: Expr) -> None:
-    stages, slot = block.stages, T.meta_var(block.stages.slot())
+def _add_half(block: _Block, half: int, part: Buffer, total: Buffer) -> None:
+    stages = block.stages
+    slot = T.meta_var(stages.slot())
     scales = T.alloc_fragment((BLOCK_M,), "float32")
     b_half = T.meta_var(stages.b[slot, half * HALF : (half + 1) * HALF, :])
     policy = T.GemmWarpPolicy.FullRow
-    if block.turns:
-        pipeline.named_sync(_TURN + turns, CONSUMERS * WARPGROUP)
     T.wgmma_gemm(stages.a[slot, :, :], b_half, part, False, True, policy, clear_accum=True)
-    if block.turns:
-        pipeline.named_arrive(_TURN + 1 - turns, CONSUMERS * WARPGROUP)
     for i in T.Parallel(BLOCK_M):
         scales[i] = block.scales[slot, i] * block.scales[slot, BLOCK_M + half]
     pipeline.finish_wgmma(0, part)
@@ -111,8 +106,7 @@ def _add_half(block: _Block, half: int, part: Buffer, total: Buffer, turns: Expr
 def _compute(block: _Block, item: Expr) -> None:
     tiles, stages = block.tiles, block.stages
     tile, _, k_blocks = block.locate(item)
-    consumer = pipeline.consumer_index()
-    if T.Or(block.turns, grouped.has_rows(tile)):
+    if grouped.has_rows(tile):
         part = T.alloc_fragment((BLOCK_M, HALF), "float32")
         left = T.alloc_fragment((BLOCK_M, HALF), "float32")
         right = T.alloc_fragment((BLOCK_M, HALF), "float32")
@@ -120,8 +114,8 @@ def _compute(block: _Block, item: Expr) -> None:
         T.clear(right)
         for _ in T.serial(k_blocks):
             stages.ring.wait_full(stages.step[0])
-            _add_half(block, 0, part, left, consumer)
-            _add_half(block, 1, part, right, consumer)
+            _add_half(block, 0, part, left)
+            _add_half(block, 1, part, right)
             T.sync_warp()
             stages.ring.release(stages.step[0])
             stages.step[0] += 1
@@ -150,7 +144,7 @@ def _store(block: _Block, tile: Tile, left: Buffer, right: Buffer) -> None:
         grouped.store(tiles, block.stages, tile, right, HALF)
 
 
-def hopper_gemm_fp8(variant: GroupedVariant, stage_count: int, turns: bool = False) -> Any:
+def hopper_gemm_fp8(variant: GroupedVariant, stage_count: int) -> Any:
     A, B, Offsets, Out, AScale, BScale, Listing = variant.signature()
     Partials = strided("partials", (None, None, in_vectors("partials_width", ALIGN)), "float32")
     tile = BLOCK_M, HALF if variant.gate else 2 * HALF, SCALE_BLOCK
@@ -171,9 +165,7 @@ def hopper_gemm_fp8(variant: GroupedVariant, stage_count: int, turns: bool = Fal
             stages = product_loop.alloc_stages(stage_count, shapes, dtypes, _LOADERS)
             # Static, so that it fits beside the barriers, below the tiles' alignment.
             scales = T.alloc_shared((stage_count, BLOCK_M + 2), "float32", scope="shared")
-            block = _Block(tiles, stages, scales, partials, tiles.rows(), turns)
-            if turns and T.get_thread_binding() >= 2 * WARPGROUP:
-                pipeline.named_arrive(_TURN, CONSUMERS * WARPGROUP)
+            block = _Block(tiles, stages, scales, partials, tiles.rows())
             product_loop.take_turns(
                 (first, partials.shape[0] * block.rows * tiles.columns, blocks),
                 partial(_load, block),

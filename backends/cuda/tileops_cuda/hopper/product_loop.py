@@ -101,9 +101,10 @@ def stream(
     *b_tiles: Callable[[Expr], Buffer],
 ) -> None:
     """One warp loads each block of K by TMA. Several tiles of `b` lie one under another."""
-    slot, rows = T.meta_var((stages.slot(), int(stages.b.shape[1]) // len(b_tiles)))
+    rows = T.meta_var(int(stages.b.shape[1]) // len(b_tiles))
     for k in T.serial(k_blocks):
         stages.ring.wait_empty(stages.step[0])
+        slot = T.meta_var(stages.slot())
         T.tma_copy(a_tile(k), stages.a[slot, :, :], barrier=stages.ring.full[slot])
         for part in tuple(range(len(b_tiles))):
             to = T.meta_var(stages.b[slot, part * rows : (part + 1) * rows, :])
