@@ -26,6 +26,12 @@ def mixes_type(dtype: str, chunk: int) -> Buffer:
     return strided("mixes", (None, None, None, chunk), dtype)
 
 
+def _by_column(fragment: Buffer) -> Buffer:
+    return T.Fragment(
+        fragment.shape, forward_thread_fn=lambda c, i: c, forward_index_fn=lambda c, i: i
+    )
+
+
 def chunk_corrections(dtype: str, beta_dtype: str, chunk: int) -> Any:
     (K,) = sequence_types(dtype, "k", "")
     Beta, Decays, Mixes = (
@@ -34,16 +40,12 @@ def chunk_corrections(dtype: str, beta_dtype: str, chunk: int) -> Any:
         mixes_type(dtype, chunk),
     )
     threads = max(chunk, warp_size())
-    by_column = T.Fragment(
-        (threads, chunk), forward_thread_fn=lambda c, i: c, forward_index_fn=lambda c, i: i
-    )
 
     @T.prim_func
     def program(k: K, beta: Beta, decays: Decays, mixes: Mixes) -> None:
         T.annotate_pass_configs(transfers.PASS_CONFIGS)
         batches, heads, chunks, _ = decays.shape
         with T.Kernel(batches * chunks * heads, threads=threads) as item:
-            T.annotate_min_blocks_per_sm(512 // threads)
             assume_aligned(k, mixes)
             k_shared = T.alloc_shared((chunk, PANEL), dtype)
             overlaps = T.alloc_shared((chunk, chunk + 4), "float32")
@@ -53,7 +55,8 @@ def chunk_corrections(dtype: str, beta_dtype: str, chunk: int) -> Any:
             products = T.alloc_fragment((chunk, chunk), "float32")
             columns = T.alloc_fragment((threads, chunk), "float32")
             solved = T.alloc_fragment((threads,), "float32")
-            T.annotate_layout({columns: by_column})
+            below = T.alloc_fragment((threads, chunk - 1), "float32")
+            T.annotate_layout({columns: _by_column(columns), below: _by_column(below)})
 
             rest, head = split(item, heads)
             batch, index = split(rest, chunks)
@@ -67,20 +70,22 @@ def chunk_corrections(dtype: str, beta_dtype: str, chunk: int) -> Any:
                 transfers.finish_loading()
                 T.gemm(k_shared, k_shared, products, False, True)
                 T.sync_threads()
-            # Only the pairs with `j < i` are read.
+            # Row `j` starts with token `j + 1`. What follows the chunk's last token is never used.
             for j, i in T.Parallel(chunk, chunk):
-                overlaps[j, i] = products[j, i] * betas[i] * T.exp2(logs[i] - logs[j])
+                overlap = products[j, i] * betas[i] * T.exp2(logs[i] - logs[j])
+                overlaps[j, (i + chunk - 1 - j) % chunk] = overlap
             for c, i in T.Parallel(threads, chunk):
                 columns[c, i] = T.if_then_else(i == c, betas[i], T.float32(0))
-            for j in T.unroll(chunk):
-                T.sync_threads()  # After the first, these keep loads from piling up in registers.
+            T.sync_threads()
+            # Each turn moves a column up by one, so that the loop indexes no register by `j`.
+            for j in T.serial(chunk):
                 for c in T.Parallel(threads):
-                    solved[c] = columns[c, j]
-                for c in T.Parallel(threads):
+                    solved[c] = columns[c, 0]
                     solution[j, c] = solved[c]
-                for c, i in T.Parallel(threads, chunk):
-                    if i > j:
-                        columns[c, i] -= overlaps[j, i] * solved[c]
+                for c, i in T.Parallel(threads, chunk - 1):
+                    below[c, i] = columns[c, i + 1] - overlaps[j, i] * solved[c]
+                for c, i in T.Parallel(threads, chunk - 1):
+                    columns[c, i] = below[c, i]
             T.sync_threads()
             for i, c in T.Parallel(chunk, chunk, loop_layout=copy_layout((chunk, chunk))):
                 mixes[batch, index * chunk + i, head, c] = solution[i, c]

@@ -24,7 +24,6 @@ from tileops_portable.subquadratic.tiles import (
     total,
 )
 
-
 _BAND = 16
 
 
