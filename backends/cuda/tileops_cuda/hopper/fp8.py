@@ -137,8 +137,8 @@ def _store(block: _Block, tile: Tile, left: Buffer, right: Buffer) -> None:
             right[i, j] *= tiles.scale_of_b(0, tile.column + HALF + j, 0)
     if dense and block.partials.shape[0] > 1:
         for values, skip in ((left, 0), (right, HALF)):
-            corner = T.meta_var((tile.layer, tile.row, tile.column + skip))
-            T.copy(values, window(block.partials, *corner, (BLOCK_M, HALF)))
+            column = T.meta_var(tile.column + skip)
+            T.copy(values, window(block.partials, tile.layer, tile.row, column, (BLOCK_M, HALF)))
     else:
         grouped.store(tiles, block.stages, tile, left)
         grouped.store(tiles, block.stages, tile, right, HALF)
