@@ -126,6 +126,7 @@ def _measure(job: Job, function: Callable[..., Any], device: torch.device, resul
     result.error = check(output, expected)
 
     contenders: dict[str, Callable[[], object]] = {_OURS: ours}
+    torch.compiler.reset()  # Past its limit of variants, a compiled peer would run eagerly.
     peer_arguments = workload.for_peers(arguments)
     for name, peer in {**workload.peers, **workload.rivals}.items():
         try:
