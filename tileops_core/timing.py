@@ -15,6 +15,8 @@ _FLUSH_BYTES = 256 << 20
 # Capturing a graph frees the allocator's cache. For some milliseconds after gigabytes are freed,
 # a kernel gets a tenth less bandwidth.
 _SETTLE_SECONDS = 0.1
+# Enough work, about a millisecond, for the host to get ahead of the device as it does in training.
+_EAGER_FLUSHES = 16
 
 
 def device_seconds(
@@ -32,7 +34,8 @@ def device_seconds(
         # Rotate, since a contender inherits the power state that the one before it leaves.
         for name in names[repeat % len(names) :] + names[: repeat % len(names)]:
             start, end = (module.Event(enable_timing=True) for _ in range(2))
-            flush.sum()  # A read: dirty lines would be written back on the contender's time.
+            for _ in range(_EAGER_FLUSHES if eager else 1):
+                flush.sum()  # A read: dirty lines would be written back on the contender's time.
             start.record()
             runs[name]()
             end.record()
