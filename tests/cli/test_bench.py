@@ -106,7 +106,9 @@ def test_workloads_run_on_their_own_backend(monkeypatch, backend, expected):
     assert [(job.workload.name, job.backend) for job in jobs] == expected
 
 
-@pytest.mark.parametrize("op", functional.__all__)
+@pytest.mark.parametrize(
+    "op", [op for op in functional.__all__ if any(work.host for work in SPECS[op].workloads())]
+)
 def test_shipped_host_workloads_pass_their_check(monkeypatch, op):
     monkeypatch.setattr(timing, "host_seconds", lambda runs, device: dict.fromkeys(runs, 1.0))
     (job,) = [job for job in benchmark.select_jobs([SPECS[op]], "reference") if job.workload.host]

@@ -74,7 +74,7 @@ def run(arguments: argparse.Namespace) -> int:
 def _function(spec: Spec) -> Callable[..., Any]:
     """The op's public form, unless that bundles the tensors which a workload gives one by one."""
     function: Callable[..., Any] = getattr(functional, spec.name)
-    if set(spec.tensor_names) <= set(inspect.signature(function).parameters):
+    if set(inspect.signature(function).parameters) <= set(spec.parameters):
         return function
     return lambda **arguments: OPERATORS[spec.name](*spec.split(arguments))[0]
 

@@ -189,4 +189,4 @@ def workloads() -> Iterator[Workload]:
         yield Workload(name, sizes, peers, floor, for_peers=rows_adjacent, fp8=True)
     by_rows = _sizes(4096, 7168, 16384, "rows", "rows")
     yield Workload("rows, 4096x7168x16384", by_rows, peers, fp8=True)
-    yield Workload("host", _sizes(16, 256, 512), peers, host=True, for_peers=rows_adjacent)
+    yield Workload("host", _sizes(16, 256, 512, "rows", "rows"), peers, host=True)
