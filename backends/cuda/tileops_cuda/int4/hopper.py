@@ -19,8 +19,7 @@ from tileops.backend import Call, Config, Launcher
 from tileops_cuda.hopper import pipeline
 from tileops_cuda.hopper.pipeline import BARRIER_BYTES, CONSUMERS, WARP, WARPGROUP, needs_hopper
 from tileops_cuda.int4 import instructions as ptx
-from tileops_cuda.int4.kernel import MANY_TOKENS, Shapes, load_tiled, tilings
-from tileops_cuda.int4.stream import stream_gemm_int4
+from tileops_cuda.int4.kernel import MANY_TOKENS
 from tileops_portable.gemm.parts import ALIGN, GemmVariant, add_up_slices
 from tileops_portable.int4.kernel import Int4Product
 from tileops_portable.int4.problem import Int4Problem
@@ -32,10 +31,7 @@ from tileops_portable.target import ceil_div
 _ROWS = 64 * CONSUMERS
 _TILES = _ROWS // TILE_ROWS
 _MOST_STAGES = 8
-_STREAMED: Shapes = {
-    8: [(2, 128, 4, 2), (2, 128, 1, 8)],
-    16: [(2, 128, 4, 2), (2, 128, 1, 8)],
-}
+_FEW_TOKENS = 16
 # A slice of K shorter than this costs more to add up than it saves.
 _MIN_SLICE = 1024
 # The time of one output tile by its tokens. A narrow tile expands each code twice as often.
@@ -177,18 +173,16 @@ def _expand(words: Buffer, groups: Buffer, slot: Expr, weights: Buffer) -> None:
 
 
 class HopperGemmInt4(Int4Product):
-    """Runs this program, or with few tokens that of `stream.py`."""
-
     name = "hopper_gemm_int4"
 
     def decline(self, call: Call) -> str | None:
-        return needs_hopper(self.target_of(call.device)) or super().decline(call)
+        reason = needs_hopper(self.target_of(call.device)) or super().decline(call)
+        if reason is None and Int4Problem(call).m <= _FEW_TOKENS:
+            return f"up to {_FEW_TOKENS} rows, mma_gemm_int4 streams the weight faster"
+        return reason
 
     def configs(self, call: Call) -> Sequence[Config]:
-        problem, target = Int4Problem(call), self.target_of(call.device)
-        if problem.m <= max(_STREAMED):
-            return tilings(problem, target, _STREAMED)
-        processors = target.processors
+        problem, processors = Int4Problem(call), self.target_of(call.device).processors
 
         def duration(tokens: int) -> float:
             return ceil_div(_items(problem, tokens), processors) * _TILE_COST[tokens]
@@ -206,8 +200,6 @@ class HopperGemmInt4(Int4Product):
 
     def program(self, problem: Int4Problem, config: Config) -> Launcher:
         target, tokens = self.target_of(problem.device), config["tokens"]
-        if tokens in _STREAMED:
-            return load_tiled(stream_gemm_int4, problem, target, config)
         span = problem.span(TILE_COLUMNS)
         slot_bytes = TILE_COLUMNS * (2 * tokens + _ROWS // 2 + 4 * _ROWS // span)
         program = target.load(

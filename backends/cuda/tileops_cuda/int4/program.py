@@ -25,9 +25,9 @@ from tileops_portable.int4.weights import (
 from tileops_portable.language import QUICK_PROVER, Buffer, Expr, divide, opaque, quotient
 
 _WARP = 32
-VECTOR = 4
+_VECTOR = 4
 """Words in 16 bytes. As many pad each row of tokens and of sums, against bank conflicts."""
-PASS_CONFIGS = {
+_PASS_CONFIGS = {
     **QUICK_PROVER,
     "tl.disable_thread_storage_sync": True,
     "tl.disable_safe_memory_legalize": True,
@@ -67,7 +67,7 @@ class Tiling(NamedTuple):
 
     @property
     def token_pitch(self) -> int:
-        return self.columns // 2 + VECTOR
+        return self.columns // 2 + _VECTOR
 
     @property
     def tokens_at(self) -> int:
@@ -83,7 +83,7 @@ class Tiling(NamedTuple):
 
     @property
     def sum_pitch(self) -> int:
-        return self.rows + VECTOR
+        return self.rows + _VECTOR
 
     @property
     def shared_words(self) -> int:
@@ -98,7 +98,7 @@ def mma_gemm_int4(dtype: str, has_bias: bool, tiling: Tiling) -> Any:
     def program(
         a: A, codes: Codes, scales: Scales, bias: Bias, out: Out, group_size: T.int32
     ) -> None:
-        T.annotate_pass_configs(PASS_CONFIGS)
+        T.annotate_pass_configs(_PASS_CONFIGS)
         token_blocks = T.ceildiv(out.shape[0], t.tokens)
         blocks = token_blocks * T.ceildiv(out.shape[1], t.rows)
         with T.Kernel(blocks, threads=t.threads, prelude=ptx.prelude(dtype)) as block:
@@ -107,7 +107,7 @@ def mma_gemm_int4(dtype: str, has_bias: bool, tiling: Tiling) -> Any:
             row_block = divide(block, token_blocks)
             corner = (opaque(block - row_block * token_blocks) * t.tokens, row_block * t.rows)
             steps = opaque(T.ceildiv(a.shape[1], t.columns))
-            clear(sums)
+            _clear(sums)
 
             for step in T.serial(t.stages - 1):
                 _start_loading(t, a, codes, scales, group_size, corner, step, steps, ring)
@@ -116,11 +116,11 @@ def mma_gemm_int4(dtype: str, has_bias: bool, tiling: Tiling) -> Any:
                 T.sync_threads()
                 ahead = step + (t.stages - 1)
                 _start_loading(t, a, codes, scales, group_size, corner, ahead, steps, ring)
-                multiply_slot(t, dtype, ring, _slot(t, step), sums)
+                _multiply_slot(t, dtype, ring, _slot(t, step), sums)
             T.sync_threads()
-            share_sums(t, sums, ring)
+            _share_sums(t, sums, ring)
             T.sync_threads()
-            store(t, ring, bias if has_bias else None, out, corner)
+            _store(t, ring, bias if has_bias else None, out, corner)
 
     return program
 
@@ -142,7 +142,7 @@ def _dealt(t: Tiling, turn: Expr, width: int) -> tuple[Expr, Expr]:
 
 
 @T.macro
-def clear(sums: Buffer) -> None:
+def _clear(sums: Buffer) -> None:
     for tile in T.unroll(sums.shape[0]):
         for eight in T.unroll(sums.shape[1]):
             for i in T.unroll(4):
@@ -163,39 +163,39 @@ def _start_loading(
 ) -> None:
     if step < steps:
         slot = _slot(t, step)
-        for turn in T.unroll(T.ceildiv(t.tokens_at // VECTOR, t.threads)):
-            tile, vector = _dealt(t, turn, t.code_pitch // VECTOR)
+        for turn in T.unroll(T.ceildiv(t.tokens_at // _VECTOR, t.threads)):
+            tile, vector = _dealt(t, turn, t.code_pitch // _VECTOR)
             if tile < t.rows // TILE_ROWS:
                 ptx.copy_vector(
-                    ring[slot + tile * t.code_pitch + vector * VECTOR],
+                    ring[slot + tile * t.code_pitch + vector * _VECTOR],
                     codes,
                     corner[1] // TILE_ROWS + tile,
-                    step * t.code_pitch + vector * VECTOR,
+                    step * t.code_pitch + vector * _VECTOR,
                 )
         for turn in T.unroll(T.ceildiv(t.tokens * t.columns // 8, t.threads)):
             token, vector = _dealt(t, turn, t.columns // 8)
             # What is left in a missing token's place reaches only sums that are never stored.
             if token < T.min(t.tokens, a.shape[0] - corner[0]):
                 ptx.copy_vector(
-                    ring[slot + t.tokens_at + token * t.token_pitch + vector * VECTOR],
+                    ring[slot + t.tokens_at + token * t.token_pitch + vector * _VECTOR],
                     a,
                     corner[0] + token,
                     step * t.columns + vector * 8,
                 )
-        for turn in T.unroll(T.ceildiv((t.slot_words - t.scales_at) // VECTOR, t.threads)):
-            span, vector = _dealt(t, turn, t.rows // VECTOR)
+        for turn in T.unroll(T.ceildiv((t.slot_words - t.scales_at) // _VECTOR, t.threads)):
+            span, vector = _dealt(t, turn, t.rows // _VECTOR)
             if span < t.columns // t.span:
                 ptx.copy_vector(
-                    ring[slot + t.scales_at + span * t.rows + vector * VECTOR],
+                    ring[slot + t.scales_at + span * t.rows + vector * _VECTOR],
                     scales,
                     quotient(step * t.columns + span * t.span, group_size),
-                    corner[1] + vector * VECTOR,
+                    corner[1] + vector * _VECTOR,
                 )
     T.ptx_commit_group()
 
 
 @T.macro
-def multiply_slot(t: Tiling, dtype: str, ring: Buffer, slot: Expr, sums: Buffer) -> None:
+def _multiply_slot(t: Tiling, dtype: str, ring: Buffer, slot: Expr, sums: Buffer) -> None:
     """In strips of 32 columns. A thread's two rows of each tile are 8 apart."""
     words = T.alloc_local((t.tiles, 4), "int32")
     groups = T.alloc_local((t.tiles, 2), "int32")
@@ -204,13 +204,13 @@ def multiply_slot(t: Tiling, dtype: str, ring: Buffer, slot: Expr, sums: Buffer)
     unscaled = T.alloc_local(sums.shape, "float32") if t.scale_sums else sums
     expand = ptx.centred_pair if t.scale_sums else ptx.weight_pair
     lane, first_tile, part = _position(t)
-    codes_at = slot + first_tile * t.code_pitch + part * (2 * t.depth) + lane * VECTOR
+    codes_at = slot + first_tile * t.code_pitch + part * (2 * t.depth) + lane * _VECTOR
     tokens_at = slot + t.tokens_at + lane % 8 * t.token_pitch + part * (t.depth // 2)
     scales_at = slot + t.scales_at + part * (t.depth // t.span * t.rows) + first_tile * TILE_ROWS
 
     for strip in tuple(range(t.depth // 32)):
         if t.scale_sums and strip * 32 % t.span == 0:
-            clear(unscaled)
+            _clear(unscaled)
         for tile in T.unroll(t.tiles):
             if strip % 2 == 0:
                 for i in T.vectorized(4):
@@ -224,7 +224,7 @@ def multiply_slot(t: Tiling, dtype: str, ring: Buffer, slot: Expr, sums: Buffer)
                     codes = words[tile, strip % 2 * 2 + half] >> 4 * i
                     weights[tile, half, i] = expand(codes, groups[tile, i % 2], dtype)
         for eight in T.unroll(t.tokens // 8):
-            at = tokens_at + eight * 8 * t.token_pitch + strip * 16 + lane // 8 * VECTOR
+            at = tokens_at + eight * 8 * t.token_pitch + strip * 16 + lane // 8 * _VECTOR
             ptx.load_matrices(tokens[0], ring[at])
             for half in (0, 1):
                 for tile in T.unroll(t.tiles):
@@ -238,7 +238,7 @@ def multiply_slot(t: Tiling, dtype: str, ring: Buffer, slot: Expr, sums: Buffer)
 
 
 @T.macro
-def share_sums(t: Tiling, sums: Buffer, shared: Buffer) -> None:
+def _share_sums(t: Tiling, sums: Buffer, shared: Buffer) -> None:
     """As `[column_warps, tokens, rows]`."""
     lane, first_tile, part = _position(t)
     for tile in T.unroll(t.tiles):
@@ -250,7 +250,7 @@ def share_sums(t: Tiling, sums: Buffer, shared: Buffer) -> None:
 
 
 @T.macro
-def store(
+def _store(
     t: Tiling, shared: Buffer, bias: Buffer | None, out: Buffer, corner: tuple[Expr, Expr]
 ) -> None:
     total = T.alloc_local((1,), "float32")
