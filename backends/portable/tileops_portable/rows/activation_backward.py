@@ -6,9 +6,9 @@ from typing import Any
 import tilelang.language as T
 
 from tileops.backend import Call, Config, Launcher
-from tileops_portable.activations import slope
 from tileops_portable.language import in_vectors
 from tileops_portable.operands import adapted, reader
+from tileops_portable.rows.quick_activations import slope
 from tileops_portable.rows.tiling import RowKernel
 from tileops_portable.target import dtype_name
 

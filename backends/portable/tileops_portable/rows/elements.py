@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from typing import Any
 
-from tileops_portable.activations import activate
 from tileops_portable.language import Expr
 from tileops_portable.rows.elementwise_template import ElementwiseOperator
+from tileops_portable.rows.quick_activations import activate
 
 
 class Activation(ElementwiseOperator):

@@ -213,7 +213,9 @@ class RMSNormBackward(NormKernel):
     arguments: tuple[str, ...] = ("grad", "x", "weight", "eps", "weight_offset")
 
     def configs(self, call: Call) -> Sequence[Config]:
-        tile = RowTile.fitting(call.tensors["grad"], 2, 512)
+        tile, deep = (RowTile.fitting(call.tensors["grad"], loads, 512) for loads in (2, 4))
+        if self.centred and deep.lanes == 128:  # Its four reductions favour a small block.
+            return [{**deep._asdict(), "resident": 3}]
         return [{**tile._asdict(), "resident": max(768 // tile.threads, 1)}]
 
     def launcher(self, call: Call, config: Config) -> Launcher:

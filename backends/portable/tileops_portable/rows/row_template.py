@@ -76,7 +76,7 @@ class RowOperator(RowKernel):
     def configs(self, call: Call) -> Sequence[Config]:
         loads = 4 // self.matrices()
         tiles = (RowTile.fitting(self.rows(call), n, 1024) for n in (loads, loads // 2))
-        return [{**tile._asdict(), "ahead": 0, "turns": 1} for tile in dict.fromkeys(tiles)]
+        return [tile._asdict() for tile in dict.fromkeys(tiles)]
 
     def launcher(self, call: Call, config: Config) -> Launcher:
         target, tile, rows = self.target_of(call.device), RowTile.of(config), self.rows(call)
@@ -93,14 +93,13 @@ class RowOperator(RowKernel):
             tile=tile,
             streamed=width > tile.shape[1],
             kept=kept,
-            ahead=config["ahead"],
         )
         metas = [call.tensors[name] for name in self.arguments[:-1]]
         adapters = [rows_along(meta, dim) for meta in metas[:matrices]]
         adapters += [reader(meta, (row_count(rows),)) for meta in metas[matrices:]]
         gap, end = (None,) * (2 - matrices), (None,) * (2 - self.per_row)
         blocks = ceil_div(row_count(rows), tile.shape[0])
-        if kept and config["turns"]:
+        if kept:
             blocks = min(blocks, target.processors * resident)
 
         def launch(*given: Any) -> None:
@@ -116,7 +115,6 @@ def row_program(
     tile: RowTile,
     streamed: bool,
     kept: int,
-    ahead: int,
 ) -> Any:
     """The width is a run-time multiple of `vector`. If `streamed`, it spans several chunks, of
     which the first `kept` wait in shared memory."""
@@ -142,12 +140,6 @@ def row_program(
         T.copy(window(tensors[0], 0, row, c * chunk, tile.shape), tiles[0])
         if paired:
             T.copy(window(tensors[1], 0, row, c * chunk, tile.shape), tiles[1])
-
-    @T.macro
-    def request(tensors: Sequence[Buffer], row: Expr, c: Expr) -> None:
-        prefetch(tensors[0], row, c * chunk, tile)
-        if paired:
-            prefetch(tensors[1], row, c * chunk, tile)
 
     @T.macro
     def move(sources: Sequence[Buffer], targets: Sequence[Buffer]) -> None:
@@ -223,8 +215,8 @@ def row_program(
                 T.clear(lane_total)
                 for c in T.serial(chunks):
                     load(tensors, tiles, row, c)
-                    if streamed and ahead % 2 > 0:
-                        request(tensors, row, c + 1)
+                    if streamed and exponential:  # Or memory would idle during the arithmetic.
+                        prefetch(first, row, (c + 1) * chunk, tile)
                     if kept > 0:
                         if c < kept:
                             if turn > 0:
@@ -240,8 +232,8 @@ def row_program(
                             lane_total[i, lane] += term(
                                 tiles, i, tile.column(lane, k), shift, width - c * chunk
                             )
-                if kept > 0 and ahead > 1:
-                    request(tensors, row + blocks, 0)
+                if kept > 0 and exponential:
+                    prefetch(first, row + blocks, 0, tile)
                 if exponential and streamed:
                     share_peak(lane_peak, lane_total, peak)
                 T.reduce_sum(lane_total, total, dim=1)
