@@ -21,8 +21,8 @@ def _square(batch: int, length: int, heads: tuple[int, int], dim: int, **options
 
 
 def attention_workloads() -> Iterator[Workload]:
-    fa2 = {"FlashAttention-2": _sdpa_on(SDPBackend.FLASH_ATTENTION)}
-    peers = {"cuDNN": _sdpa_on(SDPBackend.CUDNN_ATTENTION), **fa2}
+    fa2 = {"FlashAttention-2": sdpa_on(SDPBackend.FLASH_ATTENTION)}
+    peers = {"cuDNN": sdpa_on(SDPBackend.CUDNN_ATTENTION), **fa2}
     llama, long = _square(4, 4096, _LLAMA, 128), _square(1, 16384, _LLAMA, 128)
     # Few heads, or checking the result would take minutes.
     shorter, longest = (_square(1, length, (4, 1), 128) for length in (16384, 131072))
@@ -78,7 +78,7 @@ def _sdpa(q: Tensor, k: Tensor, v: Tensor, causal: bool = False, **_: Any) -> Te
     return out.transpose(1, 2)
 
 
-def _sdpa_on(backend: SDPBackend) -> Callable[..., Tensor]:
+def sdpa_on(backend: SDPBackend) -> Callable[..., Tensor]:
     def run(**arguments: Any) -> Tensor:
         with sdpa_kernel(backend):
             return _sdpa(**arguments)

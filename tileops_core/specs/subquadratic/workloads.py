@@ -7,10 +7,10 @@ from functools import partial
 from torch.nn.attention import SDPBackend
 
 from tileops_core.cases import Workload
-from tileops_core.specs.attention.workloads import _sdpa_on
+from tileops_core.specs.attention.workloads import sdpa_on
 from tileops_core.specs.subquadratic.inputs import recurrent, selected
 
-_DENSE = {"cuDNN causal attention": partial(_sdpa_on(SDPBackend.CUDNN_ATTENTION), causal=True)}
+_DENSE = {"cuDNN causal attention": partial(sdpa_on(SDPBackend.CUDNN_ATTENTION), causal=True)}
 
 
 def linear_attention_workloads() -> Iterator[Workload]:

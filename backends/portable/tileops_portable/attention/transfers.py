@@ -11,7 +11,7 @@ from tileops_portable.attention.variant import tile_width
 from tileops_portable.language import QUICK_PROVER, Buffer, Expr, copy_layout, opaque, quotient
 
 PASS_CONFIGS = {**QUICK_PROVER, "tl.enable_fast_math": True, "tl.disable_thread_storage_sync": True}
-_NO_WAIT = {"parallel_async_without_async_commit_wait": True}
+NO_WAIT = {"parallel_async_without_async_commit_wait": True}
 
 Corner = tuple[Expr, Expr, Expr]
 """A tile's batch, first row and head."""
@@ -101,7 +101,7 @@ def gather(shape: tuple[int, int], team: Team | None = None) -> Any:
     """A parallel loop over a tile, whose copies to it are asynchronous and not yet committed."""
     threads, lanes = team or _whole_block()
     layout = copy_layout(shape, lanes, threads)
-    return T.Parallel(*shape, loop_layout=layout, prefer_async=True, annotations=_NO_WAIT)
+    return T.Parallel(*shape, loop_layout=layout, prefer_async=True, annotations=NO_WAIT)
 
 
 @T.macro

@@ -94,7 +94,7 @@ def _start_loading_chunk(tensors: Operands, walk: Walk, turn: Expr, slots: Opera
     start_loading(tensors.v, (*corner, walk.channel), slots.v, slot, padded - _PADDING)
     if tensors.mixes is not None:
         start_loading(tensors.mixes, (*corner, 0), slots.mixes, slot)
-    for i in T.Parallel(slots.decays.shape[1], prefer_async=True, annotations=transfers._NO_WAIT):
+    for i in T.Parallel(slots.decays.shape[1], prefer_async=True, annotations=transfers.NO_WAIT):
         slots.decays[slot, i] = tensors.decays[walk.batch, walk.head, index, i]
     T.ptx_commit_group()
 
