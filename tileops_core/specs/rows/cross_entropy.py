@@ -102,7 +102,8 @@ class CrossEntropy(Spec):
 class CrossEntropyBackward(Spec):
     """`(softmax(logits) - one_hot(target)) * grad / count`, and 0 for an ignored row.
 
-    `grad` is a scalar, or has one value for each target.
+    `grad` is a scalar, or has one value for each target. `lse` must be the forward's: it spares
+    a kernel one pass over the logits.
     """
 
     name = "cross_entropy_backward"
@@ -140,7 +141,7 @@ class CrossEntropyBackward(Spec):
         rows, index = _classes_last(logits), target[..., None]
         chosen = torch.arange(rows.shape[-1], device=rows.device) == index
         factor = grad.to(lse.dtype) / (1 if count is None else count)
-        slopes = ((rows - lse[..., None]).exp() - chosen.to(lse.dtype)) * factor[..., None]
+        slopes = (rows.softmax(-1, dtype=lse.dtype) - chosen.to(lse.dtype)) * factor[..., None]
         slopes = slopes.where(index != ignore_index, 0).to(logits.dtype)
         return (slopes.movedim(-1, _class_dim(logits)),)
 

@@ -112,12 +112,12 @@ def _cases() -> Iterator[Case]:
 
 def cross_entropy_backward_cases() -> Iterator[Case]:
     def after(make: Inputs, given: dict[str, Any]) -> dict[str, Any]:
-        lse = given["logits"].logsumexp(-1).float()
+        lse = given["logits"].to(torch.promote_types(make.dtype, torch.float32)).logsumexp(-1)
         return {**given, "grad": make.randn(*lse.shape), "lse": lse}
 
     def huge(make: Inputs) -> dict[str, Any]:
         given = _sizes(*_HUGE)(make)
-        lse = make.randn(_HUGE[0], dtype=torch.float32) + 14
+        lse = torch.cat([part.float().logsumexp(-1) for part in given["logits"].split(1024)])
         return {**given, "grad": make.randn(_HUGE[0]), "lse": lse}
 
     yield from backward_cases(row_cases(_sizes, "logits"), after)

@@ -1,6 +1,7 @@
 """Layer normalisation over the last dimension, and its backward."""
 
 from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -130,10 +131,13 @@ def _sizes(
 
 
 def _cases() -> Iterator[Case]:
-    yield from row_cases(_sizes, "x", "weight", "bias")
+    # With equal weights, a row's sum does not depend on x.
+    for case in row_cases(_sizes, "x", "weight", "bias"):
+        yield replace(case, constant_sum=case.name == "first_repeated")
     for vectors in ((), ("weight",), ("bias",)):
         name = "_".join(("only_x", *vectors))
-        yield Case("basic", name, _sizes(3, 5, 128, vectors=vectors), TRAINING)
+        call = _sizes(3, 5, 128, vectors=vectors)
+        yield Case("basic", name, call, TRAINING, constant_sum="weight" not in vectors)
     yield Case("basic", "float32_vectors", _sizes(9, 128, dtype=torch.float32), TRAINING)
     for eps in (0.0, 0.7):
         yield Case("basic", f"eps_{eps}", _sizes(9, 128, eps=eps), TRAINING)
