@@ -53,7 +53,9 @@ def first_accepted_call(kernel, op):
         if case.kind in ("basic", "ragged") and not case.hardware:
             arguments = case.arguments(Inputs(torch.bfloat16, torch.device("cpu")))
             call = describe_call(spec, *spec.split(arguments))
-            if decline_reason(kernel, spec, call) is None:
+            # With few rows for each expert, `moe` takes the portable products.
+            few_rows = op == "moe" and arguments["ids"].numel() <= 16 * len(arguments["w_down"])
+            if decline_reason(kernel, spec, call) is None and not few_rows:
                 return call
     pytest.fail(f"no case of {op} reaches {kernel.name}")
 
