@@ -1,4 +1,4 @@
-"""The 2:4 product on Hopper: `gemm.py`'s schedule, on the sparse tensor cores.
+"""The 2:4 product on Hopper: `product_loop.py`'s schedule, on the sparse tensor cores.
 
 A sparse WGMMA covers twice the K of a dense one in the same time, so the bound is the supply of
 operands: from shared memory to the tensor cores, and from L2 to shared memory.
