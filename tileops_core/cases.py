@@ -59,6 +59,15 @@ def every_other(tensor: Tensor) -> Tensor:
     return torch.stack([tensor, torch.full_like(tensor, _poison(tensor))], -1)[..., 0]
 
 
+def first_repeated(tensor: Tensor) -> Tensor:
+    """A view whose first stride is 0."""
+    return tensor[:1].expand_as(tensor)
+
+
+def column_major(tensor: Tensor) -> Tensor:
+    return tensor.mT.contiguous().mT
+
+
 def heads_first(tensor: Tensor) -> Tensor:
     """A copy of `[..., S, H, D]` that lies in memory as `[..., H, S, D]`."""
     return tensor.transpose(-3, -2).contiguous().transpose(-3, -2)

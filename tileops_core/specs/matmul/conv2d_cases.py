@@ -16,6 +16,7 @@ from tileops_core.cases import (
     Workload,
     amid_poison,
     every_other,
+    first_repeated,
     misaligned,
     viewed,
 )
@@ -100,9 +101,6 @@ def _views() -> Iterator[Case]:
 
     def off_by_one(tensor: Tensor) -> Tensor:
         return misaligned(tensor.permute(0, 2, 3, 1)).permute(0, 3, 1, 2)
-
-    def first_repeated(tensor: Tensor) -> Tensor:
-        return tensor[:1].expand_as(tensor)
 
     sizes = _sizes((2, 40, 7, 9), 72, padding=1, bias=True)
     for view in (

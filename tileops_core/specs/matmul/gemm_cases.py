@@ -19,7 +19,9 @@ from tileops_core.cases import (
     Inputs,
     Known,
     amid_poison,
+    column_major,
     every_other,
+    first_repeated,
     misaligned,
     viewed,
 )
@@ -142,12 +144,6 @@ def _ragged() -> Iterator[Case]:
 
 
 def _views() -> Iterator[Case]:
-    def column_major(tensor: Tensor) -> Tensor:
-        return tensor.mT.contiguous().mT
-
-    def first_repeated(tensor: Tensor) -> Tensor:
-        return tensor[:1].expand_as(tensor)
-
     def batch_inside(tensor: Tensor) -> Tensor:
         return tensor.transpose(0, 1).contiguous().transpose(0, 1)
 

@@ -20,7 +20,9 @@ from tileops_core.cases import (
     Known,
     Workload,
     amid_poison,
+    column_major,
     every_other,
+    first_repeated,
     misaligned,
     viewed,
 )
@@ -120,12 +122,6 @@ def _ragged() -> Iterator[Case]:
 
 
 def _views() -> Iterator[Case]:
-    def column_major(tensor: Tensor) -> Tensor:
-        return tensor.T.contiguous().T
-
-    def first_repeated(tensor: Tensor) -> Tensor:
-        return tensor[:1].expand_as(tensor)
-
     def in_place(tensor: Tensor) -> Tensor:
         return amid_poison(tensor, 16)
 

@@ -5,7 +5,6 @@ from dataclasses import replace
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from tileops_core.cases import (
     HALVES,
@@ -18,6 +17,7 @@ from tileops_core.cases import (
     backward_only,
     compiled_peer,
     every_other,
+    first_repeated,
     misaligned,
     viewed,
 )
@@ -26,10 +26,6 @@ TRAINING = Check.VALUES | Check.GRADIENTS
 Sizes = Callable[..., Arguments]
 """Takes the shape of an op's rows, and gives a call on them."""
 HUGE = (2**19 + 9, 4096)
-
-
-def first_repeated(tensor: Tensor) -> Tensor:
-    return tensor[:1].expand_as(tensor)
 
 
 def row_cases(sizes: Sizes, *names: str) -> Iterator[Case]:

@@ -4,7 +4,6 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from tileops_core.cases import (
     HALVES,
@@ -16,6 +15,7 @@ from tileops_core.cases import (
     amid_poison,
     backward_only,
     every_other,
+    first_repeated,
     misaligned,
     viewed,
 )
@@ -71,9 +71,6 @@ def rms_norm_cases() -> Iterator[Case]:
 
     yield Case("empty", "no_rows", _sizes(0, 128), _TRAINING)
     yield Case("empty", "no_columns", _sizes(3, 0), _TRAINING)
-
-    def first_repeated(tensor: Tensor) -> Tensor:
-        return tensor[:1].expand_as(tensor)
 
     for view in (amid_poison, misaligned, every_other, first_repeated):
         arguments = viewed(_sizes(9, 128), view, "x", "weight")

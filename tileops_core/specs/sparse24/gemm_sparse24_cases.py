@@ -16,6 +16,7 @@ from tileops_core.cases import (
     Inputs,
     Known,
     amid_poison,
+    column_major,
     every_other,
     misaligned,
     viewed,
@@ -105,9 +106,6 @@ def _patterns() -> Iterator[Case]:
 
 
 def _views() -> Iterator[Case]:
-    def column_major(tensor: Tensor) -> Tensor:
-        return tensor.mT.contiguous().mT
-
     for m in (3, 264):
         for view in (amid_poison, misaligned, every_other, column_major):
             arguments = viewed(sizes(m, 72, 80), view, *_MATRICES)
