@@ -1,10 +1,12 @@
 """Find the installed backends, and resolve names and devices to them."""
 
 import pkgutil
-from collections.abc import Iterable, Sequence
+import warnings
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
 from importlib import metadata
+from typing import Any
 
 import pluggy
 
@@ -41,33 +43,46 @@ class Registry:
     def __init__(self, entry_points: Iterable[metadata.EntryPoint]) -> None:
         self.backends: dict[str, Backend] = {}
         self._canonical: dict[str, str] = {}
-        self._absent: dict[str, BackendInfo] = {}
+        self._origins: dict[str, str] = {}
+        self._absent: list[BackendInfo] = []
+        self._clashes: dict[str, str] = {}
         self._reasons: dict[str, str | None] = {}
+        self._broken_extensions: dict[tuple[str, str], str] = {}
         self._plugins = pluggy.PluginManager("tileops")
         self._plugins.add_hookspecs(Hooks)
         self.add(REFERENCE)
         # Ours load first, so that a stranger's clashing name cannot displace one.
-        for entry in sorted(entry_points, key=lambda e: (not _is_own(e), e.name)):
-            try:
-                self._load(entry)
-            except (Exception, SystemExit) as error:
-                name = entry.name.lower()
-                name = entry.value if name in self._canonical else name
-                reason = f"the plugin {entry.value} failed to load: {error!r}"
-                aliases = _OWN_PLUGINS[name][0] if name in _OWN_PLUGINS else ()
-                self._absent[name] = BackendInfo(name, aliases, False, reason)
+        for entry in sorted(entry_points, key=lambda e: (not _own_names(e), e.name, e.value)):
+            self._add_plugin(entry)
         for name, (aliases, distribution, extra) in _OWN_PLUGINS.items():
-            if name not in self._canonical and name not in self._absent:
+            if name not in self._canonical and all(name != a.name for a in self._absent):
                 reason = (
                     f"{distribution} is not installed; "
                     f'run pip install ".[{extra}]" in a TileOPs checkout'
                 )
-                self._absent[name] = BackendInfo(name, aliases, False, reason)
+                self._absent.append(BackendInfo(name, aliases, False, reason))
 
-    def _load(self, entry: metadata.EntryPoint) -> None:
+    def _add_plugin(self, entry: metadata.EntryPoint) -> None:
+        origin = f"the plugin {entry.value}"
+        try:
+            backends = self._load(entry)
+        except (Exception, SystemExit) as error:
+            reason = f"{origin} failed to load: {error!r}{_interface_hint(error)}"
+            for name, aliases in (_own_names(entry) or {entry.name: ()}).items():
+                self._absent.append(BackendInfo(name, aliases, False, reason))
+            return
+        for backend in backends:
+            try:
+                self.add(backend, origin)
+            except ValueError as error:
+                self._absent.append(
+                    BackendInfo(backend.name, tuple(backend.aliases), False, str(error))
+                )
+
+    def _load(self, entry: metadata.EntryPoint) -> Sequence[Backend]:
         plugin = entry.load()
         if self._plugins.is_registered(plugin):
-            return
+            return ()
         earlier = self._plugins.get_plugins()
         self._plugins.register(plugin, name=entry.value)
         answers = self._plugins.subset_hook_caller("tileops_backends", earlier)()
@@ -77,32 +92,43 @@ class Registry:
         if not isinstance(backends, Sequence) or not all(isinstance(b, Backend) for b in backends):
             raise TypeError(f"tileops_backends() must return a list of Backend, got {backends!r}")
         for backend in backends:
-            self.add(backend)
+            _check_fields(backend)
+        return backends
 
-    def add(self, backend: Backend) -> None:
+    def add(self, backend: Backend, origin: str = "TileOPs") -> None:
         if not 1 <= backend.interface_version <= INTERFACE_VERSION:
+            older = "TileOPs" if backend.interface_version > INTERFACE_VERSION else "the plugin"
             raise ValueError(
-                f"backend {backend.name!r} needs plugin interface {backend.interface_version}, "
-                f"and this TileOPs has {INTERFACE_VERSION}"
+                f"{origin} needs plugin interface {backend.interface_version}, "
+                f"and this TileOPs has {INTERFACE_VERSION}; upgrade {older}"
             )
         names = [name.lower() for name in (backend.name, *backend.aliases)]
-        for name in names:
-            if name == "auto" or name in self._canonical:
-                raise ValueError(f"the backend name {name!r} is already taken")
+        clashes = {
+            name: f"{origin} wants the name {name!r}, which is already taken by "
+            f"{self._origins.get(name, 'TileOPs')}; rename its backend or uninstall it"
+            for name in names
+            if name == "auto" or name in self._canonical
+        }
+        if clashes:
+            self._clashes |= clashes
+            raise ValueError(next(iter(clashes.values())))
         self.backends[backend.name] = backend
         self._canonical.update(dict.fromkeys(names, backend.name))
+        self._origins.update(dict.fromkeys(names, origin))
 
     def reason(self, backend: Backend) -> str | None:
         """Why the backend cannot run. Each probe runs once in a process."""
+        if backend.extends and backend.extends.lower() not in self._canonical:
+            return f"it extends {backend.extends!r}, and no backend of that name has loaded"
         if backend.name not in self._reasons:
             try:
                 self._reasons[backend.name] = backend.probe()
-            except Exception as error:
+            except (Exception, SystemExit) as error:
                 self._reasons[backend.name] = f"its probe failed: {error!r}"
         return self._reasons[backend.name]
 
     def describe(self) -> list[BackendInfo]:
-        return [*map(self._describe, self.backends.values()), *self._absent.values()]
+        return [*map(self._describe, self.backends.values()), *self._absent]
 
     def _describe(self, backend: Backend) -> BackendInfo:
         reason = self.reason(backend)
@@ -118,13 +144,15 @@ class Registry:
             raise TypeError(f"a backend name must be a str, got {type(name).__name__}")
         wanted = name.strip().lower()
         if wanted in self._canonical:
+            if clash := self._clashes.pop(wanted, None):  # The caller may mean the other one.
+                warnings.warn(clash, stacklevel=1)
             backend = self.backends[self._canonical[wanted]]
             if reason := self.reason(backend):
                 raise BackendUnavailableError(f"backend {backend.name!r} cannot run: {reason}")
             return backend
         known = {"auto", *self._canonical}
-        for absent in self._absent.values():
-            if wanted in (absent.name, *absent.aliases):
+        for absent in self._absent:
+            if wanted in map(str.lower, (absent.name, *absent.aliases)):
                 raise BackendUnavailableError(
                     f"backend {absent.name!r} cannot run: {absent.reason}"
                 )
@@ -150,35 +178,94 @@ class Registry:
         if device_type in ("cpu", "meta"):
             return REFERENCE
         reasons = [f"{backend.name}: {self.reason(backend)}" for backend in candidates]
-        reasons += [f"{absent.name}: {absent.reason}" for absent in self._absent.values()]
+        reasons += [f"{absent.name}: {absent.reason}" for absent in self._absent]
         raise BackendUnavailableError(
             "\n  ".join([f"no available backend takes {device_type} tensors.", *reasons])
             + '\nTo run plain PyTorch instead, call tileops.set_backend("reference").'
         )
 
-    def kernels(self, backend: Backend, op: str) -> tuple[list[Kernel], dict[str, str]]:
+    def kernels(
+        self, backend: Backend, op: str, device_type: str | None = None
+    ) -> tuple[list[Kernel], dict[str, str]]:
         """The kernels to try in order, and why any extension's could not be imported."""
         found: list[Kernel] = []
         broken: dict[str, str] = {}
-        for other in self.backends.values():
-            extends_it = self._canonical.get((other.extends or "").lower()) == backend.name
-            if extends_it and not self.reason(other):
+        for other in self._extensions(backend, device_type):
+            # Remembered, since Python would run a failed import again for each new shape.
+            key = other.name, op
+            if key not in self._broken_extensions:
                 try:
                     found += _import_kernels(other, op)
-                except Exception as error:
-                    broken[other.name] = f"its kernels failed to load: {error!r}"
+                    continue
+                except BackendUnavailableError as error:
+                    self._broken_extensions[key] = str(error)
+                    warnings.warn(f"{error}; {backend.name!r} runs without it", stacklevel=1)
+            broken[other.name] = self._broken_extensions[key]
         return found + _import_kernels(backend, op), broken
 
+    def _extensions(self, base: Backend, device_type: str | None) -> list[Backend]:
+        return [
+            other
+            for other in self.backends.values()
+            if self._canonical.get((other.extends or "").lower()) == base.name
+            and (device_type is None or other.device_type in (None, device_type))
+            and not self.reason(other)
+        ]
 
-def _is_own(entry: metadata.EntryPoint) -> bool:
-    return any(entry.module == own.replace("-", "_") for _, own, _ in _OWN_PLUGINS.values())
+
+def _own_names(entry: metadata.EntryPoint) -> dict[str, tuple[str, ...]]:
+    """If the plugin is one of ours, its backends' names and aliases."""
+    return {
+        name: aliases
+        for name, (aliases, distribution, _) in _OWN_PLUGINS.items()
+        if entry.value.partition(":")[0] == distribution.replace("-", "_")
+    }
+
+
+def _interface_hint(error: BaseException) -> str:
+    """A plugin for another interface may fail before it can state its version."""
+    unknown_field = isinstance(error, TypeError) and "Backend.__init__()" in str(error)
+    unknown_name = isinstance(error, ImportError) and error.name == "tileops.backend"
+    if unknown_field or unknown_name or isinstance(error, pluggy.PluginValidationError):
+        return f"; it may be written for another plugin interface than {INTERFACE_VERSION}"
+    return ""
+
+
+def _check_fields(backend: Backend) -> None:
+    """Those that are read on other backends' behalf, or where a str would pass for a list."""
+    kinds: dict[str, Any] = {
+        "name": str,
+        "interface_version": int,
+        "extends": str | None,
+        "kernels": Mapping,
+    }
+    for name, kind in kinds.items():
+        if not isinstance(value := getattr(backend, name), kind):
+            raise TypeError(f"Backend.{name} must be {getattr(kind, '__name__', kind)}: {value!r}")
+    aliases = backend.aliases
+    if not isinstance(aliases, list | tuple) or not all(isinstance(a, str) for a in aliases):
+        raise TypeError(f"Backend.aliases must be a tuple of str: {aliases!r}")
+    for op, kernels in backend.kernels.items():
+        if not isinstance(kernels, Sequence) or isinstance(kernels, str):
+            raise TypeError(f"Backend.kernels[{op!r}] must be a list: {kernels!r}")
 
 
 def _import_kernels(backend: Backend, op: str) -> list[Kernel]:
-    return [
-        pkgutil.resolve_name(kernel) if isinstance(kernel, str) else kernel
-        for kernel in backend.kernels.get(op, ())
-    ]
+    kernels = []
+    for entry in backend.kernels.get(op, ()):
+        try:
+            kernel = pkgutil.resolve_name(entry) if isinstance(entry, str) else entry
+            if not isinstance(kernel, Kernel):
+                raise TypeError(f"it must be an instance of Kernel, got {kernel!r}")
+            if not hasattr(kernel, "name") or not hasattr(kernel, "arguments"):
+                raise TypeError("a Kernel must set name and arguments")
+        except (Exception, SystemExit) as error:
+            raise BackendUnavailableError(
+                f"backend {backend.name!r} cannot load its {op} kernel {entry!r}: "
+                f"{error!r}{_interface_hint(error)}"
+            ) from error
+        kernels.append(kernel)
+    return kernels
 
 
 @cache

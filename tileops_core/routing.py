@@ -102,7 +102,7 @@ def _route_on(backend: Backend, spec: Spec, call: Call) -> Route:
     if call.device.type == "meta" or any(0 in meta.shape for meta in call.tensors.values()):
         # There is no data to work on, so no kernel has to handle the case.
         return Route(call, backend.name, ReferenceKernel(spec, EMPTY_KERNEL), {})
-    kernels, declined = registry().kernels(backend, spec.name)
+    kernels, declined = registry().kernels(backend, spec.name, call.device.type)
     if not kernels:
         declined[backend.name] = no_kernel_for(spec.name)
     for kernel in kernels:
