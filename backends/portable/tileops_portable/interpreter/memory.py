@@ -25,7 +25,8 @@ def convert(value: Array, dtype: np.dtype[Any]) -> Array:
 
 
 def share_with_numpy(tensor: torch.Tensor) -> Array:
-    tensor = tensor.detach()
+    # Through an alias: `numpy()` bars a storage from being resized, which is how FSDP frees it.
+    tensor = torch.from_dlpack(tensor.detach())
     if extra := _EXTRA_DTYPES.get(str(tensor.dtype).removeprefix("torch.")):
         return tensor.view(torch.int16 if tensor.itemsize == 2 else torch.int8).numpy().view(extra)
     return tensor.numpy()
