@@ -7,6 +7,8 @@ from logging.handlers import BufferingHandler
 import pytest
 import torch
 
+from tileops_core.provenance import commit
+
 
 @pytest.fixture(scope="session")
 def missing_toolchain():
@@ -18,6 +20,17 @@ def missing_toolchain():
         pytest.skip(reason)
 
     return report
+
+
+@pytest.fixture
+def note_compilation(record_property):
+    """Says in pytest's `--junitxml` what a test compiles, for the support matrix."""
+
+    def note(backend, chip, op):
+        for item in {"backend": backend, "chip": chip, "op": op, "commit": commit() or ""}.items():
+            record_property(*item)
+
+    return note
 
 
 def pytest_collection_modifyitems(items):

@@ -9,6 +9,7 @@ from tileops_core.plugin import (
     Config,
     Kernel,
     Launcher,
+    Profile,
     TensorMeta,
     hookimpl,
 )
@@ -21,6 +22,7 @@ __all__ = [
     "Config",
     "Kernel",
     "Launcher",
+    "Profile",
     "TensorMeta",
     "UnsupportedError",
     "cache_dir",

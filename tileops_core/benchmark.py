@@ -108,8 +108,7 @@ def _measure(job: Job, function: Callable[..., Any], device: torch.device, resul
         check = partial(_checked_part, partial(workload.compared, arguments))
     if workload.backward:
         bind, check = _bind_backward, _checked_gradients
-        # It reads all that the forward pass touched, and touches a gradient for each.
-        result.flops, result.nbytes = int(spec.backward_cost * result.flops), 2 * result.nbytes
+        result.flops = int(spec.backward_cost * result.flops)
     wide = {n: x.float() if _is_data(x) else x for n, x in arguments.items()}
     expected: Any
     if workload.backward:
@@ -124,6 +123,8 @@ def _measure(job: Job, function: Callable[..., Any], device: torch.device, resul
         output = ours()
     result.kernels = [served.kernel for served in calls]
     result.error = check(output, expected)
+    if workload.backward:
+        result.nbytes = _backward_bytes(function, arguments)
 
     contenders: dict[str, Callable[[], object]] = {_OURS: ours}
     torch.compiler.reset()  # Past its limit of variants, a compiled peer would run eagerly.
@@ -157,7 +158,7 @@ def _bind_call(function: Callable[..., Any], arguments: dict[str, Any]) -> Calla
     return partial(function, **arguments)
 
 
-def _bind_backward(function: Callable[..., Any], arguments: dict[str, Any]) -> Callable[[], Any]:
+def _bind_backward(function: Callable[..., Any], arguments: dict[str, Any]) -> partial[Any]:
     """Run the forward pass now, and return its backward pass for a fixed incoming gradient."""
     leaves = {
         name: x.detach().requires_grad_()
@@ -169,6 +170,23 @@ def _bind_backward(function: Callable[..., Any], arguments: dict[str, Any]) -> C
     out = out[0] if isinstance(out, tuple) else out
     grad = Inputs(DTYPE, out.device, seed=1).randn(*out.shape).to(out.dtype)
     return partial(torch.autograd.grad, out, list(leaves.values()), grad, retain_graph=True)
+
+
+def _backward_bytes(function: Callable[..., Any], arguments: dict[str, Any]) -> int:
+    """It reads the incoming gradient and what the forward pass saved, and writes the gradients."""
+    touched: list[Tensor] = []
+
+    def note(tensor: Tensor) -> Tensor:
+        touched.append(tensor.detach())
+        return touched[-1]
+
+    with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+        backward = _bind_backward(function, arguments)
+    touched += [backward.args[-1], *backward()]
+    # A gradient may be another's memory, as a sum's is.
+    return sum(
+        {t.data_ptr(): min(t.nbytes, t.untyped_storage().nbytes()) for t in touched}.values()
+    )
 
 
 def _checked_gradients(found: Sequence[Tensor], expected: Sequence[Tensor]) -> float:

@@ -40,6 +40,22 @@ class Call:
     deterministic: bool = False
 
 
+@dataclass(frozen=True, kw_only=True)
+class Profile:
+    """What a compiler made of one function that a launcher starts. None is unknown."""
+
+    name: str
+    source: str
+    registers: int | None = None
+    """For each thread."""
+    spilled_bytes: int | None = None
+    """What each thread keeps in memory instead: spilled registers, and arrays on its stack."""
+    shared_bytes: int | None = None
+    """For each block."""
+    remarks: Sequence[str] = ()
+    """Whatever else the compiler says about its speed."""
+
+
 class Kernel(ABC):
     """One way to compute one op."""
 
@@ -55,8 +71,16 @@ class Kernel(ABC):
         return None
 
     def configs(self, call: Call) -> Sequence[Config]:
-        """List the configurations that are right for the call, the default first."""
+        """List the configurations that are right for the call, the default first.
+
+        Tuning chooses among them. Put each one's most telling entries first: a choice carries
+        over to calls of similar sizes, as the configuration whose earliest entries are nearest.
+        """
         return ({},)
+
+    def has_rule_for(self, device: torch.device) -> bool:
+        """Whether the default is known to be good there. If not, a first call is tuned."""
+        return False
 
     @abstractmethod
     def launcher(self, call: Call, config: Config) -> Launcher:
@@ -65,6 +89,10 @@ class Kernel(ABC):
         It receives the tensors named in `arguments`, in that order and None where omitted,
         and then the op's outputs, which are contiguous and uninitialised.
         """
+
+    def profile(self, call: Call, config: Config) -> Sequence[Profile]:
+        """Describe the launcher's code, for `tileops bench --profile`. It may compile again."""
+        return ()
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -63,7 +63,7 @@ def test_ratio_floor_rate_and_roofline(bench, capsys, monkeypatch):
     assert missed["kernels"] == ["reference"]
     assert (met["floor_met"], met["roofline_share"]) == (True, None)
     printed = capsys.readouterr().out
-    assert "0.60 MISSED" in printed and "1 of 2 floors met" in printed
+    assert "0.60× MISSED" in printed and "1 of 2 floors met" in printed
 
 
 def test_bad_peers_are_reported_and_not_compared(bench, capsys):
@@ -134,7 +134,8 @@ def test_a_backward_workload_checks_every_gradient(bench, monkeypatch, flaw):
     peers = {"slow": wrong_in_b if flaw == "peer" else product}
     _, found = bench(Workload("w", operands, peers, backward=True))
     (result,) = found["results"]
-    assert (result["flops"], result["nbytes"]) == (2 * 8192, 2 * 1792)
+    if flaw != "ours":  # It reads a, b and the output's gradient, and writes theirs.
+        assert (result["flops"], result["nbytes"]) == (2 * 8192, 2 * (512 + 1024) + 256)
     assert (bool(result["failure"]), bool(result["peer_failures"])) == (
         flaw == "ours",
         flaw == "peer",

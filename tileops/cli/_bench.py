@@ -2,23 +2,27 @@
 
 import argparse
 import inspect
-from collections.abc import Callable
-from dataclasses import asdict
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
 from typing import Any
 
 import torch
 
 from tileops import functional
+from tileops.cli import _bench_profile
+from tileops.cli._bench_results import Run, in_floor_unit, rate, read_run
 from tileops.cli._common import (
     CommandError,
     add_backend_option,
     add_json_option,
     choose_backend,
     device_for,
+    output_file,
+    require_extra,
     write_json,
 )
 from tileops_core import benchmark
-from tileops_core.benchmark import Result
+from tileops_core.benchmark import Job, Result
 from tileops_core.dispatch import OPERATORS
 from tileops_core.plugin import Backend
 from tileops_core.provenance import provenance
@@ -26,13 +30,16 @@ from tileops_core.spec import Spec
 from tileops_core.specs import SPECS
 from tileops_core.timing import GRAPH_CLASSES
 
-FORMAT_VERSION = 1
-_FLOORS = {"peer": "{:.2f}", "copy": "{:.2f} copy", "TFLOP/s": "{:.0f} TFLOP/s"}
+_CHART_SUFFIXES = (".png", ".svg", ".pdf")
 _ROW = "{:<46} {:>10} {:>24} {:<18} {:>13} {:>8}  {}"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add_backend_option(parser)
+    source = parser.add_mutually_exclusive_group()
+    add_backend_option(source)
+    source.add_argument(
+        "--from", dest="stored", type=Path, metavar="FILE", help="show a --json file; run nothing"
+    )
     parser.add_argument(
         "--op", action="append", choices=functional.__all__, help="only this op; may be repeated"
     )
@@ -40,35 +47,93 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--workload", default="", metavar="TEXT", help="only workloads whose name contains TEXT"
     )
     add_json_option(parser)
+    parser.add_argument(
+        "--plot",
+        type=_chart_file,
+        metavar="FILE",
+        help=f"also draw the roofline and the ratios to the peers ({', '.join(_CHART_SUFFIXES)})",
+    )
+    parser.add_argument(
+        "--profile",
+        action="store_true",
+        help="time nothing; show the source, registers, spills and shared memory of the kernels "
+        "for one --op's first workload",
+    )
+
+
+def _chart_file(text: str) -> Path:
+    if Path(text).suffix.lower() not in _CHART_SUFFIXES:
+        raise argparse.ArgumentTypeError(
+            f"needs a name that ends in {' or '.join(_CHART_SUFFIXES)}, got {text!r}"
+        )
+    return output_file(text)
 
 
 def run(arguments: argparse.Namespace) -> int:
+    if arguments.profile:
+        return _profile(arguments)
+    if arguments.plot:
+        require_extra("matplotlib", "plot")
+        from tileops.cli import _charts
+    done, results = _stored(arguments) if arguments.stored else _measured(arguments)
+    print(done.describe())
+    print(_ROW.format("workload", "time", "× best peer", "floor", "rate", "roofline", "kernel"))
+    for result in results:
+        done.results.append(result)
+        print(_format(result), flush=True)
+        # After every row, so that a run which is cut short keeps what it has measured.
+        write_json(arguments.json, done.document())
+    floors = [result.floor_met for result in done.results if result.floor is not None]
+    failures, rows = sum(result.failure is not None for result in done.results), len(done.results)
+    print(f"{floors.count(True)} of {len(floors)} floors met; {failures} of {rows} failed")
+    if arguments.plot:
+        _charts.save(arguments.plot, [_charts.Roofline(done), _charts.Ratios(done)])
+    return 1 if failures else 0
+
+
+def _profile(arguments: argparse.Namespace) -> int:
+    if len(set(arguments.op or ())) != 1:
+        raise CommandError("--profile needs exactly one --op")
+    if arguments.stored or arguments.json or arguments.plot:
+        raise CommandError("--profile times nothing, so it takes no --from, --json or --plot")
     backend = choose_backend(arguments.backend)
+    _bench_profile.show(_jobs(arguments, backend)[0], device_for(backend))
+    return 0
+
+
+def _measured(arguments: argparse.Namespace) -> tuple[Run, Iterator[Result]]:
+    """A run with no results yet, and those results, each measured as it is asked for."""
+    backend = choose_backend(arguments.backend)
+    jobs, device = _jobs(arguments, backend), _gpu_for(backend)
+    peaks = benchmark.measure_peaks(device)
+    header = {**provenance(device), "backend": backend.name, "dtype": str(benchmark.DTYPE)}
+    results = (benchmark.run_job(job, _function(job.spec), device, peaks) for job in jobs)
+    return Run(header, peaks, []), results
+
+
+def _stored(arguments: argparse.Namespace) -> tuple[Run, Iterator[Result]]:
+    stored = read_run(arguments.stored)
+    offered = [row for row in stored.results if not arguments.op or row.op in arguments.op]
+    if not offered:
+        ops = " or ".join(arguments.op or ["any op"])
+        raise CommandError(f"{arguments.stored} holds no result for {ops}")
+    _require_match(arguments.workload, (row.workload for row in offered))
+    results = (row for row in offered if arguments.workload in row.workload)
+    return Run(stored.header, stored.peaks, []), results
+
+
+def _jobs(arguments: argparse.Namespace, backend: Backend) -> list[Job]:
     specs = [SPECS[name] for name in dict.fromkeys(arguments.op or functional.__all__)]
     offered = benchmark.select_jobs(specs, backend.name)
-    jobs = [job for job in offered if arguments.workload in job.workload.name]
-    if not jobs:
-        names = ", ".join(dict.fromkeys(repr(job.workload.name) for job in offered))
-        raise CommandError(f"no workload's name contains {arguments.workload!r}; they are {names}")
-    device = _gpu_for(backend)
-    peaks = benchmark.measure_peaks(device)
-    header = {"format": FORMAT_VERSION, **provenance(device), "backend": backend.name}
-    header |= {"dtype": str(benchmark.DTYPE), "peaks": peaks._asdict()}
-    print(
-        f"{header['card']}: copy {peaks.bytes_per_second / 1e9:,.0f} GB/s, "
-        f"matrix peak {peaks.flops_per_second / 1e12:,.0f} TFLOP/s"
-    )
-    print(_ROW.format("workload", "time", "× best peer", "floor", "rate", "roofline", "kernel"))
-    results = []
-    for job in jobs:
-        results.append(benchmark.run_job(job, _function(job.spec), device, peaks))
-        print(_format(results[-1]), flush=True)
-        # After every row, so that a run which is cut short keeps what it has measured.
-        write_json(arguments.json, {**header, "results": [asdict(result) for result in results]})
-    floors = [result.floor_met for result in results if result.floor is not None]
-    failures = sum(result.failure is not None for result in results)
-    print(f"{floors.count(True)} of {len(floors)} floors met; {failures} of {len(results)} failed")
-    return 1 if failures else 0
+    _require_match(arguments.workload, (job.workload.name for job in offered))
+    return [job for job in offered if arguments.workload in job.workload.name]
+
+
+def _require_match(text: str, workloads: Iterable[str]) -> None:
+    names = dict.fromkeys(workloads)
+    if not any(text in name for name in names):
+        listed = ", ".join(map(repr, names))
+        raise CommandError(f"no workload's name contains {text!r}; they are {listed}")
 
 
 def _function(spec: Spec) -> Callable[..., Any]:
@@ -96,23 +161,9 @@ def _format(result: Result) -> str:
     else:
         ratio = "-" if result.ratio is None else f"{result.ratio:.3f}× {result.best_peer}"
         verdict = {True: "met", False: "MISSED", None: "unknown"}[result.floor_met]
-        floor = (
-            "-"
-            if result.floor is None
-            else f"{_FLOORS[result.floor_unit].format(result.floor)} {verdict}"
-        )
+        floor = "-" if result.floor is None else f"{in_floor_unit(result, result.floor)} {verdict}"
         share = "-" if result.roofline_share is None else f"{result.roofline_share:.0%}"
         time, kernels = f"{result.seconds * 1e6:,.1f} µs", ", ".join(result.kernels)
-        lines = [_ROW.format(name, time, ratio, floor, _rate(result), share, kernels)]
+        lines = [_ROW.format(name, time, ratio, floor, rate(result) or "-", share, kernels)]
     lines += [f"  peer {peer} failed: {why}" for peer, why in result.peer_failures.items()]
     return "\n".join(lines)
-
-
-def _rate(result: Result) -> str:
-    # A floor is read against the rate in its own unit, whatever the bound.
-    bound = {"copy": "memory", "TFLOP/s": "compute"}.get(result.floor_unit, result.bound)
-    if result.seconds and result.flops and bound == "compute":
-        return f"{result.flops / result.seconds / 1e12:,.0f} TFLOP/s"
-    if result.seconds and result.nbytes and bound == "memory":
-        return f"{result.nbytes / result.seconds / 1e9:,.0f} GB/s"
-    return "-"

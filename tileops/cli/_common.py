@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import os
 from collections.abc import Iterable, Mapping, Sequence
 from importlib.util import find_spec
 from pathlib import Path
@@ -27,14 +28,14 @@ def require_extra(module: str, extra: str) -> None:
         )
 
 
-def add_backend_option(parser: argparse.ArgumentParser) -> None:
+def add_backend_option(parser: argparse._ActionsContainer) -> None:
     parser.add_argument(
         "--backend", metavar="NAME", help="default: $TILEOPS_BACKEND, or the best one present"
     )
 
 
 def add_json_option(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--json", type=_output_file, metavar="FILE", help="also write the results")
+    parser.add_argument("--json", type=output_file, metavar="FILE", help="also write the results")
 
 
 def positive_int(text: str) -> int:
@@ -43,11 +44,13 @@ def positive_int(text: str) -> int:
     return int(text)
 
 
-def _output_file(text: str) -> Path:
+def output_file(text: str) -> Path:
     """Checked at the start, so that a typo cannot lose a long run's results."""
     path = Path(text)
     if path.is_dir() or not path.parent.is_dir():
         raise argparse.ArgumentTypeError(f"needs a file in a folder that exists, got {text!r}")
+    if not os.access(path if path.exists() else path.parent, os.W_OK):
+        raise argparse.ArgumentTypeError(f"needs a file that it may write, got {text!r}")
     return path
 
 

@@ -19,7 +19,7 @@ def nvcc(missing_toolchain):
 
 @pytest.fixture
 def disassemble(nvcc, missing_toolchain, tmp_path):
-    """Turns a cubin into its instructions."""
+    """Turns a cubin into its instructions, or whatever else the option asks for."""
     tools = [
         file.locate()
         for package in ("nvidia-cuda-cuobjdump", "nvidia-cuda-nvdisasm")
@@ -30,11 +30,11 @@ def disassemble(nvcc, missing_toolchain, tmp_path):
     if len(tools) < 2:
         missing_toolchain('cuobjdump is not installed; run pip install -e ".[dev]"')
 
-    def run(cubin):
+    def run(cubin, option="-sass"):
         path = tmp_path / "kernel.cubin"
         path.write_bytes(cubin)
         search = os.pathsep.join(str(Path(tool).parent) for tool in tools)
-        command = ["cuobjdump", "-sass", path]
+        command = ["cuobjdump", option, path]
         return subprocess.check_output(command, env={"PATH": search}, text=True)
 
     return run

@@ -70,10 +70,13 @@ def compile_default(name, target, call=None):
 
 @pytest.mark.parametrize("arch", CARDS)
 @pytest.mark.parametrize("name", PORTABLE)
-def test_portable_kernel_keeps_to_ampere_instructions(name, arch, compiling_target, disassemble):
+def test_portable_kernel_keeps_to_ampere_instructions(
+    name, arch, compiling_target, disassemble, note_compilation
+):
     card = CARDS[arch]
     if (name, arch) == ("GemmFP8", "sm_80"):
         card, arch = ADA, "sm_89"
+    note_compilation("cuda-sm80" if arch == "sm_80" else "cuda", arch, PORTABLE[name][0])
     code = "".join(map(disassemble, compile_default(name, compiling_target(*card))))
     assert f"code for {arch}" in code
     assert not re.search("HGMMA|UTMA", code)
@@ -91,7 +94,8 @@ def test_a_card_without_fp8_says_so(compiling_target):
 
 
 @pytest.mark.parametrize("name", HOPPER)
-def test_hopper_kernel_overlaps_its_products(name, compiling_target, disassemble):
+def test_hopper_kernel_overlaps_its_products(name, compiling_target, disassemble, note_compilation):
+    note_compilation("cuda", "sm_90a", HOPPER[name][0])
     code = "".join(map(disassemble, compile_default(name, compiling_target(*CARDS["sm_90a"]))))
     # Latent attention gathers its keys row by row, which TMA cannot.
     assert ("LDGSTS" if "MLA" in name else "UTMALDG") in code and "USETMAXREG" in code

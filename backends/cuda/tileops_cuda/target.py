@@ -1,5 +1,6 @@
 """NVIDIA GPUs as targets of tile programs."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any
@@ -7,7 +8,8 @@ from typing import Any
 import torch
 from tilelang.contrib import nvcc
 
-from tileops.backend import Launcher
+from tileops.backend import Launcher, Profile
+from tileops_cuda import resources
 from tileops_cuda.probe import OLDEST_CAPABILITY
 from tileops_portable.compiler import CompiledTarget, on_device
 from tileops_portable.target import ProgramFactory
@@ -38,6 +40,13 @@ class CudaTarget(CompiledTarget):
             "tl.disable_tma_lower": True,
             "tl.disable_warp_specialized": True,
         }
+
+    def inspect(self, program: Any) -> Iterator[Profile]:
+        arch = self.description()["arch"]
+        return resources.profiles(self.compile(program), arch, self.pass_configs_for(program))
+
+    def has_rules(self) -> bool:
+        return self.capability == HOPPER
 
     def overlaps_launches(self) -> bool:
         return self.capability >= HOPPER and not self.ampere_only

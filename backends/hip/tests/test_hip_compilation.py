@@ -84,7 +84,8 @@ def inspect(source, target, rocm, path):
 
 @pytest.mark.parametrize("chip", CHIPS)
 @pytest.mark.parametrize("name", KERNELS)
-def test_code_object(name, chip, emulator, rocm, tmp_path):
+def test_code_object(name, chip, emulator, rocm, tmp_path, note_compilation):
+    note_compilation("hip", chip, KERNELS[name][0])
     target = Describing(emulator.processors, LDS[chip], chip)
     spec, kernel = make_kernel(name, target)
     for call in telling_calls(spec, kernel):
@@ -106,6 +107,21 @@ def test_code_object(name, chip, emulator, rocm, tmp_path):
             # Eight FP8 values widen to one vector.
             load = "global_load_dwordx2" if name == "GemmFP8" else "global_load_dwordx4"
             assert all(load in code for code in products)
+
+
+def test_a_profile_agrees_with_the_code_object(emulator, rocm, tmp_path):
+    target = HipTarget(**asdict(emulator))
+    spec, kernel = make_kernel("TiledGemm", target)
+    call = telling_calls(spec, kernel)[0]
+    config = kernel.configs(call)[0]
+    profiles = {profile.name: profile for profile in kernel.profile(call, config)}
+    product = max(profiles.values(), key=lambda profile: profile.shared_bytes)
+    assert 2 * config["block_m"] * config["block_k"] < product.shared_bytes <= LDS["gfx942"]
+    for fields, _ in inspect(product.source, target, rocm, tmp_path / "kernel.hsaco"):
+        profile = profiles[fields["name"]]
+        assert profile.spilled_bytes == int(fields["private_segment_fixed_size"])
+        # The code object's count includes padding, up to where the accumulators start.
+        assert 0 <= int(fields["vgpr_count"]) - profile.registers < 4
 
 
 def test_too_much_lds_is_refused_before_a_launch(emulator):

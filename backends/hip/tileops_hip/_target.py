@@ -3,6 +3,7 @@
 import hashlib
 import shlex
 import subprocess
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -10,12 +11,13 @@ from typing import Any
 
 import torch
 from tilelang import tvm
+from tilelang.contrib import hip_resource_info
 from tilelang.contrib.rocm import find_hipcc
 
-from tileops.backend import Launcher
+from tileops.backend import Launcher, Profile
 from tileops_hip import _lowering
 from tileops_hip._probe import LDS_BYTES, chip_of
-from tileops_portable.compiler import CompiledTarget, on_device
+from tileops_portable.compiler import CompiledTarget, dynamic_shared_bytes, on_device
 from tileops_portable.gemm.program import tiled_gemm
 from tileops_portable.language import QUICK_PROVER
 from tileops_portable.target import ProgramFactory
@@ -52,6 +54,28 @@ class HipTarget(CompiledTarget):
     def build(self, factory: ProgramFactory, static: dict[str, Any], path: Path) -> None:
         with _lowering.without_idle_warnings():
             super().build(factory, static, path)
+
+    def profile(self, loading: Callable[[], object]) -> Sequence[Profile]:
+        with _lowering.without_idle_warnings():
+            return super().profile(loading)
+
+    def inspect(self, program: Any) -> Iterator[Profile]:
+        hip_resource_info.reset_recorder()
+        compiled = self.compile(program)
+        reports = hip_resource_info.pop_recorded()
+        for name, shared in dynamic_shared_bytes(compiled).items():
+            if name not in reports:  # The emulator's compiler is the host's.
+                yield Profile(name=name, source=compiled.kernel_source, shared_bytes=shared)
+                continue
+            report = reports[name]
+            yield Profile(
+                name=name,
+                source=compiled.kernel_source,
+                registers=report.n_regs + int(report.extra["AGPRs"]),
+                spilled_bytes=report.scratch_bytes,
+                shared_bytes=shared + int(report.extra["LDS Size [bytes/block]"]),
+                remarks=[", ".join(f"{key}: {value}" for key, value in report.extra.items())],
+            )
 
     def trace(self, factory: ProgramFactory, static: dict[str, Any]) -> Any:
         with tvm.target.Target(self.description()):  # Programs ask it for the wave's size.

@@ -3,6 +3,8 @@
 import hashlib
 import sys
 from abc import abstractmethod
+from collections.abc import Callable, Iterator, Sequence
+from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import cache, partial
 from pathlib import Path
@@ -12,8 +14,11 @@ import tilelang
 import torch
 import tvm_ffi
 
-from tileops.backend import Launcher, UnsupportedError, cached_build
+from tileops.backend import Launcher, Profile, UnsupportedError, cached_build
 from tileops_portable.target import ProgramFactory, Target
+
+_Static = tuple[tuple[str, Any], ...]
+_loaded: ContextVar[list[tuple[ProgramFactory, _Static]]] = ContextVar("loaded")
 
 
 @dataclass(frozen=True)
@@ -28,8 +33,15 @@ class CompiledTarget(Target):
     def toolchain(self) -> str:
         """The device compiler's version."""
 
+    @abstractmethod
+    def inspect(self, program: Any) -> Iterator[Profile]:
+        """Compile a traced program, and describe each of its device functions."""
+
     def pass_configs(self) -> dict[str, Any]:
         return {}
+
+    def pass_configs_for(self, program: Any) -> dict[str, Any]:
+        return {**self.pass_configs(), **dict(program.attrs.get("tilelang_pass_configs", {}))}
 
     def load(self, factory: ProgramFactory, **static: Any) -> Launcher:
         # The bare function: TileLang's own adapter would add 4 µs to every call.
@@ -37,7 +49,22 @@ class CompiledTarget(Target):
         return function
 
     def library(self, factory: ProgramFactory, **static: Any) -> Any:
-        return _library(self, factory, tuple(sorted(static.items())))
+        variant = factory, tuple(sorted(static.items()))
+        _loaded.get([]).append(variant)
+        return _library(self, *variant)
+
+    def profile(self, loading: Callable[[], object]) -> Sequence[Profile]:
+        variants: list[tuple[ProgramFactory, _Static]] = []
+        token = _loaded.set(variants)
+        try:
+            loading()
+        finally:
+            _loaded.reset(token)
+        # A cached library has none of the compiler's reports, so each is compiled again.
+        programs = [
+            self.trace(factory, dict(static)) for factory, static in dict.fromkeys(variants)
+        ]
+        return [profile for program in programs for profile in self.inspect(program)]
 
     def build(self, factory: ProgramFactory, static: dict[str, Any], path: Path) -> None:
         """Write a library that exports the program under its factory's name."""
@@ -58,19 +85,24 @@ class CompiledTarget(Target):
         names = [buffer.name for buffer in program.buffer_map.values()]
         # TileLang renames a buffer after any variable that holds it, and binds shapes by name.
         assert len(set(names)) == len(names), f"two tensors share a name: {names}"
-        configs = {**self.pass_configs(), **dict(program.attrs.get("tilelang_pass_configs", {}))}
+        configs = self.pass_configs_for(program)
         target = tilelang.tvm.target.Target(self.description())
         with tilelang.tvm.transform.PassContext(opt_level=3, config=configs), target:
             compiled = self.lower(program, target)
-        for function in compiled.device_mod.functions.values():
+        for name, needed in dynamic_shared_bytes(compiled).items():
             # TileLang compiles an oversized block without a word, and the launch then fails.
-            needed = int(function.attrs.get("dyn_shared_memory_buf", 0))
             if needed > self.shared_bytes:
                 raise UnsupportedError(
-                    f"{function.attrs['global_symbol']} needs {needed} bytes of shared memory "
+                    f"{name} needs {needed} bytes of shared memory "
                     f"in this configuration, and the device has {self.shared_bytes}"
                 )
         return compiled
+
+
+def dynamic_shared_bytes(compiled: Any) -> dict[str, int]:
+    """What the launch of each device function asks for, by its name."""
+    attributes = [function.attrs for function in compiled.device_mod.functions.values()]
+    return {str(a["global_symbol"]): int(a.get("dyn_shared_memory_buf", 0)) for a in attributes}
 
 
 def on_device(index: int | None, program: Launcher) -> Launcher:
@@ -87,9 +119,7 @@ def on_device(index: int | None, program: Launcher) -> Launcher:
 
 
 @cache
-def _library(
-    target: CompiledTarget, factory: ProgramFactory, static: tuple[tuple[str, Any], ...]
-) -> Any:
+def _library(target: CompiledTarget, factory: ProgramFactory, static: _Static) -> Any:
     packages = sorted({__package__, factory.__module__.partition(".")[0]})
     key = (
         (factory.__module__, factory.__name__, static, [*map(_source_digest, packages)]),

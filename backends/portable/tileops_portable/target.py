@@ -1,13 +1,13 @@
 """What a kernel knows of the machine that will run its tile program."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
-from tileops.backend import Call, Kernel, Launcher
+from tileops.backend import Call, Config, Kernel, Launcher, Profile
 
 ProgramFactory = Callable[..., Any]
 """Takes a program's static arguments and traces it into a TileLang `PrimFunc`."""
@@ -20,6 +20,11 @@ class Target(ABC):
     processors: int
     shared_bytes: int
     """The most shared memory that one block may use."""
+
+    def has_rules(self) -> bool:
+        """Whether the kernels' defaults need no tuning: they were measured on this kind of
+        device, or it is a simulator."""
+        return False
 
     def overlaps_launches(self) -> bool:
         """Whether a launch may start before the one that it depends on has ended."""
@@ -37,6 +42,10 @@ class Target(ABC):
     @abstractmethod
     def load(self, factory: ProgramFactory, **static: Any) -> Launcher:
         """Make `factory(**static)` callable on torch tensors, building it at most once."""
+
+    def profile(self, loading: Callable[[], object]) -> Sequence[Profile]:
+        """Describe the code of each program that `loading` loads."""
+        return ()
 
 
 class TileKernel(Kernel):
@@ -56,6 +65,12 @@ class TileKernel(Kernel):
             if max(meta.shape, default=0) > MAX_EXTENT:
                 return f"it takes dimensions up to {MAX_EXTENT}, and {name} is {list(meta.shape)}"
         return self.target_of(call.device).refusal()
+
+    def has_rule_for(self, device: torch.device) -> bool:
+        return self.target_of(device).has_rules()
+
+    def profile(self, call: Call, config: Config) -> Sequence[Profile]:
+        return self.target_of(call.device).profile(lambda: self.launcher(call, config))
 
 
 # Indices along one dimension are int32, with room to round up to a tile; offsets are int64.
