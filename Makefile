@@ -12,7 +12,7 @@ PACKAGING := hatch_build.py $(PROJECTS:%=%/pyproject.toml)
 PARTS := test-hip-sim test-ascend test-cuda test-core test-interpreter test-hip
 JOBS ?= $(shell nproc)
 
-.PHONY: demo test check lint wheels $(PARTS)
+.PHONY: demo test check lint docs wheels $(PARTS)
 # Installs must take turns. The parts start, in a second make, once those are done.
 ifeq ($(MAKELEVEL),0)
 .NOTPARALLEL:
@@ -23,7 +23,7 @@ export PROMPT
 demo: $(VENV)/.demo
 	$(BIN)/tileops demo $(if $(PROMPT),"$$PROMPT")
 
-test: lint
+test: lint docs
 	OMP_NUM_THREADS=1 $(MAKE) --jobs=$(JOBS) --keep-going --output-sync=line $(PARTS)
 
 test-core: $(VENV)/.dev
@@ -56,6 +56,9 @@ lint: $(VENV)/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+docs: $(VENV)/.dev
+	$(BIN)/mkdocs build
 
 wheels: $(BIN)/pip
 	TILEOPS_RELEASE=1 $(BIN)/pip wheel --no-deps --wheel-dir dist $(PROJECTS:%=%/)
