@@ -9,10 +9,10 @@ PROJECTS := . $(patsubst %/pyproject.toml,%,$(wildcard backends/*/pyproject.toml
 PACKAGING := hatch_build.py $(PROJECTS:%=%/pyproject.toml)
 
 # The parts of `make test`, which run side by side. The longest come first.
-PARTS := test-hip-sim test-ascend test-cuda test-core test-interpreter test-hip
+PARTS := test-hip-sim test-ascend test-cuda test-core test-interpreter test-hip docs
 JOBS ?= $(shell nproc)
 
-.PHONY: demo test check lint docs wheels $(PARTS)
+.PHONY: demo test check lint wheels $(PARTS)
 # Installs must take turns. The parts start, in a second make, once those are done.
 ifeq ($(MAKELEVEL),0)
 .NOTPARALLEL:
@@ -23,31 +23,31 @@ export PROMPT
 demo: $(VENV)/.demo
 	$(BIN)/tileops demo $(if $(PROMPT),"$$PROMPT")
 
-test: lint docs
+test: lint
 	OMP_NUM_THREADS=1 $(MAKE) --jobs=$(JOBS) --keep-going --output-sync=line $(PARTS)
 
 test-core: $(VENV)/.dev
 	$(BIN)/pytest tests
-	$(BIN)/tileops conformance --backend reference -- -q
+	$(BIN)/tileops conformance --backend reference --json $(RESULTS)/cpu-conformance-reference.json -- -q
 
 test-interpreter: $(VENV)/.dev
 	$(BIN)/pytest backends/portable
-	$(BIN)/tileops conformance --backend interpreter -- -q
+	$(BIN)/tileops conformance --backend interpreter --json $(RESULTS)/cpu-conformance-interpreter.json -- -q
 
 test-cuda: $(VENV)/.dev
-	$(BIN)/pytest backends/cuda
+	$(BIN)/pytest backends/cuda --junitxml=$(RESULTS)/compiled-cuda.xml
 
 test-hip: $(VENV)/.dev
 	$(BIN)/python -m tileops_hip.toolchain
-	$(BIN)/pytest backends/hip
+	$(BIN)/pytest backends/hip --junitxml=$(RESULTS)/compiled-hip.xml
 
 test-hip-sim: $(VENV)/.dev
-	$(BIN)/tileops conformance --backend hip-sim -- -q
+	$(BIN)/tileops conformance --backend hip-sim --json $(RESULTS)/cpu-conformance-hip-sim.json -- -q
 
 test-ascend: $(VENV)/.dev
 	$(BIN)/python -m tileops_ascend.toolchain
 	$(BIN)/pytest backends/ascend
-	$(BIN)/tileops conformance --backend ascend-sim -- -q
+	$(BIN)/tileops conformance --backend ascend-sim --json $(RESULTS)/cpu-conformance-ascend-sim.json -- -q
 
 check: lint
 	$(BIN)/pytest -m "not compile and not slow"
@@ -57,7 +57,7 @@ lint: $(VENV)/.dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-docs: $(VENV)/.dev
+docs: $(VENV)/.docs
 	$(BIN)/mkdocs build
 
 wheels: $(BIN)/pip
@@ -74,8 +74,12 @@ $(VENV)/.demo: $(VENV)/.torch $(PACKAGING)
 	$(BIN)/pip install -e ".[hf]"
 	touch $@
 
+$(VENV)/.docs: $(VENV)/.torch $(PACKAGING)
+	$(BIN)/pip install -e ".[docs]"
+	touch $@
+
 # The second install refreshes backends that pip finds already present at this version.
 $(VENV)/.dev: $(VENV)/.torch $(PACKAGING)
 	$(BIN)/pip install -e ".[dev]"
 	$(BIN)/pip install --no-deps --no-build-isolation $(PROJECTS:%=-e %)
-	touch $@ $(VENV)/.demo
+	touch $@ $(VENV)/.demo $(VENV)/.docs
