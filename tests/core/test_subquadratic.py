@@ -53,15 +53,6 @@ def test_a_sequence_in_parts_equals_the_loop_over_the_whole(backend, kind, cuts)
     assert_near(state, expected[1], share)
 
 
-def test_one_key_overwritten_at_every_step_stays_within_a_chunks_roundings():
-    """The worst case of the chunked form: each value is the sum of up to 32 rounded corrections."""
-    v = Inputs(torch.bfloat16, CPU).randn(1, 300, 2, 64)
-    key, gates = F.one_hot(torch.tensor(3), 64).to(v.dtype).expand_as(v), torch.ones(1, 300, 2)
-    with tileops.use_backend("interpreter"):
-        out = functional.gated_delta_rule(key, key, v, 0 * gates, gates, scale=1.0)
-    assert_near(out, v.double(), 32**0.5 * 2**-8)
-
-
 def test_the_gradients_match_finite_differences():
     given = recurrent(1, 67, 1, 8)(Inputs(torch.float64, CPU))
     leaves = [x.double().requires_grad_() for x in given.values()]

@@ -63,8 +63,14 @@ def gated_delta_rule_cases() -> Iterator[Case]:
     one_key = edited(call(1, 150, decay=0.0, state=False, scale=1.0), "beta", ..., 1.0)
     for name in "qk":
         one_key = edited(edited(one_key, name, ..., 0.0), name, (..., 3), 1.0)
+    yield Case("extreme", "one_key", one_key)
     whole = viewed(one_key, torch.round, "v")
-    yield Case("extreme", "one_key", whole, known=[Known("out", lambda given: given["v"])])
+    yield Case("extreme", "one_key_whole", whole, known=[Known("out", lambda given: given["v"])])
+    # The same with nothing that is exact in 16 bits: any key, and random gates.
+    for name, decay in (("same_key", 0.0), ("same_key_fading", 0.05)):
+        same = viewed(call(1, 160, decay=decay, state=False), first_repeated(1), "q", "k")
+        yield Case("extreme", name, same)
+        yield Case("extreme", f"{name}_beta_1", edited(same, "beta", ..., 1.0))
 
 
 def _positions(given: dict[str, Any]) -> Tensor:

@@ -3,6 +3,9 @@
 Token `i` writes `u_i = beta_i (r_i - Σ_{j<i} decay_ij (k_i·k_j) u_j)`, where `r_i` is its value
 less what the chunk's first state recalls for its key. So `u = M r` for a triangular `M`, which
 this program finds by forward substitution in float32, a column in each thread's registers.
+
+Where keys are alike, each correction mostly undoes the earlier ones, but not their roundings. So
+`M`, the corrections and the weights that sum them are each held as a high and a low part.
 """
 
 from typing import Any
@@ -22,7 +25,7 @@ from tileops_portable.subquadratic.tiles import (
 
 
 def mixes_type(dtype: str, chunk: int) -> Buffer:
-    """Each token's row of `M`: `[B, S, H, chunk]`."""
+    """Each token's row of `M`, high part and then low: `[B, S, 2 * H, chunk]`."""
     return strided("mixes", (None, None, None, chunk), dtype)
 
 
@@ -49,7 +52,7 @@ def chunk_corrections(dtype: str, beta_dtype: str, chunk: int) -> Any:
             assume_aligned(k, mixes)
             k_shared = T.alloc_shared((chunk, PANEL), dtype)
             overlaps = T.alloc_shared((chunk, chunk + 4), "float32")
-            solution = T.alloc_shared((chunk, threads), dtype)
+            solution = T.alloc_shared((2, chunk, threads), dtype)
             logs = T.alloc_shared((chunk,), "float32")
             betas = T.alloc_shared((chunk,), "float32")
             products = T.alloc_fragment((chunk, chunk), "float32")
@@ -81,13 +84,16 @@ def chunk_corrections(dtype: str, beta_dtype: str, chunk: int) -> Any:
             for j in T.serial(chunk):
                 for c in T.Parallel(threads):
                     solved[c] = columns[c, 0]
-                    solution[j, c] = solved[c]
+                    high = T.cast(solved[c], dtype)
+                    solution[0, j, c] = high
+                    solution[1, j, c] = solved[c] - T.cast(high, "float32")
                 for c, i in T.Parallel(threads, chunk - 1):
                     below[c, i] = columns[c, i + 1] - overlaps[j, i] * solved[c]
                 for c, i in T.Parallel(threads, chunk - 1):
                     columns[c, i] = below[c, i]
             T.sync_threads()
-            for i, c in T.Parallel(chunk, chunk, loop_layout=copy_layout((chunk, chunk))):
-                mixes[batch, index * chunk + i, head, c] = solution[i, c]
+            for part in (0, 1):
+                for i, c in T.Parallel(chunk, chunk, loop_layout=copy_layout((chunk, chunk))):
+                    mixes[batch, index * chunk + i, 2 * head + part, c] = solution[part, i, c]
 
     return program

@@ -121,7 +121,9 @@ class _Chunked(TileKernel):
         chunks = ceil_div(length, tiling.chunk)
         span = ceil_div(chunks, config["segments"])
         sequences = batches * ceil_div(chunks, span)
-        scan = target.load(chunked_scan, **static, delta=delta)
+        scan = target.load(
+            chunked_scan, **static, delta=delta, warpgroups=config.get("warpgroups", False)
+        )
         carry = target.load(segment_states, **static) if span < chunks else None
 
         def launch(*tensors: Any) -> None:
@@ -160,7 +162,7 @@ class LinearAttention(_Chunked):
             *beta, state, out, last = rest
             decays, mixes = add_up(log_decay), None
             if correct is not None:
-                mixes = scratch((*q.shape[:3], chunk), q.dtype, call.device)
+                mixes = scratch((*q.shape[:2], 2 * q.shape[2], chunk), q.dtype, call.device)
                 correct(k, *beta, decays, mixes)
             scan(q, k, v, decays, mixes, state, out, last, None)
 

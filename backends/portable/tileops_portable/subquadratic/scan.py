@@ -31,12 +31,14 @@ from tileops_portable.language import (
 from tileops_portable.subquadratic import walk as walking
 from tileops_portable.subquadratic.corrections import mixes_type
 from tileops_portable.subquadratic.decays import LOG, SINCE_START, decays_type
-from tileops_portable.subquadratic.tiles import sequence_types
+from tileops_portable.subquadratic.tiles import in_two_parts, sequence_types
 from tileops_portable.subquadratic.walk import Operands, Tiling
 
 
 @T.macro
-def _weigh_pairs(slots: Operands, slot: Expr, sign: Expr, scale: Expr, weights: Buffer) -> None:
+def _weigh_pairs(
+    slots: Operands, slot: Expr, sign: Expr, scale: Expr, weights: Buffer, low: Buffer
+) -> None:
     """What each token of the chunk reads of each one's value. `sign` is -1 backwards in time."""
     chunk = weights.shape[0]
     scores = T.alloc_fragment((chunk, chunk), "float32")
@@ -45,7 +47,12 @@ def _weigh_pairs(slots: Operands, slot: Expr, sign: Expr, scale: Expr, weights: 
         log = slots.decays[slot, LOG * chunk + i] - slots.decays[slot, LOG * chunk + j]
         weight = scores[i, j] * scale * T.exp2(log * T.cast(sign, "float32"))
         scores[i, j] = T.if_then_else(i * sign >= j * sign, weight, T.float32(0))
-    T.copy(scores, weights)
+    if low is None:
+        T.copy(scores, weights)
+    else:
+        high_scores, low_scores = in_two_parts(scores, weights.dtype)
+        T.copy(high_scores, weights)
+        T.copy(low_scores, low)
 
 
 @T.macro
@@ -56,13 +63,24 @@ def _find_values(slots: Operands, slot: Expr, state: Buffer, values: Buffer) -> 
         for c, j in T.Parallel(block_v, chunk):
             values[c, j] = slots.v[slot, j, c]
     else:
-        sums = T.alloc_fragment((block_v, chunk), "float32")
-        T.gemm(state, slots.k[slot, :, :], sums, False, True, BY_ROWS, clear_accum=True)
+        misses = T.alloc_fragment((block_v, chunk), state.dtype)
+        T.gemm(state, slots.k[slot, :, :], values, False, True, BY_ROWS, clear_accum=True)
         for c, j in T.Parallel(block_v, chunk):
-            recalled = sums[c, j] * slots.decays[slot, SINCE_START * chunk + j]
-            values[c, j] = T.cast(slots.v[slot, j, c], "float32") - recalled
-        T.gemm(values, slots.mixes[slot, :, :], sums, False, True, BY_ROWS, clear_accum=True)
-        T.copy(sums, values)
+            recalled = values[c, j] * slots.decays[slot, SINCE_START * chunk + j]
+            misses[c, j] = T.cast(slots.v[slot, j, c], "float32") - recalled
+        T.gemm(misses, slots.mixes[2 * slot, :, :], values, False, True, BY_ROWS, clear_accum=True)
+        T.gemm(misses, slots.mixes[2 * slot + 1, :, :], values, False, True, BY_ROWS)
+
+
+@T.macro
+def _read_values(values: Buffer, weights: Buffer, low_weights: Buffer, output: Buffer) -> None:
+    if low_weights is None:
+        T.gemm(values, weights, output, False, True, BY_ROWS)
+    else:
+        high, low = in_two_parts(values, weights.dtype)
+        T.gemm(high, weights, output, False, True, BY_ROWS)
+        T.gemm(high, low_weights, output, False, True, BY_ROWS)
+        T.gemm(low, weights, output, False, True, BY_ROWS)
 
 
 def history_type(name: str, dtype: str) -> Buffer:
@@ -70,13 +88,14 @@ def history_type(name: str, dtype: str) -> Buffer:
     return strided(name, (None, None, None, in_vectors(f"{name}_width", ALIGN)), dtype)
 
 
-def chunked_scan(dtype: str, width: int, tiling: Tiling, delta: bool) -> Any:
+def chunked_scan(dtype: str, width: int, tiling: Tiling, delta: bool, warpgroups: bool) -> Any:
     chunk, block_v, stages = tiling
     Q, K, V, Out = sequence_types(dtype, "q k", "v out")
     Decays = decays_type(chunk)
     Mixes = mixes_type(dtype, chunk) if delta else optional(1, None)
     History = optional(1, None) if delta else history_type("history", dtype)
     First, Last = (strided(name, (None,) * 4, "float32") for name in ("first", "last"))
+    passes = transfers.PASS_CONFIGS | ({"tl.disable_wgmma": False} if warpgroups else {})
 
     @T.prim_func
     def program(
@@ -96,7 +115,7 @@ def chunked_scan(dtype: str, width: int, tiling: Tiling, delta: bool) -> Any:
         backwards: T.int32,
         span: T.int32,
     ) -> None:
-        T.annotate_pass_configs(transfers.PASS_CONFIGS)
+        T.annotate_pass_configs(passes)
         chunks = T.ceildiv(v.shape[1], chunk)
         segments = T.ceildiv(chunks, span)
         tensors = Operands(q, k, v, decays, mixes if delta else None)
@@ -105,9 +124,10 @@ def chunked_scan(dtype: str, width: int, tiling: Tiling, delta: bool) -> Any:
             assume_aligned(q, k, v, decays, out, mixes, history)
             slots = walking.alloc_slots(tensors, width, tiling)
             weights = T.alloc_shared((chunk, chunk), dtype)
+            low_weights = T.alloc_shared((chunk, chunk), dtype) if delta else None
             state = T.alloc_fragment((block_v, width), "float32")
             rounded = T.alloc_fragment((block_v, width), dtype)
-            values = T.alloc_fragment((block_v, chunk), dtype)
+            values = T.alloc_fragment((block_v, chunk), "float32" if delta else dtype)
             output = T.alloc_fragment((block_v, chunk), "float32")
 
             walk = walking.find_walk(item, v, tiling, segments, span, backwards)
@@ -121,21 +141,21 @@ def chunked_scan(dtype: str, width: int, tiling: Tiling, delta: bool) -> Any:
             for turn in T.serial(walk.turns):
                 index, slot = opaque(walk.start + turn * walk.sign), turn % stages
                 T.assume(index >= 0)
-                walking.wait_for_chunk(tensors, walk, turn, slots)
+                walking.wait_for_chunk(tensors, walk, turn, slots, warpgroups)
                 T.copy(state, rounded)
                 if not delta:
                     if records > 0:
                         for c, d in T.Parallel(block_v, width):
                             history[batch * chunks + index, channel + c, head, d] = rounded[c, d]
-                _weigh_pairs(slots, slot, walk.sign, read_scale * write_scale, weights)
+                _weigh_pairs(slots, slot, walk.sign, read_scale * write_scale, weights, low_weights)
                 T.gemm(rounded, slots.q[slot, :, :], output, False, True, BY_ROWS, clear_accum=True)
                 _find_values(slots, slot, rounded, values)
                 for c, i in T.Parallel(block_v, chunk):
                     output[c, i] *= (
                         slots.decays[slot, walk.plane(SINCE_START) * chunk + i] * read_scale
                     )
-                T.sync_threads()
-                T.gemm(values, weights, output, False, True, BY_ROWS)
+                walking.publish(warpgroups)
+                _read_values(values, weights, low_weights, output)
                 for c, i in T.Parallel(block_v, chunk):
                     slots.v[slot, i, c] = output[c, i]
                 T.sync_threads()

@@ -8,7 +8,7 @@ import tilelang.language as T
 from tileops_portable.attention import transfers
 from tileops_portable.language import Buffer, Expr, opaque
 from tileops_portable.subquadratic.decays import PLANES, SINCE_START, UNTIL_END
-from tileops_portable.subquadratic.tiles import split, start_loading
+from tileops_portable.subquadratic.tiles import in_two_parts, split, start_loading
 
 _PADDING = 8  # Spreads a column of values over the banks of shared memory.
 
@@ -19,8 +19,8 @@ class Tiling(NamedTuple):
     stages: int
 
     def shared_bytes(self, width: int, delta: bool) -> int:
-        row = 2 * width + self.block_v + _PADDING + delta * self.chunk + 2 * len(PLANES)
-        return 2 * self.chunk * (self.stages * row + self.chunk) + 1024
+        row = 2 * width + self.block_v + _PADDING + delta * 2 * self.chunk + 2 * len(PLANES)
+        return 2 * self.chunk * (self.stages * row + (1 + delta) * self.chunk) + 1024
 
 
 @dataclass(frozen=True)
@@ -78,7 +78,8 @@ def alloc_slots(tensors: Operands, width: int, tiling: Tiling) -> Operands:
     k_shared = T.alloc_shared((stages, chunk, width), dtype)
     v_shared = T.alloc_shared((stages, chunk, block_v + _PADDING), dtype)
     decays_shared = T.alloc_shared((stages, len(PLANES) * chunk), "float32")
-    mixes_shared = None if tensors.mixes is None else T.alloc_shared((stages, chunk, chunk), dtype)
+    mixes_shape = T.meta_var((2 * stages, chunk, chunk))
+    mixes_shared = None if tensors.mixes is None else T.alloc_shared(mixes_shape, dtype)
     return Operands(q_shared, k_shared, v_shared, decays_shared, mixes_shared)
 
 
@@ -93,7 +94,9 @@ def _start_loading_chunk(tensors: Operands, walk: Walk, turn: Expr, slots: Opera
     start_loading(tensors.k, (*corner, 0), slots.k, slot)
     start_loading(tensors.v, (*corner, walk.channel), slots.v, slot, padded - _PADDING)
     if tensors.mixes is not None:
-        start_loading(tensors.mixes, (*corner, 0), slots.mixes, slot)
+        for part in (0, 1):
+            place = (walk.batch, index * chunk, 2 * walk.head + part, 0)
+            start_loading(tensors.mixes, place, slots.mixes, 2 * slot + part)
     for i in T.Parallel(slots.decays.shape[1], prefer_async=True, annotations=transfers.NO_WAIT):
         slots.decays[slot, i] = tensors.decays[walk.batch, walk.head, index, i]
     T.ptx_commit_group()
@@ -106,14 +109,26 @@ def begin(tensors: Operands, walk: Walk, slots: Operands) -> None:
 
 
 @T.macro
-def wait_for_chunk(tensors: Operands, walk: Walk, turn: Expr, slots: Operands) -> None:
+def publish(warpgroups: bool) -> None:
+    """Show what this thread has put in shared memory to the products of the whole block."""
+    if warpgroups:
+        T.fence_proxy_async()
+    T.sync_threads()
+
+
+@T.macro
+def wait_for_chunk(
+    tensors: Operands, walk: Walk, turn: Expr, slots: Operands, warpgroups: bool = False
+) -> None:
     """Until it lies in slot `turn % stages`. The next one then loads, if it has a slot."""
     if int(slots.v.shape[0]) == 1:
         T.sync_threads()
         _start_loading_chunk(tensors, walk, turn, slots)
-        transfers.finish_loading()
+        T.ptx_wait_group(0)
+        publish(warpgroups)
     else:
-        transfers.finish_loading()
+        T.ptx_wait_group(0)
+        publish(warpgroups)
         if turn + 1 < walk.turns:
             _start_loading_chunk(tensors, walk, turn + 1, slots)
 
@@ -135,4 +150,5 @@ def add_chunk(
     whole = whole_decay(slots, slot)
     for c, d in T.Parallel(*state.shape):
         state[c, d] *= whole
-    T.gemm(faded, slots.k[slot, :, :], state, policy=T.GemmWarpPolicy.FullRow)
+    for part in (faded,) if slots.mixes is None else in_two_parts(faded, slots.k.dtype):
+        T.gemm(part, slots.k[slot, :, :], state, policy=T.GemmWarpPolicy.FullRow)
