@@ -8,15 +8,17 @@ only if one consumer does that within the time of the other's product:
 - A consumer reads four of them from shared memory, and does nothing else but multiply and add.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import tilelang.language as T
+from tilelang.layout import make_swizzled_layout
 
 from tileops_cuda.hopper import grouped, pipeline, product_loop
+from tileops_cuda.hopper.fp8_instructions import fp8_prelude
 from tileops_cuda.hopper.grouped import HALF
-from tileops_cuda.hopper.pipeline import WARP
+from tileops_cuda.hopper.pipeline import WARP, WARPGROUP
 from tileops_cuda.hopper.product_loop import BLOCK_M, Stages
 from tileops_portable.gemm.groups import SCALE_BLOCK, GroupedTiles, GroupedVariant, Tile, list_tiles
 from tileops_portable.gemm.parts import ALIGN, GemmVariant, add_up_slices, slice_of_k
@@ -25,12 +27,20 @@ from tileops_portable.language import (
     Expr,
     assume_aligned,
     in_vectors,
+    opaque,
     strided,
     window,
 )
 
 _FETCHERS = BLOCK_M // 2
 _LOADERS = WARP + _FETCHERS
+
+
+class Schedule(NamedTuple):
+    columns: int
+    from_registers: bool
+    in_turns: bool
+    late: bool
 
 
 @dataclass(frozen=True)
@@ -41,12 +51,16 @@ class _Block:
     """For each slot, those of `a`'s rows and then of `b`'s two halves."""
     partials: Buffer
     rows: Expr
+    rank: Expr
+    """In the cluster, whose blocks take tiles one under another."""
+    schedule: Schedule
 
     def locate(self, item: Expr) -> tuple[Tile, Expr, Expr]:
         """A tile, its first block of K, and how many it has."""
         tile = self.tiles.locate(item, self.rows)
         if self.tiles.variant.offsets:
             return tile, 0, self.tiles.k_blocks
+        tile = replace(tile, row=tile.row * self.stages.cluster + self.rank * BLOCK_M)
         return tile, *slice_of_k(self.tiles.k_blocks, self.partials.shape[0], tile.layer)
 
 
@@ -87,19 +101,150 @@ def _load(block: _Block, item: Expr) -> None:
 
 
 @T.macro
-def _add_half(block: _Block, half: int, part: Buffer, total: Buffer) -> None:
+def _alloc_sums(columns: int) -> Buffer:
+    """Laid out as a WGMMA leaves them."""
+    sums = T.alloc_fragment((BLOCK_M, columns), "float32")
+    layout = T.Fragment(
+        sums.shape,
+        forward_thread_fn=lambda i, j: i // 16 * WARP + i % 8 * 4 + j % 8 // 2,
+        forward_index_fn=lambda i, j: j // 8 * 4 + i % 16 // 8 * 2 + j % 2,
+    )
+    for i, j in T.Parallel(BLOCK_M, columns, loop_layout=layout):
+        sums[i, j] = 0
+    return sums
+
+
+@dataclass(frozen=True)
+class _Operands:
+    a: Expr
+    b: Expr
+    rows: Buffer
+    consumer: Expr
+
+
+@T.macro
+def _find_operands(block: _Block) -> _Operands:
     stages = block.stages
-    slot = T.meta_var(stages.slot())
-    scales = T.alloc_fragment((BLOCK_M,), "float32")
-    b_half = T.meta_var(stages.b[slot, half * HALF : (half + 1) * HALF, :])
-    policy = T.GemmWarpPolicy.FullRow
-    T.wgmma_gemm(stages.a[slot, :, :], b_half, part, False, True, policy, clear_accum=True)
+    consumer = pipeline.consumer_index()
+    a = (
+        T.call_extern("int32", "lane_address", stages.a.access_ptr("r"))
+        if block.schedule.from_registers
+        else T.call_extern("int32", "shared_address", stages.a.access_ptr("r"), consumer * 8192)
+    )
+    b = T.call_extern("int32", "shared_address", stages.b.access_ptr("r"), 0)
+    rows = T.alloc_local((16,), "int32")
+    return _Operands(a, opaque(b >> 4 & 0x3FFF), rows, consumer)
+
+
+@T.macro
+def _load_rows(block: _Block, operands: _Operands) -> None:
+    if block.schedule.from_registers:
+        address = operands.a + block.stages.slot() * (BLOCK_M * SCALE_BLOCK)
+        T.call_extern("handle", "load_rows", operands.rows.access_ptr("w"), address)
+
+
+@T.macro
+def _start(block: _Block, operands: _Operands, column: int, part: Buffer) -> None:
+    slot = T.meta_var(block.stages.slot())
+    b = operands.b + (slot * 2 * HALF + column) * (SCALE_BLOCK // 16)
+    if block.schedule.in_turns:
+        pipeline.named_sync(3 + operands.consumer, 2 * WARPGROUP)
+    pipeline.pin(part)
+    T.warpgroup_arrive()
+    if block.schedule.from_registers:
+        T.call_extern("handle", "multiply_rows", part.data, operands.rows.access_ptr("r"), b)
+    else:
+        a = (operands.a >> 4 & 0x3FFF) + slot * (BLOCK_M * SCALE_BLOCK // 16)
+        T.call_extern("handle", "multiply_tiles", part.data, a, b)
+    T.warpgroup_commit_batch()
+    if block.schedule.in_turns:
+        pipeline.named_arrive(4 - operands.consumer, 2 * WARPGROUP)
+
+
+@T.macro
+def _read_scales(block: _Block, half: int, scales: Buffer) -> None:
+    slot = T.meta_var(block.stages.slot())
     for i in T.Parallel(BLOCK_M):
         scales[i] = block.scales[slot, i] * block.scales[slot, BLOCK_M + half]
-    pipeline.finish_wgmma(0, part)
-    for i, j in T.Parallel(BLOCK_M, HALF):
-        total[i, j] += part[i, j] * scales[i]
+
+
+@T.macro
+def _add(part: Buffer, scales: Buffer, total: Buffer, column: int = 0) -> None:
+    for i, j in T.Parallel(*part.shape):
+        total[i, column + j] += part[i, j] * scales[i]
     pipeline.pin(total)
+
+
+@T.macro
+def _by_halves(block: _Block, k_blocks: Expr, left: Buffer, right: Buffer) -> None:
+    stages = block.stages
+    operands, part = _find_operands(block), _alloc_sums(HALF)
+    scales = T.alloc_fragment((BLOCK_M,), "float32")
+    if block.schedule.in_turns:
+        if operands.consumer == 1:
+            pipeline.named_arrive(3, 2 * WARPGROUP)
+    stages.ring.wait_full(stages.step[0])
+    _load_rows(block, operands)
+    for k in T.serial(k_blocks):
+        _start(block, operands, 0, part)
+        if block.schedule.late:
+            if k > 0:
+                stages.ring.release(stages.step[0] - 1)
+        _read_scales(block, 0, scales)
+        pipeline.finish_wgmma(0, part)
+        _add(part, scales, left)
+        _start(block, operands, HALF, part)
+        _read_scales(block, 1, scales)
+        if k + 1 < k_blocks:
+            stages.ring.wait_full(stages.step[0] + 1)
+        pipeline.finish_wgmma(0, part)
+        if not block.schedule.late:
+            T.sync_warp()
+            stages.ring.release(stages.step[0])
+        stages.step[0] += 1
+        _load_rows(block, operands)
+        _add(part, scales, right)
+    if block.schedule.late:
+        stages.ring.release(stages.step[0] - 1)
+    if block.schedule.in_turns:
+        if operands.consumer == 0:
+            pipeline.named_sync(3, 2 * WARPGROUP)
+
+
+@T.macro
+def _by_quarters(block: _Block, k_blocks: Expr, left: Buffer, right: Buffer) -> None:
+    stages = block.stages
+    operands, even, odd = _find_operands(block), _alloc_sums(HALF // 2), _alloc_sums(HALF // 2)
+    scales = T.alloc_fragment((BLOCK_M,), "float32")
+    stages.ring.wait_full(stages.step[0])
+    _load_rows(block, operands)
+    for k in T.serial(k_blocks):
+        _start(block, operands, 0, even)
+        _start(block, operands, HALF // 2, odd)
+        if block.schedule.late:
+            if k > 0:
+                stages.ring.release(stages.step[0] - 1)
+        _read_scales(block, 0, scales)
+        pipeline.finish_wgmma(1, even)
+        _add(even, scales, left)
+        _start(block, operands, HALF, even)
+        pipeline.finish_wgmma(1, odd)
+        _add(odd, scales, left, HALF // 2)
+        _start(block, operands, HALF + HALF // 2, odd)
+        _read_scales(block, 1, scales)
+        pipeline.finish_wgmma(1, even)
+        _add(even, scales, right)
+        if k + 1 < k_blocks:
+            stages.ring.wait_full(stages.step[0] + 1)
+        pipeline.finish_wgmma(0, odd)
+        if not block.schedule.late:
+            T.sync_warp()
+            stages.ring.release(stages.step[0])
+        stages.step[0] += 1
+        _load_rows(block, operands)
+        _add(odd, scales, right, HALF // 2)
+    if block.schedule.late:
+        stages.ring.release(stages.step[0] - 1)
 
 
 @T.macro
@@ -107,18 +252,11 @@ def _compute(block: _Block, item: Expr) -> None:
     tiles, stages = block.tiles, block.stages
     tile, _, k_blocks = block.locate(item)
     if grouped.has_rows(tile):
-        part = T.alloc_fragment((BLOCK_M, HALF), "float32")
-        left = T.alloc_fragment((BLOCK_M, HALF), "float32")
-        right = T.alloc_fragment((BLOCK_M, HALF), "float32")
-        T.clear(left)
-        T.clear(right)
-        for _ in T.serial(k_blocks):
-            stages.ring.wait_full(stages.step[0])
-            _add_half(block, 0, part, left)
-            _add_half(block, 1, part, right)
-            T.sync_warp()
-            stages.ring.release(stages.step[0])
-            stages.step[0] += 1
+        left, right = _alloc_sums(HALF), _alloc_sums(HALF)
+        if block.schedule.columns == HALF:
+            _by_halves(block, k_blocks, left, right)
+        else:
+            _by_quarters(block, k_blocks, left, right)
         if tiles.variant.gate is None:
             _store(block, tile, left, right)
         else:
@@ -144,35 +282,54 @@ def _store(block: _Block, tile: Tile, left: Buffer, right: Buffer) -> None:
         grouped.store(tiles, block.stages, tile, right, HALF)
 
 
-def hopper_gemm_fp8(variant: GroupedVariant, stage_count: int) -> Any:
+def hopper_gemm_fp8(
+    variant: GroupedVariant, stage_count: int, cluster: int, schedule: Schedule
+) -> Any:
     A, B, Offsets, Out, AScale, BScale, Listing = variant.signature()
     Partials = strided("partials", (None, None, in_vectors("partials_width", ALIGN)), "float32")
     tile = BLOCK_M, HALF if variant.gate else 2 * HALF, SCALE_BLOCK
     dtypes = variant.dtype, variant.out_dtype
+    prelude, dims = (
+        pipeline.PRELUDE + fp8_prelude(schedule.columns),
+        cluster if cluster > 1 else None,
+    )
 
     @T.prim_func
     def program(
         a: A, b: B, offsets: Offsets, out: Out, a_scale: AScale, b_scale: BScale,
-        listing: Listing, partials: Partials, blocks: T.int32,
+        listing: Listing, partials: Partials, clusters: T.int32,
     ) -> None:  # fmt: skip
         T.annotate_pass_configs({**pipeline.PASS_CONFIGS, **variant.pass_configs()})
         tiles = GroupedTiles(variant, (a, b, out, a_scale, b_scale, listing), tile)
         if variant.offsets is not None:
             list_tiles(offsets, listing, out, BLOCK_M)
-        with T.Kernel(blocks, threads=pipeline.THREADS, prelude=pipeline.PRELUDE) as first:
+        with T.Kernel(
+            clusters * cluster, threads=pipeline.THREADS, cluster_dims=dims, prelude=prelude
+        ) as first:
             assume_aligned(out, partials)
             shapes = (BLOCK_M, SCALE_BLOCK), (2 * HALF, SCALE_BLOCK)
-            stages = product_loop.alloc_stages(stage_count, shapes, dtypes, _LOADERS)
+            stages = product_loop.alloc_stages(stage_count, shapes, dtypes, _LOADERS, cluster)
+            T.annotate_layout({x: make_swizzled_layout(x) for x in (stages.a, stages.b)})
             # Static, so that it fits beside the barriers, below the tiles' alignment.
             scales = T.alloc_shared((stage_count, BLOCK_M + 2), "float32", scope="shared")
-            block = _Block(tiles, stages, scales, partials, tiles.rows())
+            block = _Block(
+                tiles,
+                stages,
+                scales,
+                partials,
+                T.ceildiv(tiles.rows(), cluster),
+                first % cluster,
+                schedule,
+            )
             product_loop.take_turns(
-                (first, partials.shape[0] * block.rows * tiles.columns, blocks),
+                (first // cluster, partials.shape[0] * block.rows * tiles.columns, clusters),
                 partial(_load, block),
                 partial(_compute, block),
                 _LOADERS,
                 loader_registers=56,
             )
+            if cluster > 1:  # A block must outlive its neighbours' arrivals on its barriers.
+                T.cluster_sync()
         if variant.offsets is None and partials.shape[0] > 1:
             add_up_slices(
                 GemmVariant(*dtypes, False, True, False, False, None), partials, None, out

@@ -4,21 +4,23 @@ from collections.abc import Sequence
 from typing import Any
 
 from tileops.backend import Call, Config, Launcher
-from tileops_cuda.hopper.fp8 import hopper_gemm_fp8
+from tileops_cuda.hopper.fp8 import Schedule, hopper_gemm_fp8
 from tileops_cuda.hopper.grouped import HALF, hopper_grouped_gemm
 from tileops_cuda.hopper.grouped_backward import BLOCK_N, hopper_grouped_gemm_backward
 from tileops_cuda.hopper.pipeline import needs_hopper
 from tileops_cuda.hopper.product_loop import BLOCK_M, most_stages
 from tileops_portable.experts.moe import Moe
 from tileops_portable.gemm.fp8_kernel import GemmFP8
-from tileops_portable.gemm.grouped_kernel import GroupedGemm, GroupedGemmBackward, GroupedProblem
+from tileops_portable.gemm.grouped_kernel import (
+    SHORT_GROUP,
+    GroupedGemm,
+    GroupedGemmBackward,
+    GroupedProblem,
+)
 from tileops_portable.gemm.groups import SCALE_BLOCK
-from tileops_portable.gemm.parts import ALIGN
-from tileops_portable.gemm.problem import count_slices
-from tileops_portable.operands import adapted, with_scratch
-from tileops_portable.target import ceil_div, round_up
-
-_FEW_ROWS = 16
+from tileops_portable.gemm.problem import count_slices, with_partials
+from tileops_portable.operands import adapted
+from tileops_portable.target import ceil_div
 
 
 class HopperGroupedGemm(GroupedGemm):
@@ -30,7 +32,7 @@ class HopperGroupedGemm(GroupedGemm):
 
     def _unsuited(self, call: Call) -> str | None:
         problem = GroupedProblem(call)
-        if problem.variant.offsets and problem.tall_group <= _FEW_ROWS:
+        if problem.variant.offsets and problem.tall_group <= SHORT_GROUP:
             return "with so few rows, the portable kernel streams b faster"
         if problem.variant.scaled and problem.variant.gate and problem.n % SCALE_BLOCK:
             return "the second half of b must start on a block of scales"
@@ -40,24 +42,29 @@ class HopperGroupedGemm(GroupedGemm):
         return GroupedGemm(self.target_of) if self._unsuited(call) else self
 
     def configs(self, call: Call) -> Sequence[Config]:
-        return [{"stage_count": most_stages(self.target_of(call.device).shared_bytes, 2 * HALF)}]
+        config = {"stage_count": most_stages(self.target_of(call.device).shared_bytes, 2 * HALF)}
+        problem = GroupedProblem(call)
+        if not problem.variant.scaled:
+            return [config]
+        rows = problem.most_rows(BLOCK_M)
+        paired = problem.variant.offsets is None and rows % 2 == 0
+        return [{**config, "cluster": 2 if paired else 1, "schedule": (64, True, False, True)}]
 
     def product(self, call: Call, config: Config) -> Launcher:
         problem, target = GroupedProblem(call), self.target_of(call.device)
         columns = ceil_div(problem.n, HALF if problem.variant.gate else 2 * HALF)
-        items = problem.most_rows(BLOCK_M) * columns
+        cluster = config.get("cluster", 1)
+        items = ceil_div(problem.most_rows(BLOCK_M), cluster) * columns
+        clusters, slices = target.processors // cluster, 1
         if problem.variant.scaled:
+            config = {**config, "schedule": Schedule(*config["schedule"])}
             program = target.load(hopper_gemm_fp8, variant=problem.variant, **config)
-            slices = 1
             if problem.variant.offsets is None:
-                slices = count_slices(items, call.tensors["a"].shape[1], target.processors)
-            # The number of slices is read from this tensor's shape.
-            rows, width = (problem.m, round_up(problem.n, ALIGN)) if slices > 1 else (1, ALIGN)
-            program = with_scratch(program, 7, (slices, rows, width), call.device)
-            items *= slices
+                slices = count_slices(items, call.tensors["a"].shape[1], clusters)
+            program = with_partials(program, 7, (slices, problem.m, problem.n), call.device)
         else:
             program = target.load(hopper_grouped_gemm, variant=problem.variant, **config)
-        return problem.launcher(program, BLOCK_M, min(items, target.processors))
+        return problem.launcher(program, BLOCK_M, min(items * slices, clusters))
 
 
 class HopperGemmFP8(GemmFP8, HopperGroupedGemm):

@@ -105,6 +105,10 @@ class Ring:
         """Every load of this step has been issued."""
         return T.barrier_arrive(self.barrier(step))
 
+    def commit_warp(self, step: Expr) -> None:
+        """This warp has written its part, to a ring that counts each warp as one writer."""
+        _arrive_once_per_warp(self.full, self.slot(step))
+
     def commit_copies(self, step: Expr) -> Expr:
         """Commit once this thread's asynchronous copies so far have landed."""
         return T.cp_async_barrier_noinc(self.barrier(step))
@@ -123,12 +127,32 @@ def _arrive_once_per_warp(barriers: Buffer, slot: Expr) -> None:
         T.barrier_arrive(barriers[slot])
 
 
+@dataclass(frozen=True)
+class _ClusterRing(Ring):
+    """A slot is free once every block of the cluster has finished with it."""
+
+    blocks: int
+
+    def release(self, step: Expr) -> None:
+        _tell_each_block(self.empty, self.slot(step), self.blocks)
+
+
 @T.macro
-def alloc_ring(slots: int, writers: int = WARP, readers: int = CONSUMERS * WARPGROUP) -> Ring:
-    """For so many threads on each side."""
+def _tell_each_block(barriers: Buffer, slot: Expr, blocks: int) -> None:
+    lane = T.get_thread_binding() % WARP
+    if lane < blocks:
+        T.mbarrier_arrive(barriers[slot], lane)
+
+
+@T.macro
+def alloc_ring(
+    slots: int, writers: int = WARP, readers: int = CONSUMERS * WARPGROUP, cluster: int = 1
+) -> Ring:
+    """For so many threads on each side, in each block of the cluster."""
     full = T.alloc_barrier([writers] * slots)
-    empty = T.alloc_barrier([readers // WARP] * slots)
-    return Ring(full, empty, slots)
+    allocate = T.meta_var(T.alloc_cluster_barrier if cluster > 1 else T.alloc_barrier)
+    empty = allocate([cluster * readers // WARP] * slots)
+    return _ClusterRing(full, empty, slots, cluster) if cluster > 1 else Ring(full, empty, slots)
 
 
 def give_up_registers() -> Expr:

@@ -10,7 +10,6 @@ operands: from shared memory to the tensor cores, and from L2 to shared memory.
 - `stmatrix` turns the result on its way to shared memory, from where it leaves by TMA.
 """
 
-from dataclasses import dataclass
 from typing import Any
 
 import tilelang.language as T
@@ -27,30 +26,6 @@ BLOCK_K = 64
 SLAB = 64
 STORE_M = 64
 """How many tokens of a slab pass through shared memory at a time."""
-
-
-@dataclass(frozen=True)
-class _ClusterRing(pipeline.Ring):
-    """A slot is free once every block of the cluster has finished with it."""
-
-    blocks: int
-
-    def release(self, step: Expr) -> None:
-        _tell_each_block(self.empty, self.slot(step), self.blocks)
-
-
-@T.macro
-def _tell_each_block(barriers: Buffer, slot: Expr, blocks: int) -> None:
-    lane = T.get_thread_binding() % WARP
-    if lane < blocks:
-        T.mbarrier_arrive(barriers[slot], lane)
-
-
-@T.macro
-def _alloc_cluster_ring(slots: int, blocks: int) -> pipeline.Ring:
-    full = T.alloc_barrier([WARP] * slots)
-    empty = T.alloc_cluster_barrier([blocks * CONSUMERS * WARPGROUP // WARP] * slots)
-    return _ClusterRing(full, empty, slots, blocks)
 
 
 @T.macro
@@ -183,10 +158,7 @@ def hopper_gemm_sparse24(
                 }
             )
             product = T.alloc_local((slabs, block_m // 2), "float32")
-            if cluster > 1:
-                ring = _alloc_cluster_ring(stages, cluster)
-            else:
-                ring = pipeline.alloc_ring(stages)
+            ring = pipeline.alloc_ring(stages, cluster=cluster)
             step = T.alloc_var("int32", init=0)
             thread = T.get_thread_binding()
             turns = divide(tiles.count - block // cluster + clusters - 1, clusters)

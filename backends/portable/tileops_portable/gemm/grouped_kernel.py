@@ -16,6 +16,9 @@ from tileops_portable.language import VECTOR_BYTES
 from tileops_portable.operands import adapted, reader, with_scratch
 from tileops_portable.target import TileKernel, ceil_div, dtype_name, optional_dtype
 
+SHORT_GROUP = 16
+"""The rows of the shortest tile. Groups that fit in it are bound by reading `b`."""
+
 
 class GroupedProblem:
     """A `grouped_gemm` call, which may also have the scales of FP8 and the option `gate`."""
@@ -72,8 +75,8 @@ class GroupedGemm(TileKernel):
         problem, target = GroupedProblem(call), self.target_of(call.device)
         variant = problem.variant
         halves = 2 if variant.gate else 1
-        if problem.tall_group <= 16:
-            m, n, k = 16, 64, 128
+        if problem.tall_group <= SHORT_GROUP:
+            m, n, k = SHORT_GROUP, 64, 128
         elif problem.tall_group <= FEW_ROWS or variant.scaled:
             m, n, k = 64, 64, 128 if variant.scaled else 64
         else:

@@ -19,6 +19,18 @@ def count_slices(tiles: int, k: int, blocks: int) -> int:
     return max(1, min(blocks // tiles, k // _MIN_SLICE))
 
 
+def with_partials(
+    program: Launcher, after: int, shape: tuple[int, int, int], device: torch.device
+) -> Launcher:
+    """Insert, after that many arguments, room for the product of each slice of K. `shape` is
+    `(slices, m, n)`. A program reads the number of slices from it, and needs no room for one."""
+    slices, m, n = shape
+    if slices > 1:
+        return with_scratch(program, after, (slices, m, round_up(n, ALIGN)), device)
+    unused = scratch((1, 1, ALIGN), torch.float32, device)
+    return lambda *arguments: program(*arguments[:after], unused, *arguments[after:])
+
+
 class GemmProblem:
     def __init__(self, call: Call) -> None:
         self._call = call
@@ -35,11 +47,12 @@ class GemmProblem:
     def tiles(self, block_m: int, block_n: int) -> int:
         return self.batches * ceil_div(self.m, block_m) * ceil_div(self.n, block_n)
 
-    def slices(self, block_m: int, block_n: int, blocks: int) -> int:
-        """Into how many slices to cut K, so that there is work for up to that many blocks."""
+    def slicings(self, block_m: int, block_n: int, blocks: int) -> list[int]:
+        """Into how many slices K may be cut: for up to that many blocks, then twice and half."""
         if self.batched:
-            return 1
-        return count_slices(self.tiles(block_m, block_n), self.k, blocks)
+            return [1]
+        tiles, counts = self.tiles(block_m, block_n), (blocks, 2 * blocks, blocks // 2)
+        return list(dict.fromkeys(count_slices(tiles, self.k, count) for count in counts))
 
     def variant(self) -> GemmVariant:
         return GemmVariant(
@@ -72,13 +85,11 @@ class GemmProblem:
             reader(self._call.tensors.get("bias")),
             reader(out, out_shape, ALIGN) if direct else None,
         )
-        if slices > 1:
-            program = with_scratch(program, 4, (slices, *padded_out), self._call.device)
-            launch = adapted(program, adapters, *constants)
+        if self.batched:
+            launch = adapted(program, adapters, None, *constants)
         else:
-            # The number of slices is read from this tensor's shape.
-            unused = scratch((1, 1, ALIGN), torch.float32, self._call.device)
-            launch = adapted(program, adapters, None if self.batched else unused, *constants)
+            program = with_partials(program, 4, (slices, self.m, self.n), self._call.device)
+            launch = adapted(program, adapters, *constants)
         return launch if direct else through_padded(launch, 3, padded_out, self.n, stored_dtype)
 
 
