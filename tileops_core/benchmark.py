@@ -159,7 +159,7 @@ def _bind_call(function: Callable[..., Any], arguments: dict[str, Any]) -> Calla
 
 
 def _bind_backward(function: Callable[..., Any], arguments: dict[str, Any]) -> partial[Any]:
-    """Run the forward pass now, and return its backward pass for a fixed incoming gradient."""
+    """Run the forward pass now, and return its backward pass for fixed incoming gradients."""
     leaves = {
         name: x.detach().requires_grad_()
         for name, x in arguments.items()
@@ -167,13 +167,14 @@ def _bind_backward(function: Callable[..., Any], arguments: dict[str, Any]) -> p
     }
     with torch.enable_grad():
         out = function(**{**arguments, **leaves})
-    out = out[0] if isinstance(out, tuple) else out
-    grad = Inputs(DTYPE, out.device, seed=1).randn(*out.shape).to(out.dtype)
-    return partial(torch.autograd.grad, out, list(leaves.values()), grad, retain_graph=True)
+    outputs = [x for x in (out if isinstance(out, tuple) else (out,)) if x.requires_grad]
+    make = Inputs(DTYPE, outputs[0].device, seed=1)
+    grads = [make.randn(*x.shape).to(x.dtype) for x in outputs]
+    return partial(torch.autograd.grad, outputs, list(leaves.values()), grads, retain_graph=True)
 
 
 def _backward_bytes(function: Callable[..., Any], arguments: dict[str, Any]) -> int:
-    """It reads the incoming gradient and what the forward pass saved, and writes the gradients."""
+    """It reads the incoming gradients and what the forward pass saved, and writes the others."""
     touched: list[Tensor] = []
 
     def note(tensor: Tensor) -> Tensor:
@@ -182,7 +183,7 @@ def _backward_bytes(function: Callable[..., Any], arguments: dict[str, Any]) -> 
 
     with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
         backward = _bind_backward(function, arguments)
-    touched += [backward.args[-1], *backward()]
+    touched += [*backward.args[-1], *backward()]
     # A gradient may be another's memory, as a sum's is.
     return sum(
         {t.data_ptr(): min(t.nbytes, t.untyped_storage().nbytes()) for t in touched}.values()

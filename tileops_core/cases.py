@@ -190,7 +190,7 @@ class Workload:
     host: bool = False
     """Time the CPU's part of a warm eager call instead of the device's."""
     backward: bool = False
-    """Time the gradients of the first output, eagerly, instead of the call."""
+    """Time the gradients of all that the call returns, eagerly, instead of the call."""
     for_peers: Callable[[dict[str, Any]], dict[str, Any]] = dict
     """Puts the arguments in the form that the peers need, off the clock."""
     compared: Callable[[dict[str, Any], Tensor], Tensor] | None = None
