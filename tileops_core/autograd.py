@@ -1,8 +1,9 @@
 """Reverse-mode gradients from a spec, for eager calls and registered ops alike."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
+from itertools import compress
 from typing import Any
 
 import torch
@@ -52,7 +53,7 @@ def save(
 
 
 def _needed(spec: Spec, needs_grad: tuple[bool, ...]) -> frozenset[str]:
-    return frozenset(n for n, needs in zip(spec.tensor_names, needs_grad, strict=False) if needs)
+    return frozenset(compress(spec.tensor_names, needs_grad))
 
 
 def backward(ctx: Any, grads: tuple[Tensor, ...], needs_grad: tuple[bool, ...]) -> Tensors:
@@ -64,16 +65,17 @@ def backward(ctx: Any, grads: tuple[Tensor, ...], needs_grad: tuple[bool, ...]) 
         names = (*spec.tensor_names, *spec.outputs)
         saved = tuple(ctx.described.get(n, t) for n, t in zip(names, saved, strict=False))
     arguments, needed = spec.named(saved[:count], call.options), _needed(spec, needs_grad)
+    found: Mapping[str, Tensor]
     if refused := spec.without_gradient(arguments):
         given = [grad for grad in grads if grad is not None]
         with torch.no_grad():  # Or `torch.func` would fail first, with an error of its own.
             found = {n: _missing_gradient(given, arguments[n], refused) for n in needed}
     else:
         assert spec.gradients is not None
-        outputs = dict(zip(spec.outputs, saved[count:], strict=False))
+        outputs = dict(zip(spec.outputs, saved[count:], strict=True)) if spec.saves_outputs else {}
         run = partial(call.run, call.selection)
-        found = dict(spec.gradients(Backward(arguments, outputs, grads, needed, run)))
-    return tuple(found[name] if name in needed else None for name in spec.tensor_names)
+        found = spec.gradients(Backward(arguments, outputs, grads, needed, run))
+    return tuple([found[name] if name in needed else None for name in spec.tensor_names])
 
 
 # An op, not a plain raise: torch.compile traces a backward pass that may never run.

@@ -105,12 +105,13 @@ class Spec:
     def option_names(self) -> tuple[str, ...]:
         return tuple(self.parameters)[len(self.tensor_names) :]
 
+    @cached_property
+    def _defaults(self) -> tuple[Any, ...]:
+        return tuple(None if p.default is p.empty else p.default for p in self.parameters.values())
+
     def split(self, arguments: Mapping[str, Any]) -> tuple[Tensors, Options]:
         """Order named arguments as the operator takes them, filling in defaults."""
-        values = tuple(
-            arguments.get(name, None if p.default is p.empty else p.default)
-            for name, p in self.parameters.items()
-        )
+        values = tuple(map(arguments.get, self.parameters, self._defaults))
         return values[: len(self.tensor_names)], values[len(self.tensor_names) :]
 
     def named(self, tensors: Tensors, options: Options) -> dict[str, Any]:
