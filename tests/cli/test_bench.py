@@ -142,6 +142,17 @@ def test_a_backward_workload_checks_every_gradient(bench, monkeypatch, flaw):
     )
 
 
+def test_a_backward_workload_has_a_gradient_for_each_output(bench, monkeypatch):
+    def two_outputs(a, b):
+        return product(a, b), 2 * a
+
+    monkeypatch.setattr(functional, "gemm", two_outputs)
+    peers = {"slow": two_outputs, "wrong": lambda a, b: (product(a, b), 3 * a)}
+    _, found = bench(Workload("w", operands, peers, backward=True))
+    (result,) = found["results"]
+    assert not result["failure"] and list(result["peer_failures"]) == ["wrong"]
+
+
 def test_a_floor_may_be_a_rate_or_a_share_of_the_copy_bandwidth(bench, capsys):
     # 8192 operations and 1792 bytes in 2 µs.
     floors = [(0.004, "TFLOP/s"), (0.005, "TFLOP/s"), (0.22, "copy"), (0.23, "copy")]
