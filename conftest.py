@@ -8,6 +8,8 @@ import pytest
 import torch
 
 from tileops_core.provenance import commit
+from tileops_core.registry import registry
+from tileops_core.tuning.pool import POOL
 
 
 @pytest.fixture(scope="session")
@@ -47,3 +49,26 @@ def quiet_tracing():
     yield
     logger.removeHandler(handler)
     assert not [record.getMessage() for record in handler.buffer]
+
+
+@pytest.fixture(scope="module")
+def install_plugin(tmp_path_factory):
+    """Installs a module's file as a plugin, for this process and for those that it starts."""
+    folder = tmp_path_factory.mktemp("plugins")
+
+    def install(path):
+        name = f"tileops_{path.stem}"
+        (folder / f"{name}.py").write_text(path.read_text())
+        record = folder / f"{name}-1.dist-info"
+        record.mkdir()
+        (record / "METADATA").write_text(f"Metadata-Version: 2.1\nName: {name}\nVersion: 1\n")
+        (record / "entry_points.txt").write_text(f"[tileops]\n{path.stem} = {name}\n")
+        patches.syspath_prepend(folder)
+        patches.setenv("PYTHONPATH", str(folder), prepend=os.pathsep)
+        registry.cache_clear()
+        POOL.close()
+
+    with pytest.MonkeyPatch.context() as patches:
+        yield install
+    registry.cache_clear()
+    POOL.close()

@@ -1,6 +1,7 @@
 """Fast LLM operators written in TileLang, on pluggable backends."""
 
 from tileops import functional, layers, ops, quant
+from tileops._autotune import autotune
 from tileops._explain import explain
 from tileops_core.disk_cache import cache_info
 from tileops_core.errors import BackendUnavailableError, UnsupportedError
@@ -12,6 +13,7 @@ __version__ = "0.1.0+tl"
 __all__ = [
     "BackendUnavailableError",
     "UnsupportedError",
+    "autotune",
     "cache_info",
     "explain",
     "functional",

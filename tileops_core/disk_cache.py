@@ -1,4 +1,4 @@
-"""Compiled kernels on disk, shared safely between processes."""
+"""The cache folder and its compiled kernels, shared safely between processes."""
 
 import hashlib
 import os
@@ -29,10 +29,20 @@ def cache_info() -> CacheInfo:
     return CacheInfo(*(_events[name] for name in CacheInfo._fields))
 
 
+def count_event(name: str) -> None:
+    """For a field of `CacheInfo`."""
+    _events[name] += 1
+
+
 def cache_dir() -> Path:
     """`$TILEOPS_CACHE_DIR`, or else `tileops` in the user's cache folder."""
     default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "tileops")
     return Path(os.environ.get("TILEOPS_CACHE_DIR") or default).expanduser().absolute()
+
+
+def is_writable() -> bool:
+    nearest = next(folder for folder in (cache_dir(), *cache_dir().parents) if folder.exists())
+    return nearest.is_dir() and os.access(nearest, os.W_OK)
 
 
 def cached_build(
@@ -43,43 +53,44 @@ def cached_build(
     The key must hold everything that decides the file's content. `load` must be done with the
     path when it returns.
     """
-    entry = cache_dir() / f"kernels-v{FORMAT_VERSION}" / _digest(key.encode())
+    entry = cache_dir() / f"kernels-v{FORMAT_VERSION}" / digest(key.encode())
     with _building:
         if path := _find_intact(entry, suffix):
-            _events["disk_hits"] += 1
+            count_event("disk_hits")
             return load(path)
         with tempfile.TemporaryDirectory(prefix="tileops-") as scratch:
             built = Path(scratch, entry.name + suffix)
             build(built)
-            _events["compiles"] += 1
-            _store(entry, suffix, built.read_bytes())
+            count_event("compiles")
+            content = built.read_bytes()
+            write_whole(entry / (digest(content) + suffix), content, "kernels")
             return load(built)
 
 
-def _digest(content: bytes) -> str:
+def digest(content: bytes) -> str:
     return hashlib.sha256(content).hexdigest()[:32]
 
 
 def _find_intact(entry: Path, suffix: str) -> Path | None:
     # A file is named for its content: loading a truncated library would crash the process.
     try:
-        return next(
-            (p for p in entry.iterdir() if p.name == _digest(p.read_bytes()) + suffix), None
-        )
+        files = filter(Path.is_file, entry.iterdir())
+        return next((p for p in files if p.name == digest(p.read_bytes()) + suffix), None)
     except OSError:
         return None
 
 
-def _store(entry: Path, suffix: str, content: bytes) -> None:
+def write_whole(path: Path, content: bytes, kind: str) -> None:
+    """Readers see all of the content or none, even if this process is killed."""
     try:
-        entry.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=entry.parent) as scratch:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
             partial = Path(scratch, "partial")
             partial.write_bytes(content)
-            partial.replace(entry / (_digest(content) + suffix))
+            partial.replace(path)
     except OSError as error:
         warnings.warn(
-            f"cannot store kernels in {cache_dir()} ({error.strerror}), so each process compiles "
+            f"cannot store {kind} in {cache_dir()} ({error.strerror}), so each process makes "
             "its own; set TILEOPS_CACHE_DIR to a writable folder",
             stacklevel=1,
         )

@@ -22,6 +22,7 @@ from tileops_core.routing import describe_call, route
 from tileops_core.selection import Selection, current_selection
 from tileops_core.spec import Options, Spec, Tensors
 from tileops_core.specs import SPECS
+from tileops_core.tuning.choice import choose_config
 
 # A growing KV cache makes a new plan at every step, so the cache must be bounded.
 MAX_PLANS = 1024
@@ -111,11 +112,13 @@ class Operator:
             self.spec.validate(tensors, options)  # Names the argument that made no key.
             raise
         if plan is None:
-            call = describe_call(self.spec, tensors, options)
-            plan = Plan(self.spec, route(self.spec, call, selection))
+            chosen = route(self.spec, describe_call(self.spec, tensors, options), selection)
+            config = choose_config(self.spec, chosen, tensors)
+            plan = Plan(self.spec, chosen, config)
             if len(self.plans) >= MAX_PLANS:
                 self.plans.clear()
-            self.plans[key] = plan
+            if config is not None:
+                self.plans[key] = plan
         return plan
 
     def _refuse_tangents(self, tensors: Tensors) -> None:

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from tileops_core.plugin import Config
+from tileops_core.plugin import Config, Launcher
 from tileops_core.routing import Route
 from tileops_core.spec import Spec, Tensors
 
@@ -45,10 +45,11 @@ class Plan:
         self._spec = spec
         self._call = call
         self._served = Served(spec.name, route.backend, kernel.name)
-        self._launch = kernel.launcher(call, kernel.configs(call)[0] if config is None else config)
+        launch = kernel.launcher(call, kernel.configs(call)[0] if config is None else config)
         names = spec.tensor_names
         taken = [names.index(name) for name in kernel.arguments if name in names]
-        self._taken = None if taken == list(range(len(names))) else taken
+        self.launch = _taking(launch, taken, len(names))
+        """Takes all of the op's tensors, and then its outputs."""
         self._outputs = [(out.shape, out.stride, out.dtype) for out in call.outputs.values()]
         self._device = call.device
         self._has_values = any(name in call.tensors for name in spec.checked)
@@ -59,10 +60,7 @@ class Plan:
         outputs = []
         for shape, stride, dtype in self._outputs:
             outputs.append(torch.empty_strided(shape, stride, dtype=dtype, device=self._device))
-        if self._taken is None:
-            self._launch(*tensors, *outputs)
-        else:
-            self._launch(*[tensors[index] for index in self._taken], *outputs)
+        self.launch(*tensors, *outputs)
         for counts in _recorders:
             counts[self._served] += 1
         return tuple(outputs)
@@ -74,6 +72,12 @@ class Plan:
         ):
             return  # There are no values to read yet.
         self._spec.check_values(**self._spec.named(tensors, tuple(self._call.options.values())))
+
+
+def _taking(launch: Launcher, taken: list[int], inputs: int) -> Launcher:
+    if taken == list(range(inputs)):
+        return launch
+    return lambda *given: launch(*[given[index] for index in taken], *given[inputs:])
 
 
 def _warn_of_fallback(route: Route) -> None:

@@ -16,7 +16,7 @@ _DISTRIBUTIONS = ("tileops", "tilelang", "tilelang-ascend", "transformers")
 
 def provenance(device: torch.device) -> dict[str, Any]:
     return {
-        "card": _card(device),
+        "card": card(device),
         "versions": versions(),
         "commit": commit(),
         "date": datetime.now(UTC).isoformat(timespec="seconds"),
@@ -50,7 +50,7 @@ def commit() -> str | None:
     return done.stdout.strip() or None
 
 
-def _card(device: torch.device) -> str:
+def card(device: torch.device) -> str:
     if device.type == "cpu":
         return device.type
     return str(torch.get_device_module(device).get_device_name(device))

@@ -1,7 +1,10 @@
 """Turn the specs' cases into tests, and declines into outcomes."""
 
 import os
+import tempfile
 from collections.abc import Generator, Iterator
+from contextlib import contextmanager
+from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -15,6 +18,7 @@ from tileops_core.cases import Check
 from tileops_core.plan import record_calls
 from tileops_core.routing import EMPTY_KERNEL
 from tileops_core.specs import SPECS
+from tileops_core.tuning import store
 
 
 def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
@@ -48,7 +52,8 @@ def pytest_pyfunc_call(pyfuncitem: pytest.Function) -> Generator[None, object, o
         pytest.skip("needs an accelerator")
     with (
         tileops.use_backend(target.backend.name),
-        mock.patch.dict(os.environ, TILEOPS_CHECK="0"),
+        mock.patch.dict(os.environ, TILEOPS_CHECK="0", TILEOPS_AUTOTUNE="0"),
+        _without_the_users_tunings(),
         record_calls() as served,
     ):
         try:
@@ -66,6 +71,14 @@ def pytest_pyfunc_call(pyfuncitem: pytest.Function) -> Generator[None, object, o
             pyfuncitem.user_properties.append(("tileops_kernels", kernels))
             if on_hardware_only:  # Other workers share the device's memory.
                 torch.get_device_module(target.device).empty_cache()
+
+
+@contextmanager
+def _without_the_users_tunings() -> Iterator[None]:
+    with tempfile.TemporaryDirectory() as folder:
+        tunings = store.Tunings(Path(folder))
+        with mock.patch.object(store, "user_tunings", lambda: tunings):
+            yield
 
 
 def pytest_runtest_teardown(item: pytest.Item) -> None:

@@ -7,12 +7,19 @@ from collections.abc import Sequence
 import torch
 
 from tileops import BackendUnavailableError, UnsupportedError, __version__
-from tileops.cli import _bench, _conformance, _demo, _info
+from tileops.cli import _bench, _cache, _conformance, _demo, _info, _tune
 from tileops.cli._common import CommandError
 
 __all__ = ["main"]
 
-_COMMANDS = {"info": _info, "demo": _demo, "conformance": _conformance, "bench": _bench}
+_COMMANDS = {
+    "info": _info,
+    "demo": _demo,
+    "conformance": _conformance,
+    "bench": _bench,
+    "tune": _tune,
+    "cache": _cache,
+}
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -24,15 +24,19 @@ class TiledGemm(gemm.TiledGemm):
     def configs(self, call: Call) -> Sequence[Config]:
         problem, target = GemmProblem(call), self.target_of(call.device)
         if problem.m <= 16:
-            m, n, k = 16, 64, 128
+            tiles = [(16, 64, 128)]
         elif problem.m <= gemm.FEW_ROWS or problem.tiles(128, 128) < target.processors:
-            m, n, k = 64, 64, 64
+            tiles = [(64, 64, 64), (128, 128, 64)]
         else:
-            m, n, k = 128, 128, 64
+            tiles = [(128, 128, 64), (64, 64, 64)]
         # Loads are synchronous, so they overlap with other blocks' products: one stage leaves
         # those blocks the most room.
-        tile = {"block_m": m, "block_n": n, "block_k": k, "stages": 1, "threads": 4 * WAVE}
-        return [{**tile, "slices": problem.slices(m, n, target.processors)}]
+        block = {"stages": 1, "threads": 4 * WAVE}
+        return [
+            {"block_m": m, "block_n": n, "block_k": k, **block, "slices": slices}
+            for m, n, k in tiles
+            for slices in problem.slicings(m, n, target.processors)
+        ]
 
 
 class FlashAttention(attention.FlashAttention):
@@ -44,17 +48,18 @@ class FlashAttention(attention.FlashAttention):
             {"block_m": m, "block_n": n, "threads": 4 * WAVE}
             for m, n in (*tall, (64, 64), (64, 32))
             if 2 * (m * max(width, v_width) + n * (width + v_width)) <= limit
-        ][:1]
+        ][:2]
 
 
 class FlashDecode(attention.FlashDecode):
     def configs(self, call: Call) -> Sequence[Config]:
-        (config,) = super().configs(call)
+        configs = super().configs(call)
+        block_m, block_n = configs[0]["block_m"], configs[0]["block_n"]
         problem, limit = AttentionProblem(call), self.target_of(call.device).shared_bytes
         width, v_width = tile_width(problem.dim), tile_width(problem.v_dim)
-        tiles = 2 * (config["block_m"] * width + config["block_n"] * (width + v_width))
         # The lengths need a little LDS too.
-        return [config if tiles < limit else {**config, "block_m": config["block_m"] // 2}]
+        fits = 2 * (block_m * width + block_n * (width + v_width)) < limit
+        return [{**config, "block_m": block_m if fits else block_m // 2} for config in configs]
 
 
 class FlashAttentionBackward(attention.FlashAttentionBackward):
@@ -66,7 +71,7 @@ class FlashAttentionBackward(attention.FlashAttentionBackward):
             for owned, walked in ((64, 32), (32, 16))
             if 2 * owned * (max(width, v_width) + v_width) + 2 * walked * (width + v_width + 4)
             <= limit
-        ][:1]
+        ][:2]
 
 
 PackedFlashAttention = packed(FlashAttention)
@@ -117,4 +122,4 @@ class IndexScores(scores.IndexScores):
             {"tile_tokens": tile_tokens, "block_n": n, "threads": n * (2 if narrow else 4)}
             for n in (64, 32)
             if 2 * width * (n + tile_tokens * variant.heads + 4) <= limit
-        ][:1]
+        ][:2]

@@ -25,8 +25,9 @@ class HopperGemm(TileKernel):
     def configs(self, call: Call) -> Sequence[Config]:
         problem, processors = GemmProblem(call), self.target_of(call.device).processors
         return [
-            {"block_n": block_n, "slices": problem.slices(BLOCK_M, block_n, processors)}
+            {"block_n": block_n, "slices": slices}
             for block_n in widths_by_speed(partial(problem.tiles, BLOCK_M), processors)
+            for slices in problem.slicings(BLOCK_M, block_n, processors)
         ]
 
     def launcher(self, call: Call, config: Config) -> Launcher:

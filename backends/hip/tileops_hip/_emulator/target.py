@@ -11,6 +11,9 @@ from tileops_portable.target import ProgramFactory
 
 
 class EmulatedTarget(HipTarget):
+    def has_rules(self) -> bool:
+        return True
+
     def toolchain(self) -> str:
         return version_of("g++") + plugin_digest()
 

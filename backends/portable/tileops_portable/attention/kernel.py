@@ -39,7 +39,7 @@ class FlashAttention(AttentionKernel):
             for m, n, threads in tiles
             if _forward_bytes(problem, m, n) <= limit
         ]
-        return fitting[:1] if call.deterministic else fitting[:2]
+        return fitting[:2]
 
     def launcher(self, call: Call, config: Config) -> Launcher:
         problem = AttentionProblem(call)
@@ -71,8 +71,11 @@ class FlashDecode(AttentionKernel):
         most = int(target.processors * (_FEW_STREAMS if few else _STREAMS)) // tiles
         seen = ceil_div(min(problem.keys, problem.behind + problem.queries), block_n)
         # Memory is the bound, so a few workers less cost nothing.
-        workers = count_workers(problem.batches, seen, most, merge_cost=seen * problem.batches)
-        return [{"block_m": block_m, "block_n": block_n, "workers": workers}]
+        counts = dict.fromkeys(
+            count_workers(problem.batches, seen, limit, merge_cost=seen * problem.batches)
+            for limit in (most, most // 2, 2 * most)
+        )
+        return [{"block_m": block_m, "block_n": block_n, "workers": count} for count in counts]
 
     def launcher(self, call: Call, config: Config) -> Launcher:
         problem, target = AttentionProblem(call), self.target_of(call.device)

@@ -33,9 +33,10 @@ class TiledGemm(TileKernel):
                 "block_k": k,
                 "stages": min(stages, target.shared_bytes // (2 * (m + n) * k)),
                 "threads": threads,
-                "slices": problem.slices(m, n, target.processors),
+                "slices": slices,
             }
             for m, n, k, stages, threads in tiles
+            for slices in problem.slicings(m, n, target.processors)
         ]
 
     def launcher(self, call: Call, config: Config) -> Launcher:

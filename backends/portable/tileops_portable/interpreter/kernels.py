@@ -10,6 +10,9 @@ from tileops_portable.target import ProgramFactory, Target
 
 
 class InterpreterTarget(Target):
+    def has_rules(self) -> bool:
+        return True
+
     def load(self, factory: ProgramFactory, **static: Any) -> Launcher:
         return _trace(factory, tuple(sorted(static.items())))
 

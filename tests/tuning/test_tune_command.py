@@ -1,0 +1,68 @@
+import json
+import re
+
+import pytest
+
+from tileops.cli import main
+from tileops.cli._serving import read_config
+
+TINY = {
+    "model_type": "llama",
+    "hidden_size": 64,
+    "intermediate_size": 128,
+    "num_hidden_layers": 4,
+    "num_attention_heads": 2,
+    "num_key_value_heads": 1,
+    "vocab_size": 96,
+}
+
+
+def saved(folder, encoding="utf-8", **changes):
+    (folder / "config.json").write_text(json.dumps(TINY | changes), encoding)
+    return str(folder)
+
+
+@pytest.mark.slow
+def test_it_tunes_once(tmp_path, capsys):
+    command = ["tune", saved(tmp_path), "--backend", "interpreter", "--max-batch", "1"]
+    counts = []
+    for _ in range(2):
+        assert main([*command, "--max-tokens", "1"]) == 0
+        counts.append(int(re.search(r"(\d+) new tunings", capsys.readouterr().out)[1]))
+    assert counts[0] > 0 and counts[1] == 0
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_configuration_saved_on_windows(tmp_path, encoding):
+    assert read_config(saved(tmp_path, encoding) + "/config.json").hidden_size == 64
+
+
+@pytest.mark.parametrize(
+    ("changes", "layers"),
+    [
+        ({}, 1),
+        ({"model_type": "gemma2"}, 2),
+        ({"model_type": "qwen3_moe", "mlp_only_layers": [0, 1]}, 3),
+    ],
+)
+def test_each_kind_of_layer_is_kept(tmp_path, changes, layers):
+    assert read_config(saved(tmp_path, **changes)).num_hidden_layers == layers
+
+
+@pytest.mark.parametrize(
+    ("changes", "backend", "message"),
+    [
+        ({"model_type": "lama"}, "interpreter", "cannot use the configuration.*lama"),
+        ({"quantization_config": {"bits": 4}}, "interpreter", "it is quantised"),
+        ({}, "reference", "nothing to tune"),
+    ],
+)
+def test_refusals(tmp_path, capsys, changes, backend, message):
+    assert main(["tune", saved(tmp_path, **changes), "--backend", backend]) == 2
+    assert re.search(message, capsys.readouterr().err)
+
+
+def test_a_cache_that_cannot_be_written_is_refused_first(tmp_path, monkeypatch, capsys):
+    monkeypatch.setenv("TILEOPS_CACHE_DIR", f"{saved(tmp_path)}/config.json/cache")
+    assert main(["tune", "llama-3-8b", "--backend", "interpreter"]) == 2
+    assert "cannot write in" in capsys.readouterr().err

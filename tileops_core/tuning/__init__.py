@@ -1,0 +1,1 @@
+"""Choose among a kernel's configurations by measuring them, on any backend."""

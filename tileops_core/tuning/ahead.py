@@ -1,0 +1,74 @@
+"""Compile ahead of time: list a program's calls without running them, then build them at once."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+
+from torch import Tensor
+from tqdm import tqdm
+
+from tileops_core.plugin import INTERFACE_VERSION, Backend, Call, Config, Kernel, Launcher
+from tileops_core.registry import registry
+from tileops_core.routing import route
+from tileops_core.selection import use_backend
+from tileops_core.spec import Spec
+from tileops_core.specs import SPECS
+from tileops_core.tuning.pool import POOL, Worker
+from tileops_core.tuning.worker import Job
+
+
+class _Listing(Kernel):
+    name = "listing"
+    deterministic = True
+
+    def __init__(self, spec: Spec, calls: list[Call]) -> None:
+        self.arguments = tuple(spec.parameters)
+        self._inputs, self._calls = len(spec.tensor_names), calls
+
+    def launcher(self, call: Call, config: Config) -> Launcher:
+        self._calls.append(call)
+
+        def launch(*tensors: Tensor) -> None:
+            for out in tensors[self._inputs :]:
+                out.zero_()
+
+        return launch
+
+
+@contextmanager
+def rehearsal() -> Iterator[list[Call]]:
+    """Inside the block, every op gives zeros and its call is listed."""
+    calls: list[Call] = []
+    name = f"rehearsal-{len(registry().backends)}"
+    kernels = {op: [_Listing(spec, calls)] for op, spec in SPECS.items()}
+    registry().add(
+        Backend(
+            name=name,
+            interface_version=INTERFACE_VERSION,
+            device_type=None,
+            kernels=kernels,
+            auto=False,
+        )
+    )
+    with use_backend(name):
+        yield calls
+
+
+def build_all(calls: Iterable[Call], backend: str, seconds: float) -> list[str]:
+    """Build every configuration of every call, so that no choice compiles. Says what failed."""
+    # Jobs that are likely to share a program go to one worker, which compiles it once.
+    groups: dict[str, list[Job]] = defaultdict(list)
+    for call in calls:
+        kernel = route(SPECS[call.op], call, (backend, None)).require_kernel()
+        for config in kernel.configs(call):
+            alike = repr((call.op, kernel.name, *call.tensors, next(iter(config.values()), None)))
+            groups[alike].append(Job(backend, kernel.name, call, dict(config)))
+
+    def build(worker: Worker, jobs: Sequence[Job]) -> str | None:
+        for job in jobs:
+            if failure := worker.ask(job, seconds):
+                return f"{job.kernel} with {job.config}: {failure}"
+        return None
+
+    results = tqdm(POOL.map(build, list(groups.values())), "compiling", len(groups), leave=False)
+    return [failure for failure in results if failure]

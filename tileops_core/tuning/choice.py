@@ -1,0 +1,67 @@
+"""Decide a call's configuration: the user's tuning, else the kernel's rule, else a new tuning."""
+
+import os
+import threading
+
+import torch
+
+from tileops_core.disk_cache import count_event
+from tileops_core.plugin import Config
+from tileops_core.routing import Route
+from tileops_core.spec import Spec, Tensors
+from tileops_core.tuning import store
+from tileops_core.tuning.problem import Problem, nearest
+
+DEFAULT_BUDGET = 120.0
+requested_budgets: list[float] = []
+"""One for each open `autotune` block. Not thread-local: autograd has threads of its own."""
+
+# Two searches at once would spoil each other's timings.
+_searching = threading.RLock()
+
+
+def choose_config(spec: Spec, route: Route, tensors: Tensors) -> Config | None:
+    """None means the default for now: the call awaits a tuning, which a graph must not capture."""
+    call, kernel = route.call, route.require_kernel()
+    configs = kernel.configs(call)
+    if len(configs) == 1 or call.deterministic:
+        return configs[0]
+    problem, tunings = Problem.of(route), store.user_tunings()
+    tuning = tunings.find(problem)
+    if _wants_search(route, problem, tuning, tunings):
+        if _capturing(call.device):
+            return None
+        # Here, since it imports a progress bar and starts processes.
+        from tileops_core.tuning.search import search
+
+        with _searching:
+            tuning = tunings.reread(problem)  # Another thread or process may have just tuned it.
+            if _wants_search(route, problem, tuning, tunings):
+                budget = max(requested_budgets[:], default=DEFAULT_BUDGET)
+                if found := search(spec, route, tensors, configs, budget):
+                    tunings.add(tuning := found)
+                    count_event("tunings")
+    return nearest(configs, tuning.config) if tuning and tuning.config else configs[0]
+
+
+def _wants_search(
+    route: Route, problem: Problem, tuning: store.Tuning | None, tunings: store.Tunings
+) -> bool:
+    if tuning is not None:
+        return bool(requested_budgets) and not tuning.complete and problem not in tunings.made_here
+    if requested_budgets:
+        return True
+    known = route.require_kernel().has_rule_for(route.call.device)
+    return (problem in tunings.damaged or not known) and _tunes_at_first_use()
+
+
+def _tunes_at_first_use() -> bool:
+    setting = os.environ.get("TILEOPS_AUTOTUNE", "").strip() or "1"
+    if setting not in ("0", "1"):
+        raise ValueError(f"TILEOPS_AUTOTUNE must be 0 or 1, got {setting!r}")
+    return setting == "1"
+
+
+def _capturing(device: torch.device) -> bool:
+    # A type of device without graphs lacks the function.
+    return bool(getattr(torch.get_device_module(device), "is_current_stream_capturing", bool)())

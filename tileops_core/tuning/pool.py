@@ -1,0 +1,121 @@
+"""The worker processes, which are kept for a while because one takes seconds to start."""
+
+import atexit
+import os
+import pickle
+import signal
+import subprocess
+import sys
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from typing import TypeVar
+
+from tileops_core.tuning.worker import Job
+
+TIMED_OUT = "it did not finish in time"
+_MAX_WORKERS = 16
+# An idle worker holds a context on the device.
+_IDLE_SECONDS = 30
+_SERVE = "from tileops_core.tuning.worker import serve; serve()"
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
+
+class Worker:
+    """Starts its process at the first job, and anew after a failure."""
+
+    def __init__(self) -> None:
+        self._process: subprocess.Popen[bytes] | None = None
+        self._closed = False
+
+    def ask(self, job: Job, seconds: float) -> str | None:
+        """Why the job failed, or None."""
+        if seconds <= 0 or self._closed:
+            return TIMED_OUT
+        try:
+            request = pickle.dumps((job, seconds))
+        except (pickle.PicklingError, AttributeError, TypeError) as error:
+            return f"it cannot be sent to another process: {error}"
+        process = self._process = self._process or _start()
+        assert process.stdin and process.stdout
+        try:
+            process.stdin.write(request)
+            process.stdin.flush()
+            failure: str | None = pickle.load(process.stdout)
+        except (OSError, EOFError, ValueError):
+            status = process.wait()
+            failure = TIMED_OUT if status == -signal.SIGALRM else f"it crashed (status {status})"
+        if failure:  # A fault on the device would fail every later job too.
+            self._stop()
+        return failure
+
+    def close(self) -> None:
+        self._closed = True
+        self._stop()
+
+    def _stop(self) -> None:
+        process, self._process = self._process, None
+        if process is not None:
+            with suppress(OSError), process:
+                os.killpg(process.pid, signal.SIGKILL)  # With any compiler that it has started.
+
+
+def _start() -> subprocess.Popen[bytes]:
+    # Not multiprocessing: a fork cannot use the device, and a spawn runs the user's script again.
+    search_path = os.pathsep.join(map(os.path.abspath, sys.path))
+    return subprocess.Popen(
+        [sys.executable, "-P", "-c", _SERVE],
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.DEVNULL,
+        env={**os.environ, "PYTHONPATH": search_path, "TILEOPS_AUTOTUNE": "0"},
+        start_new_session=True,
+    )
+
+
+class Pool:
+    def __init__(self) -> None:
+        self._workers: list[Worker] = []
+        self._in_use = threading.RLock()
+        self._closer: threading.Timer | None = None
+
+    def map(
+        self, work: Callable[[Worker, Item], Result], items: Sequence[Item]
+    ) -> Iterator[Result]:
+        """`work(worker, item)` for each item, side by side, with the results in order."""
+        count = min(len(items), len(os.sched_getaffinity(0)), _MAX_WORKERS)
+        with self._in_use, ThreadPoolExecutor(max(count, 1)) as threads:
+            if self._closer is not None:
+                self._closer.cancel()
+            self._workers += [Worker() for _ in range(count - len(self._workers))]
+            idle = self._workers[::-1]
+
+            def on_a_worker(item: Item) -> Result:
+                worker = idle.pop()
+                try:
+                    return work(worker, item)
+                finally:
+                    idle.append(worker)
+
+            try:
+                yield from threads.map(on_a_worker, items)
+            except BaseException:  # Or an interrupt would wait for the compilers.
+                self.close()
+                raise
+            self._closer = threading.Timer(_IDLE_SECONDS, self.close)
+            self._closer.daemon = True
+            self._closer.start()
+
+    def close(self) -> None:
+        with self._in_use:
+            while self._workers:
+                self._workers.pop().close()
+
+
+POOL = Pool()
+atexit.register(POOL.close)
+# A child must not talk to its parent's workers.
+os.register_at_fork(after_in_child=lambda: Pool.__init__(POOL))
