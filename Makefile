@@ -11,8 +11,10 @@ PACKAGING := hatch_build.py $(PROJECTS:%=%/pyproject.toml)
 # The parts of `make test`, which run side by side. The longest come first.
 PARTS := test-hip-sim test-ascend test-cuda test-core test-interpreter test-hip docs
 JOBS ?= $(shell nproc)
+# Where they leave their results, for `make report`.
+RESULTS := build/results
 
-.PHONY: demo test check lint wheels $(PARTS)
+.PHONY: demo test check lint report wheels $(PARTS)
 # Installs must take turns. The parts start, in a second make, once those are done.
 ifeq ($(MAKELEVEL),0)
 .NOTPARALLEL:
@@ -25,6 +27,8 @@ demo: $(VENV)/.demo
 
 test: lint
 	OMP_NUM_THREADS=1 $(MAKE) --jobs=$(JOBS) --keep-going --output-sync=line $(PARTS)
+
+$(PARTS): | $(RESULTS)
 
 test-core: $(VENV)/.dev
 	$(BIN)/pytest tests
@@ -60,8 +64,14 @@ lint: $(VENV)/.dev
 docs: $(VENV)/.docs
 	$(BIN)/mkdocs build
 
+report: $(VENV)/.dev
+	$(BIN)/python -m benchmarks.report $(wildcard $(RESULTS)/*.json $(RESULTS)/*.xml)
+
 wheels: $(BIN)/pip
 	TILEOPS_RELEASE=1 $(BIN)/pip wheel --no-deps --wheel-dir dist $(PROJECTS:%=%/)
+
+$(RESULTS):
+	mkdir -p $@
 
 $(BIN)/pip:
 	$(PYTHON) -m venv $(VENV)

@@ -64,6 +64,7 @@ nav:
       - rocm.md
       - ascend.md
   - Measurements:
+      - support.md
       - speed.md
       - timing.md
       - conformance.md

@@ -164,6 +164,14 @@ def test_a_floor_may_be_a_rate_or_a_share_of_the_copy_bandwidth(bench, capsys):
     assert "0.23 copy MISSED" in capsys.readouterr().out
 
 
+def test_a_gradient_that_is_passed_on_costs_no_bytes(monkeypatch):
+    monkeypatch.setattr(timing, "device_seconds", lambda runs, **_: dict.fromkeys(runs, 1.0))
+    biased = Workload("w", lambda m: {"a": m.randn(8, 32), "b": m.randn(32)}, backward=True)
+    job = benchmark.Job(SPECS["add"], biased, "reference")
+    result = benchmark.run_job(job, functional.add, torch.device("cpu"), PEAKS)
+    assert result.nbytes == 2 * (8 * 32 + 32)
+
+
 def run_spoilt(monkeypatch, op, workload, spoil):
     monkeypatch.setattr(timing, "device_seconds", lambda runs, **_: dict.fromkeys(runs, 1.0))
 

@@ -77,7 +77,7 @@ def routes(job: Job, device: torch.device) -> list[Route]:
         return found
     leaves = [t.requires_grad_() for t in tensors if t is not None and t.is_floating_point()]
     context = autograd.Context(job.spec, options, (job.backend, None), pretend_by_name)
-    out = autograd.record(forward, context, *tensors)[0]
+    outputs = [out for out in autograd.record(forward, context, *tensors) if out.requires_grad]
     found.clear()
-    torch.autograd.grad(out, leaves, torch.zeros_like(out))
+    torch.autograd.grad(outputs, leaves, [torch.zeros_like(out) for out in outputs])
     return found

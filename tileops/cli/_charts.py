@@ -1,9 +1,10 @@
 """Draw a benchmark run: its ratios to the best peers, and its roofline."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from itertools import cycle, product
 from pathlib import Path
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Protocol
 
 from matplotlib import colormaps, style, ticker
 from matplotlib.axes import Axes
@@ -43,7 +44,8 @@ def save(path: Path, charts: Sequence[Chart], description: str | None = None) ->
         figure.savefig(path, dpi=120, metadata=metadata)
 
 
-class Ratios(NamedTuple):
+@dataclass
+class Ratios:
     """A bar for each workload with a peer, from 1 to its ratio, and a line for each that failed."""
 
     run: Run
@@ -84,7 +86,8 @@ class Ratios(NamedTuple):
             axes.text(1.015, index, verdict, color=_SLOWER if bad else "black", **beside)
 
 
-class Roofline(NamedTuple):
+@dataclass
+class Roofline:
     """Each workload's rate against its operations per byte, under the card's measured peaks."""
 
     run: Run

@@ -1,0 +1,1 @@
+"""Generate the docs' tables and charts from the result files: `make report`."""
