@@ -58,6 +58,7 @@ nav:
       - transformers.md
       - migrating.md
       - compile.md
+      - tuning.md
       - cli.md
   - Backends:
       - backends.md
