@@ -5,7 +5,7 @@ with every option, and deterministic with lengths; heads of 128 in each dtype, a
 and three other head sizes.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
@@ -195,6 +195,8 @@ def backward_cases(forward: Spec) -> Iterator[Case]:
         yield Case("views", view.__name__, viewed(small, view, "grad", "out", "lse", "grad_lse"))
     yield Case("ragged", "d128", call(dense(1, 200, 333, dim=128, causal=True)), Check.CONFIGS)
 
+    yield from _few_keys(call)
+
     traced = [call(dense(2, size, size, causal=True)) for size in (20, 70)]
     yield Case("basic", "sizes", traced[0], Check.TRACING, then=traced[1:])
     later = {**MIXED_LENGTHS, "q_len": [0, 150, 3, 149], "kv_len": [5, 300, 299, 201]}
@@ -223,3 +225,21 @@ def backward_cases(forward: Spec) -> Iterator[Case]:
         huge,
         excerpts=lambda given: [Excerpt(given, dict.fromkeys(GRADIENTS, ...))],
     )
+
+
+def _few_keys(call: Callable[..., Arguments]) -> Iterator[Case]:
+    """Long walks over few tiles of keys, which a kernel may share among blocks."""
+    lengths: dict[str, Any] = {"q_len": [900, 0, 513], "kv_start": [0, 5, 131]}
+    loaded = {**lengths, "kv_len": [700, 40, 600], "window": (400, 9), "sinks": True}
+    for dim, v_dim in ((40, 72), (128, 128), (192, 128), (256, 256)):
+        arguments = call(dense(2, 1100, 777, (6, 2), dim, v_dim=v_dim, causal=True))
+        yield Case("ragged", f"few_keys_d{dim}", arguments, Check.CONFIGS, hardware=True)
+    for name, dim, v_dim, softcap in (
+        ("d64", 64, 64, 3.0),
+        ("d184", 184, 64, None),
+        ("d192_softcap", 192, 128, 3.0),
+        ("dv200", 64, 200, None),
+    ):
+        arguments = dense(3, 900, 700, (3, 1), dim, v_dim=v_dim, softcap=softcap, **loaded)
+        arguments = call(viewed(arguments, amid_poison, *QKV), grad_lse=True)
+        yield Case("poison", f"few_keys_{name}", arguments, Check.CONFIGS, hardware=True)

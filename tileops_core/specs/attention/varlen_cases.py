@@ -252,6 +252,10 @@ def varlen_backward_cases(forward: Spec) -> Iterator[Case]:
     )
     yield Case("views", "heads_first", viewed(loaded, heads_first, "grad", "out"))
     yield Case("ragged", "configs", call(packed(_UNEVEN, causal=True)), Check.CONFIGS)
+    for dim, v_dim in ((128, 128), (192, 128), (256, 256)):
+        ends = [3, 1103, 1103, 1232, 1500]
+        long = call(packed(ends, None, (6, 1), dim, v_dim=v_dim, rows=(1510, 1510), causal=True))
+        yield Case("poison", f"one_key_head_d{dim}", long, Check.CONFIGS, hardware=True)
     decreasing = call(packed([0, 60, 20, 70], causal=True))
     yield Case("bad_values", "decreasing", decreasing, Check.CONTAINMENT)
     first, later = (call(packed(ends, causal=True)) for ends in ([0, 9, 30], [0, 20, 50, 70]))

@@ -7,19 +7,10 @@ import torch
 
 from tileops.backend import Call, Config, Launcher
 from tileops_cuda.hopper.attention import BLOCK_M, Tiling, hopper_attention, uses_counter
-from tileops_cuda.hopper.attention_backward import BLOCK_N, hopper_attention_backward
 from tileops_cuda.hopper.pipeline import needs_hopper
-from tileops_portable.attention.gradients import STAT_ROWS
-from tileops_portable.attention.kernel import statistics_shape
-from tileops_portable.attention.problem import (
-    PIECE,
-    AttentionBackwardKernel,
-    AttentionKernel,
-    AttentionProblem,
-    packed,
-)
+from tileops_portable.attention.problem import PIECE, AttentionKernel, AttentionProblem, packed
 from tileops_portable.operands import with_scratch
-from tileops_portable.target import ceil_div, round_up
+from tileops_portable.target import round_up
 
 # One section's keys and values fill at most half of L2, which keeps a copy for each partition.
 _SECTION_BYTES = 24 << 20
@@ -66,34 +57,4 @@ class HopperAttention(AttentionKernel):
         return problem.forward_launcher(self, program, blocks, section_heads)
 
 
-class HopperAttentionBackward(AttentionBackwardKernel):
-    name = "hopper_attention_backward"
-    deterministic = False
-
-    def decline(self, call: Call) -> str | None:
-        if max(_widths(AttentionProblem(call))) > 128:
-            return "its registers hold dk and dv for head sizes up to 128"
-        return needs_hopper(self.target_of(call.device)) or super().decline(call)
-
-    def launcher(self, call: Call, config: Config) -> Launcher:
-        problem = AttentionProblem(call)
-        width, v_width = _widths(problem)
-        target = self.target_of(call.device)
-        program = target.load(
-            hopper_attention_backward,
-            variant=problem.variant,
-            has_grad_lse="grad_lse" in call.tensors,
-            width=width,
-            v_width=v_width,
-        )
-        accumulator = (problem.heads, problem.slots(STAT_ROWS), STAT_ROWS * width)
-        program = with_scratch(program, 16, accumulator, call.device)
-        program = with_scratch(program, 15, statistics_shape(problem), call.device)
-        # A section is one wave of blocks: more would push each other's queries out of L2.
-        wave = ceil_div(target.processors, ceil_div(problem.keys, BLOCK_N))
-        section_heads = min(wave, problem.batches * problem.kv_heads)
-        return problem.backward_launcher(self, program, section_heads)
-
-
 PackedHopperAttention = packed(HopperAttention)
-PackedHopperAttentionBackward = packed(HopperAttentionBackward)

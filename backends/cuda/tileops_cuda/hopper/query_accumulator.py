@@ -6,6 +6,7 @@ to shared memory, and adds its part with one bulk copy, waiting for no other war
 
 import tilelang.language as T
 
+from tileops_cuda.hopper import pipeline
 from tileops_cuda.hopper.pipeline import CONSUMERS, WARP, WARPGROUP
 from tileops_portable.attention.gradients import STAT_ROWS
 from tileops_portable.attention.sequences import QUERIES, Sequences
@@ -14,10 +15,13 @@ from tileops_portable.language import Buffer, Expr, assume_aligned, copy_layout,
 _WARPS = CONSUMERS * WARPGROUP // WARP
 
 PRELUDE = """
-__device__ __forceinline__ void bulk_add(float* sums, const float* values, int bytes) {
+__device__ __forceinline__ int warp_part(const void* tile, int bytes) {
+  return __shfl_sync(~0u, int(__cvta_generic_to_shared(tile)) + (threadIdx.x / 32 - 4) * bytes, 0);
+}
+__device__ __forceinline__ void bulk_add(float* sums, int values, int bytes) {
   asm volatile("cp.reduce.async.bulk.global.shared::cta.bulk_group.add.f32 [%0], [%1], %2;"
                "cp.async.bulk.commit_group;"
-               ::"l"(sums), "r"((unsigned)__cvta_generic_to_shared(values)), "r"(bytes) : "memory");
+               ::"l"(sums), "r"(values), "r"(bytes) : "memory");
 }
 __device__ __forceinline__ void bulk_wait_read() {
   asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory");
@@ -43,25 +47,50 @@ def wait_until_read() -> Expr:
     return T.call_extern("handle", "bulk_wait_read")
 
 
+def outgoing_address(outgoing: Buffer) -> Expr:
+    """Of this warp's part. Given a pointer, TileLang would fence again after every `send`."""
+    size = 4 * int(outgoing.shape[0]) // _WARPS
+    return T.call_extern("int32", "warp_part", outgoing.access_ptr("r"), size)
+
+
 @T.macro
-def add(values: Buffer, outgoing: Buffer, accumulator: Buffer, head: Expr, row: Expr) -> None:
-    width = int(values.shape[1])
-    size = STAT_ROWS * width // _WARPS
-    first = (T.get_thread_binding() - WARPGROUP) // WARP * size
+def stage(values: Buffer, outgoing: Buffer, first_column: int) -> None:
+    """Also fences the warp's earlier stores to shared memory."""
+    width = int(outgoing.shape[0]) // STAT_ROWS
     wait_until_read()
     T.sync_warp()
-    for i, d in T.Parallel(STAT_ROWS, width):
-        outgoing[_position(i, d, width)] = values[i, d]
+    for i, d in T.Parallel(*values.shape):
+        outgoing[_position(i, first_column + d, width)] = values[i, d]
     T.fence_proxy_async()
     T.sync_warp()
-    if T.get_thread_binding() % WARP == 0:
-        T.call_extern(
-            "handle",
-            "bulk_add",
-            T.address_of(accumulator[head, row // STAT_ROWS, first]),
-            T.address_of(outgoing[first]),
-            4 * size,
-        )
+
+
+@T.macro
+def send(address: Expr, accumulator: Buffer, width: int, given: Expr, row: Expr) -> None:
+    size, head = STAT_ROWS * width // _WARPS, opaque(given)
+    tile = _inside(accumulator, head, row)
+    warp = pipeline.uniform(T.get_thread_binding() // WARP - WARPGROUP // WARP)
+    T.assume(T.And(warp >= 0, warp < _WARPS))
+    if T.shuffle_elect(WARP):
+        sums = T.meta_var(T.address_of(accumulator[head, tile, warp * size]))
+        T.call_extern("handle", "bulk_add", sums, address, 4 * size)
+
+
+@T.macro
+def add_directly(values: Buffer, accumulator: Buffer, head: Expr, row: Expr) -> None:
+    """From registers, where shared memory has no room for the tile."""
+    width = int(values.shape[1])
+    tile = _inside(accumulator, head, row)
+    for i, d in T.Parallel(STAT_ROWS, width):
+        T.atomic_add(accumulator[head, tile, _position(i, d, width)], values[i, d])
+
+
+@T.macro
+def _inside(accumulator: Buffer, head: Expr, row: Expr) -> Expr:
+    tile = opaque(row // STAT_ROWS)
+    T.assume(T.And(head >= 0, head < accumulator.shape[0]))
+    T.assume(T.And(tile >= 0, tile < accumulator.shape[1]))
+    return tile
 
 
 @T.macro

@@ -54,9 +54,15 @@ class AttentionProblem:
 
     def slots(self, tile: int) -> int:
         """As `Sequences.slots`, for the queries."""
+        return self._slots(self.queries, tile)
+
+    def key_slots(self, tile: int) -> int:
+        return self._slots(self.keys, tile)
+
+    def _slots(self, rows: int, tile: int) -> int:
         if self.variant.varlen:
-            return self.queries // tile + self.sequences + 2
-        return self.batches * ceil_div(self.queries, tile)
+            return rows // tile + self.sequences + 2
+        return self.batches * ceil_div(rows, tile)
 
     def forward_launcher(self, kernel: TileKernel, program: Launcher, *constants: int) -> Launcher:
         """Wrap `program(*tensors, scale_log2, cap_scale, behind, ahead, *constants)`."""
