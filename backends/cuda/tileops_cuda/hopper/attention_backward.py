@@ -1,10 +1,8 @@
 """Attention's backward on Hopper, on FlashAttention-3's schedule."""
 
-from dataclasses import dataclass, replace
 from typing import Any
 
 import tilelang.language as T
-from tilelang.layout import make_swizzled_layout
 
 from tileops_cuda.hopper import attention_transfers as transfers
 from tileops_cuda.hopper import key_accumulator, pipeline, query_accumulator

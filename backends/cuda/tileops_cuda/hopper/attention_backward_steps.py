@@ -47,6 +47,7 @@ class Tiling(NamedTuple):
     turns: int = 0
     apart: bool = False
     dv_late: bool = False
+    tight: bool = False
 
 
 @dataclass(frozen=True)
@@ -118,7 +119,7 @@ def walk_by_keys(consumer: Consumer, k_sums: Buffer, v_sums: Buffer) -> None:
     ring, swap_ring = inputs.query_ring, consumer.swap_ring
     keys = int(k_sums.shape[0])
     abreast = T.meta_var(keys // 64)
-    tight = T.meta_var(tiling.width > 128)
+    tight = T.meta_var(max(tiling.width > 128, tiling.tight))
     weights = T.alloc_fragment((keys, BLOCK_M), "float32")
     slopes = T.alloc_fragment((keys, BLOCK_M), "float32") if variant.softcap else None
     dots = T.alloc_fragment((keys, BLOCK_M), "float32")
@@ -167,7 +168,7 @@ def walk_by_keys(consumer: Consumer, k_sums: Buffer, v_sums: Buffer) -> None:
             pipeline.named_arrive(_TURN + 1 - consumer.index, 2 * WARPGROUP)
         if not tight:
             T.copy(inputs.stats[slot, DELTA, :], statistic)
-        pipeline.finish_wgmma(0 if tight or tiling.dv_late else 1, dots)
+        pipeline.finish_wgmma(0 if tight else 1, dots)
         if tight:
             T.copy(inputs.stats[slot, DELTA, :], statistic)
             gradients.score_gradients(variant, rounded_weights, slopes, dots, statistic, 1)

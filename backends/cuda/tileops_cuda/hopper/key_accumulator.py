@@ -14,7 +14,7 @@ _ROWS = 32
 
 @T.macro
 def clear(sums: Buffer) -> None:
-    key_heads, key_slots, keys, width = sums.shape
+    key_heads, key_slots, keys, _width = sums.shape
     with T.Kernel(key_heads * key_slots, keys // _ROWS, threads=256) as (item, part):
         assume_aligned(sums)
         head = divide(item, key_slots)
