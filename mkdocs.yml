@@ -59,12 +59,15 @@ nav:
       - migrating.md
       - compile.md
       - tuning.md
+      - tuning.md
+      - distributed.md
       - cli.md
   - Backends:
       - backends.md
       - rocm.md
       - ascend.md
   - Measurements:
+      - support.md
       - support.md
       - speed.md
       - timing.md

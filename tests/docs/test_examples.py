@@ -56,7 +56,8 @@ def test_no_block_escapes_the_tests(page, blocks):
 
 @pytest.mark.slow
 @pages_with("(?<!-->\n)^```python")
-def test_examples(page, run, missing_toolchain):
+def test_examples(page, run, missing_toolchain, monkeypatch, tmp_path):
+    monkeypatch.setenv("TILEOPS_CACHE_DIR", str(tmp_path))
     try:
         run(None)
     except OSError as error:
