@@ -46,7 +46,6 @@ class Tiling(NamedTuple):
     order: str = "late"
     turns: int = 0
     apart: bool = False
-    dv_late: bool = False
     tight: bool = False
 
 
@@ -158,10 +157,7 @@ def walk_by_keys(consumer: Consumer, k_sums: Buffer, v_sums: Buffer) -> None:
         gradients.recompute_weights(variant, weights, slopes, statistic, 1, consumer.scales)
         mask_queries(consumer.tile, weights, row)
         T.copy(weights, rounded_weights)
-        if not tiling.dv_late:
-            T.wgmma_gemm(rounded_weights, grad, v_sums, policy=BY_ROWS)
-        else:
-            T.warpgroup_fence_operand(rounded_weights, num_regs=16)
+        T.wgmma_gemm(rounded_weights, grad, v_sums, policy=BY_ROWS)
         if tight:
             T.wgmma_gemm(_own(consumer, inputs.v, keys), grad, dots, False, True, BY_ROWS, True)
         if tiling.turns == 1:
@@ -179,8 +175,6 @@ def walk_by_keys(consumer: Consumer, k_sums: Buffer, v_sums: Buffer) -> None:
         if tiling.order == "late":
             _share(consumer, step, rounded_dots, swap_address)
             _start_dq(consumer, step - 1, q_sums, False)
-            if tiling.dv_late:
-                T.wgmma_gemm(rounded_weights, grad, v_sums, policy=BY_ROWS)
             T.wgmma_gemm(rounded_dots, q, k_sums, policy=BY_ROWS)
             if tiling.turns == 2:
                 pipeline.named_arrive(_TURN + 1 - consumer.index, 2 * WARPGROUP)
@@ -197,8 +191,6 @@ def walk_by_keys(consumer: Consumer, k_sums: Buffer, v_sums: Buffer) -> None:
             ring.release(step)
         elif tiling.order == "last":
             _share(consumer, step, rounded_dots, swap_address)
-            if tiling.dv_late:
-                T.wgmma_gemm(rounded_weights, grad, v_sums, policy=BY_ROWS)
             T.wgmma_gemm(rounded_dots, q, k_sums, policy=BY_ROWS)
             if tiling.turns == 2:
                 pipeline.named_arrive(_TURN + 1 - consumer.index, 2 * WARPGROUP)
