@@ -81,7 +81,7 @@ def brief(runs: Sequence[Run]) -> str:
     run = merged(runs)
     by_name = {(row.op, row.workload): row for row in run.results}
     rows = [
-        [label, _rate(row) or _time(row), _ratio(row) or "no peer was run"]
+        [label, _rate(row) or _time(row), _ratio(row) or "none"]
         for key, label in HEADLINES.items()
         if (row := by_name.get(key))
     ]

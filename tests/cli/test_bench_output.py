@@ -1,6 +1,7 @@
 """Stored results, charts and profiles, none of which needs a GPU."""
 
 import json
+import re
 from dataclasses import asdict
 from xml.etree import ElementTree
 
@@ -14,12 +15,15 @@ from tileops_core import benchmark
 from tileops_core.cases import Workload
 from tileops_core.reference import ReferenceKernel
 from tileops_core.specs import SPECS
+from tileops_core.tuning import store
+from tileops_core.tuning.problem import Problem
 
 
 def row(op, workload, **figures):
     return asdict(benchmark.Result(op, workload, "cuda", False, None, "peer", **figures))
 
 
+CPU = torch.device("cpu")
 TIMED = {"seconds": 1e-3, "flops": 4 * 10**11, "nbytes": 10**9, "bound": "compute"}
 RUN = {
     "format": 1,
@@ -115,8 +119,23 @@ def test_any_backends_profile_is_shown(monkeypatch, capsys):
     assert lines[-3:] == ["first 40 unknown 2,048", "second unknown 0 unknown", "second: slow loop"]
 
 
+def test_a_profile_is_of_the_users_tuning(monkeypatch, tmp_path, capsys):
+    def profile(self, call, config):
+        return [Profile(name="f", source=f"tiles of {config['tile']}")]
+
+    tunings = store.Tunings(tmp_path)
+    monkeypatch.setattr(store, "user_tunings", lambda: tunings)
+    monkeypatch.setattr(ReferenceKernel, "configs", lambda self, call: [{"tile": 8}, {"tile": 64}])
+    monkeypatch.setattr(ReferenceKernel, "profile", profile)
+    (job,) = [j for j in benchmark.select_jobs([SPECS["gemm"]], "reference") if j.workload.host]
+    _bench_profile.show(job, CPU)
+    tunings.add(store.Tuning(Problem.of(*_bench_profile.routes(job, CPU)), {"tile": 64}, True, []))
+    _bench_profile.show(job, CPU)
+    assert re.findall(r"tiles of (\d+)", capsys.readouterr().out) == ["8", "64"]
+
+
 def test_a_backward_workloads_profile_is_of_its_backward_kernels():
     workload = Workload("w", lambda make: {"x": make.randn(4, 32)}, backward=True)
     job = benchmark.Job(SPECS["softmax"], workload, "reference")
-    (found,) = _bench_profile.routes(job, torch.device("cpu"))
+    (found,) = _bench_profile.routes(job, CPU)
     assert found.call.op == "softmax_backward"

@@ -2,6 +2,7 @@
 
 import os
 import threading
+from collections.abc import Sequence
 
 import torch
 
@@ -41,6 +42,16 @@ def choose_config(spec: Spec, route: Route, tensors: Tensors) -> Config | None:
                 if found := search(spec, route, tensors, configs, budget):
                     tunings.add(tuning := found)
                     count_event("tunings")
+    return _tuned(configs, tuning)
+
+
+def stored_config(route: Route) -> Config:
+    """What the call takes if nothing is tuned now."""
+    tuning = None if route.call.deterministic else store.user_tunings().find(Problem.of(route))
+    return _tuned(route.require_kernel().configs(route.call), tuning)
+
+
+def _tuned(configs: Sequence[Config], tuning: store.Tuning | None) -> Config:
     return nearest(configs, tuning.config) if tuning and tuning.config else configs[0]
 
 

@@ -68,7 +68,8 @@ def test_a_kernel_from_the_disk_cache_has_a_profile(compiling_target, disassembl
 def test_the_command_on_a_card(capsys):
     assert main(["bench", "--backend", "cuda", "--op", "gemm", "--profile"]) == 0
     printed = capsys.readouterr().out
-    name, registers, shared = re.search(r"^  (\w+) +(\d+) +0 +([\d,]+)$", printed, re.M).groups()
+    rows = re.findall(r"^  (\w+) +(\d+) +0 +([\d,]+)$", printed, re.MULTILINE)
+    name, registers, shared = max(rows, key=lambda row: int(row[1]))
     assert re.search(rf"__global__ .* {name}\(", printed)
     # A tile of 128×128 float32 sums, on at most 256 threads; two stages of both operands.
     assert 64 < int(registers) < 256
