@@ -8,6 +8,7 @@ from torch import Tensor
 
 from tileops_core import autograd
 from tileops_core.selection import Selection
+from tileops_core.sharding import is_dtensor
 from tileops_core.spec import Options, Spec, Tensors
 
 _LIBRARY = torch.library.Library("tileops", "FRAGMENT")
@@ -76,6 +77,10 @@ def register(
         torch.library.register_autograd(op, backward, setup_context=setup_context, lib=_LIBRARY)
 
     def call(*arguments: Any) -> tuple[Tensor, ...]:
+        if any(is_dtensor(tensor) for tensor in arguments[:tensor_count]):
+            from tileops_core.sharding.dtensor import run_sharded
+
+            return run_sharded(spec.name, *unpack(arguments))
         return _as_tuple(op(*arguments))
 
     return call

@@ -14,6 +14,7 @@ from tileops.layers._rotary import check_theta, rotary_tables
 from tileops.layers._sequences import Sequences
 from tileops.layers._sizes import check_sizes
 from tileops_core.checks import check_count
+from tileops_core.sharding import is_dtensor
 from tileops_core.specs.attention.rules import check_head_size, check_options
 
 
@@ -99,17 +100,20 @@ class GroupedQueryAttention(nn.Module):
                 f"cache must be what PagedKVCache.append returns, got {type(cache).__name__}"
             )
         sequences.check(x, self.hidden_size, cache)
-        if cache is not None:
-            shape = (x.numel() // self.hidden_size, self.num_kv_heads, self.head_dim)
-            cache._check(self.layer_idx, shape, shape)
-        q, k, v = (
-            projection(x).unflatten(-1, (-1, self.head_dim))
-            for projection in (self.q_proj, self.k_proj, self.v_proj)
-        )
+        # Sharded projections give fewer heads, and may gather more tokens than `x` has.
+        sharded = is_dtensor(getattr(self.k_proj, "weight", None))
+        if cache is not None and not sharded:
+            self._check_cache(cache, x, self.num_kv_heads)
+        q, k, v = self.q_proj(x), self.k_proj(x), self.v_proj(x)
+        self._check_widths(q.shape[-1], k.shape[-1], v.shape[-1])
+        if cache is not None and sharded:
+            self._check_cache(cache, k, k.shape[-1] // self.head_dim)
         if rotary is None and self.rope_theta is not None:
             rotary = rotary_tables(
-                sequences.positions(x, cache), self.head_dim, self.rope_theta, q.dtype
+                sequences.positions(q, cache), self.head_dim, self.rope_theta, q.dtype
             )
+        shape = q.shape
+        q, k, v = (projected.unflatten(-1, (-1, self.head_dim)) for projected in (q, k, v))
         if rotary is not None:
             q, k = rope(q, *rotary), rope(k, *rotary)
         if cache is None:
@@ -117,8 +121,20 @@ class GroupedQueryAttention(nn.Module):
         else:
             q, k, v = q.flatten(0, -3), k.flatten(0, -3), v.flatten(0, -3)
             out = cache.attend(self.layer_idx, q, k, v, **self._options)
-        result: Tensor = self.o_proj(out.view(*x.shape[:-1], self.num_heads * self.head_dim))
+        result: Tensor = self.o_proj(out.view(shape))
         return result
+
+    def _check_cache(self, cache: CacheStep, tokens: Tensor, kv_heads: int) -> None:
+        shape = (tokens.numel() // tokens.shape[-1], kv_heads, self.head_dim)
+        cache._check(self.layer_idx, shape, shape)
+
+    def _check_widths(self, q: int, k: int, v: int) -> None:
+        if k % self.head_dim or v != k or q * self.num_kv_heads != k * self.num_heads:
+            raise ValueError(
+                f"q_proj, k_proj and v_proj gave {q}, {k} and {v} channels, which is not an equal "
+                "share of their heads; shard all three, over a number of ranks that divides "
+                f"num_kv_heads ({self.num_kv_heads})"
+            )
 
     def extra_repr(self) -> str:
         sizes = {"num_heads": self.num_heads, "num_kv_heads": self.num_kv_heads}

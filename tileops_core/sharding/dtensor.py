@@ -1,0 +1,131 @@
+"""Run an op on DTensors: place them as its rule allows, and call it on the local shards.
+
+`register_sharding` would not do: it judges each mesh dimension alone, while heads must divide by
+all of them together, and its cache can overlook options such as `activation`.
+"""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._C import _len_torch_dispatch_stack
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor
+
+from tileops_core.dispatch import MAX_PLANS, OPERATORS
+from tileops_core.errors import UnsupportedError
+from tileops_core.selection import Selection
+from tileops_core.sharding.layout import Layout, PlacedInput, lay_out
+from tileops_core.sharding.rules import MAY_BE_PLAIN, RULES
+from tileops_core.spec import Options, Spec, Tensors
+
+_layouts: dict[tuple[Any, ...], Layout] = {}
+
+
+@torch.compiler.allow_in_graph
+def run_sharded(
+    op: str, tensors: Tensors, options: Options, selection: Selection
+) -> tuple[Tensor, ...]:
+    if op not in RULES:
+        raise UnsupportedError(
+            f"{op} has no sharding rule, so it cannot take a DTensor; pass it the tensors' "
+            "to_local() or full_tensor()"
+        )
+    operator, options = OPERATORS[op], tuple(map(_concrete, options))
+    names = operator.spec.tensor_names
+    mesh, inputs = _on_one_mesh(dict(zip(names, tensors, strict=True)))
+    placed_inputs, placed_outputs = _layout(operator.spec, mesh, inputs, options)
+    shards = {name: _shard(x, placed_inputs[name]) for name, x in inputs.items()}
+    results = operator.run(tuple(map(shards.get, names)), options, selection)
+    return tuple(
+        DTensor.from_local(result, mesh, placements, shape=shape, stride=stride)
+        for result, (placements, shape, stride) in zip(results, placed_outputs, strict=True)
+    )
+
+
+def _concrete(option: Any) -> Any:
+    """Fix the symbols that the registered op's schema would fix: floats, and pairs of ints."""
+    if isinstance(option, tuple):
+        return tuple(int(n) if isinstance(n, torch.SymInt) else n for n in option)
+    return float(option) if isinstance(option, torch.SymFloat) else option
+
+
+def _on_one_mesh(given: Mapping[str, Tensor | None]) -> tuple[DeviceMesh, dict[str, DTensor]]:
+    first, mesh = next((n, x.device_mesh) for n, x in given.items() if isinstance(x, DTensor))
+    if mesh.get_coordinate() is None:
+        raise ValueError(f"{first} is on {mesh}, which this rank is not part of")
+    inputs = {}
+    for name, x in given.items():
+        if x is None:
+            continue
+        if not isinstance(x, DTensor):
+            if name not in MAY_BE_PLAIN and x.dim() > 0:
+                raise TypeError(
+                    f"{first} is a DTensor and {name} is not; say how {name} is spread over the "
+                    "ranks with DTensor.from_local or distribute_tensor"
+                )
+            x = DTensor.from_local(x, mesh)
+        if x.device_mesh != mesh:
+            raise ValueError(
+                f"{name} is on {x.device_mesh} and {first} is on {mesh}; "
+                "all DTensors must be on one mesh"
+            )
+        inputs[name] = x
+    return mesh, inputs
+
+
+def _layout(
+    spec: Spec, mesh: DeviceMesh, inputs: Mapping[str, DTensor], options: Options
+) -> Layout:
+    def find() -> Layout:
+        tensors = tuple(map(inputs.get, spec.tensor_names))
+        outputs = dict(zip(spec.outputs, spec.validate(tensors, options), strict=True))
+        labels = RULES[spec.name](**spec.named(tensors, options))
+        return lay_out(labels, mesh.shape, inputs, outputs)
+
+    if _len_torch_dispatch_stack():  # A tracer's sizes may be symbols, which make no key.
+        return find()
+    key = (spec.name, mesh, options, *((n, x.shape, x.placements) for n, x in inputs.items()))
+    if (layout := _layouts.get(key)) is None:
+        if len(_layouts) >= MAX_PLANS:
+            _layouts.clear()
+        layout = _layouts[key] = find()
+    return layout
+
+
+def _shard(x: DTensor, placed: PlacedInput) -> Tensor:
+    if x.placements != placed.placements:  # Even an idle call would reduce a partial gradient.
+        x = x.redistribute(placements=placed.placements)
+    shard = x.to_local(grad_placements=placed.grad_placements)
+    if _len_torch_dispatch_stack():
+        _settle_sizes(x, shard)
+    if any(x.device_mesh.get_local_rank(index) > 0 for index in placed.added_along):
+        return _AddedElsewhere.apply(shard)
+    return shard
+
+
+def _settle_sizes(x: DTensor, shard: Tensor) -> None:
+    """Guard now on what tracing DTensor's backward will find out about symbolic sizes.
+
+    If one turns into a constant only then, AOTAutograd garbles the graph's DTensor outputs.
+    """
+    for dim, size in enumerate(x.shape):
+        along = zip(x.device_mesh.shape, x.placements, strict=True)
+        parts = math.prod(ranks for ranks, placement in along if placement.is_shard(dim))
+        if parts > 1 and size - (parts - 1) * ((size + parts - 1) // parts) < 2:
+            int(size)  # The last shard has 0 or 1 elements, which are never symbols.
+        bool(size == parts * shard.shape[dim])
+
+
+class _AddedElsewhere(torch.autograd.Function):
+    """Zeros, with the gradient of what they replace. Dividing among the ranks would round."""
+
+    @staticmethod
+    def forward(ctx: Any, addend: Tensor) -> Tensor:
+        return torch.zeros_like(addend)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> Tensor:
+        return grads[0]
