@@ -156,6 +156,10 @@ def _lengths() -> Iterator[Case]:
         yield Case(
             "poison", f"ragged_lengths_{name}", dense(4, 150, 300, **MIXED_LENGTHS, **options)
         )
+    busy = dense(4, 450, 600, (72, 2), window=(250, 3), softcap=3.0, sinks=True, **MIXED_LENGTHS)
+    yield Case("poison", "many_tiles", busy, Check.CONFIGS, hardware=True)
+    long = dense(2, 3100, 3300, (6, 2), causal=True)
+    yield Case("ragged", "long_d64", long, Check.VALUES | Check.CONFIGS, hardware=True)
     causal = dense(4, 150, 300, causal=True, **MIXED_LENGTHS)
     strided = viewed(causal, lambda lengths: lengths.repeat_interleave(2)[::2], *LENGTHS)
     yield Case("views", "strided_lengths", strided)

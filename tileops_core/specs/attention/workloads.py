@@ -34,6 +34,7 @@ def attention_workloads() -> Iterator[Workload]:
         "full 4x4096 32/8 D128", _square(4, 4096, _LLAMA, 128, causal=False), peers, 0.95
     )
     yield Workload("causal 16x1024 32/32 D64", _square(16, 1024, (32, 32), 64), peers, 0.95)
+    yield Workload("causal 2x8192 32/8 D64", _square(2, 8192, (32, 8), 64), peers)
     yield Workload("causal 2x4096 16/8 D256", _square(2, 4096, (16, 8), 256), peers, 0.95)
     yield Workload("causal 4x4096 32/8 D128 sm80", llama, fa2, 0.9, backend="cuda-sm80")
 

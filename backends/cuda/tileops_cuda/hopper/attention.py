@@ -8,6 +8,7 @@ so the softmax must hide behind them. One block stays on each SM and takes query
 - Each consumer warpgroup owns 64 queries. It issues this block's `q·k` and the previous block's
   `p·v` together, and takes the softmax while the second still runs. `p` stays in registers.
 - Consumers take turns to issue (ping-pong), so one's softmax overlaps another's products.
+  With heads of 64 a softmax is as long as its products, and a third consumer may join them.
 """
 
 from dataclasses import dataclass, fields
@@ -29,7 +30,6 @@ from tileops_portable.attention.transfers import KeySource
 from tileops_portable.attention.variant import AttentionVariant
 from tileops_portable.language import Buffer, Expr, assume_aligned, divide, opaque, optional
 
-BLOCK_M = 64 * CONSUMERS
 # Consumer `c` waits for its turn on named barrier `_TURN + c`.
 _TURN = 4
 # A posted tile is its corner and then these. Having no blocks means that the work is done.
@@ -45,12 +45,22 @@ class Tiling(NamedTuple):
     stages: int
     piece: int
     """With pages, how many keys one load brings; else 1."""
+    consumers: int = CONSUMERS
+
+    @property
+    def block_m(self) -> int:
+        return 64 * self.consumers
 
     @property
     def narrow(self) -> bool:
-        """Whether there are registers to hold `q`, and shared memory for an output tile. Without,
-        the output leaves through `q`'s tile, and so delays the next."""
+        """Whether there is shared memory for an output tile. Without, the output leaves through
+        `q`'s tile, and so delays the next."""
         return max(self.width, self.v_width) <= 128
+
+    @property
+    def holds_q(self) -> bool:
+        """Whether there are registers for it."""
+        return self.narrow and self.consumers == CONSUMERS
 
 
 @dataclass(frozen=True)
@@ -94,8 +104,8 @@ def produce(
     step = T.alloc_var("int32", init=0)
     while item < schedule.count:
         slot, head = locate(schedule, item)
-        span, row = sequences.find(QUERIES, BLOCK_M, slot)
-        tile = query_tile(span, reach, row, BLOCK_M, block_n, piece)
+        span, row = sequences.find(QUERIES, tiling.block_m, slot)
+        tile = query_tile(span, reach, row, tiling.block_m, block_n, piece)
         if tile.owned_rows > 0 if sequences.variant.varlen else True:
             source = KeySource(sequences, span, k, v, divide(head, divide(q.shape[2], k.shape[2])))
             # Keys go from last to first, so that the ragged block is the first.
@@ -104,7 +114,7 @@ def produce(
             q_ring.wait_empty(turn)
             _post(shared.posted, (span.batch, row, head), tile)
             T.tma_copy(
-                transfers.head_rows(q, span.batch, row, head, (BLOCK_M, tiling.width)),
+                transfers.head_rows(q, span.batch, row, head, (tiling.block_m, tiling.width)),
                 shared.q[:, 0 : tiling.width],
                 barrier=q_ring.barrier(turn),
             )
@@ -126,8 +136,9 @@ def _take_turn(consumer: Expr) -> Expr:
     return pipeline.named_sync(_TURN + consumer, 2 * WARPGROUP)
 
 
-def _pass_turn(consumer: Expr) -> Expr:
-    return pipeline.named_arrive(_TURN + 1 - consumer, 2 * WARPGROUP)
+def _pass_turn(consumer: Expr, consumers: int) -> Expr:
+    barrier = _TURN + 1 - consumer if consumers == 2 else _TURN + (consumer + 1) % consumers
+    return pipeline.named_arrive(barrier, 2 * WARPGROUP)
 
 
 @T.macro
@@ -141,33 +152,33 @@ def consume(
     sinks, out, lse = tensors
     q_ring, k_ring, v_ring = shared.q_ring, shared.k_ring, shared.v_ring
     width, v_width, block_n = tiling.width, tiling.v_width, tiling.block_n
-    q_held = T.alloc_fragment((BLOCK_M, width), variant.dtype) if tiling.narrow else None
-    scores = T.alloc_fragment((BLOCK_M, block_n), "float32")
-    weights = T.alloc_fragment((BLOCK_M, block_n), variant.dtype)
-    output = T.alloc_fragment((BLOCK_M, v_width), "float32")
-    softmax = online.alloc_softmax(BLOCK_M)
+    q_held = T.alloc_fragment((tiling.block_m, width), variant.dtype) if tiling.holds_q else None
+    scores = T.alloc_fragment((tiling.block_m, block_n), "float32")
+    weights = T.alloc_fragment((tiling.block_m, block_n), variant.dtype)
+    output = T.alloc_fragment((tiling.block_m, v_width), "float32")
+    softmax = online.alloc_softmax(tiling.block_m)
     turn = T.alloc_var("int32", init=0)
     step = T.alloc_var("int32", init=0)
     consumer = pipeline.consumer_index()
-    queries = T.meta_var(q_held if tiling.narrow else shared.q[:, 0:width])
+    queries = T.meta_var(q_held if tiling.holds_q else shared.q[:, 0:width])
 
-    if consumer == 1:
-        _pass_turn(consumer)
+    if consumer == tiling.consumers - 1:
+        _pass_turn(consumer, tiling.consumers)
     q_ring.wait_full(turn)
     while pipeline.uniform(shared.posted[_BLOCKS]) > 0:
         corner, tile = _read_posted(shared.posted)
         last = opaque(tile.first_key + (tile.blocks - 1) * block_n)
-        if tiling.narrow:
+        if tiling.holds_q:
             T.copy(shared.q[:, 0:width], q_held)
         k_ring.wait_full(step)
         _take_turn(consumer)
         T.wgmma_gemm(queries, shared.k[k_ring.slot(step), :, :], scores, False, True, BY_ROWS, True)
-        _pass_turn(consumer)
+        _pass_turn(consumer, tiling.consumers)
         online.reset_softmax(softmax)
         T.clear(output)
         pipeline.finish_wgmma(0, scores)
         k_ring.release(step)
-        if tiling.narrow:
+        if tiling.holds_q:
             q_ring.release(turn)
         online.softmax_step(variant, softmax, tile, scores, last, scales)
         T.copy(scores, weights)
@@ -185,7 +196,7 @@ def consume(
             online.rescale_output(softmax, output)
             v_ring.wait_full(step)
             T.wgmma_gemm(weights, shared.v[v_ring.slot(step), :, :], output, policy=BY_ROWS)
-            _pass_turn(consumer)
+            _pass_turn(consumer, tiling.consumers)
             pipeline.finish_wgmma(1, scores)
             k_ring.release(step + 1)
             online.softmax_step(variant, softmax, tile, scores, last - done * block_n, scales)
@@ -198,6 +209,8 @@ def consume(
             T.copy(scores, weights)
             step += 1
 
+        if tiling.narrow and not tiling.holds_q:
+            q_ring.release(turn)
         online.rescale_output(softmax, output)
         v_ring.wait_full(step)
         T.wgmma_gemm(weights, shared.v[v_ring.slot(step), :, :], output, policy=BY_ROWS)
@@ -227,7 +240,8 @@ def hopper_attention(variant: AttentionVariant, tiling: Tiling) -> Any:
     Q, K, V, Out, Lse = variant.tensors(None, None)
     Sinks, QBounds, KBounds, KVLen, Table = variant.side_tensors()
     Counter = optional(1, "int32" if uses_counter(variant) else None)
-    width, v_width, block_n, stages, _ = tiling
+    width, v_width, block_n, stages, _, consumers = tiling
+    threads = WARPGROUP * (1 + consumers)
     q_width = width if tiling.narrow else max(width, v_width)
 
     @T.prim_func
@@ -252,23 +266,26 @@ def hopper_attention(variant: AttentionVariant, tiling: Tiling) -> Any:
     ) -> None:
         T.annotate_pass_configs({**pipeline.PASS_CONFIGS, "tl.enable_fast_math": True})
         sequences = Sequences(variant, q, k, (q_bounds, k_bounds, kv_len, block_table))
-        schedule = Schedule(sequences, QUERIES, q, BLOCK_M, section_heads)
+        schedule = Schedule(sequences, QUERIES, q, tiling.block_m, section_heads)
         if uses_counter(variant):
             with T.Kernel(1, threads=1):
                 counter[0] = 0
-        with T.Kernel(blocks, threads=pipeline.THREADS, prelude=pipeline.PRELUDE) as block:
+        with T.Kernel(blocks, threads=threads, prelude=pipeline.PRELUDE) as block:
             assume_aligned(out)
-            q_shared = T.alloc_shared((BLOCK_M, q_width), variant.dtype)
+            q_shared = T.alloc_shared((tiling.block_m, q_width), variant.dtype)
             k_shared = T.alloc_shared((stages, block_n, width), variant.dtype)
             v_shared = T.alloc_shared((stages, block_n, v_width), variant.dtype)
             out_shared = (
-                T.alloc_shared((BLOCK_M, v_width), variant.dtype) if tiling.narrow else None
+                T.alloc_shared((tiling.block_m, v_width), variant.dtype) if tiling.narrow else None
             )
             T.annotate_layout(
                 {t: make_swizzled_layout(t) for t in (q_shared, out_shared) if t is not None}
             )
             posted = T.alloc_shared((3 + len(_POSTED),), "int32", scope="shared")
-            rings = [pipeline.alloc_ring(slots) for slots in (1, stages, stages)]
+            rings = [
+                pipeline.alloc_ring(slots, readers=consumers * WARPGROUP)
+                for slots in (1, stages, stages)
+            ]
             shared = _Shared(
                 posted,
                 q_shared,
@@ -280,7 +297,7 @@ def hopper_attention(variant: AttentionVariant, tiling: Tiling) -> Any:
 
             thread = T.get_thread_binding()
             if thread < WARPGROUP:
-                pipeline.give_up_registers()
+                pipeline.give_up_registers(consumers)
                 if thread < WARP:
                     tensors = (q, k, v, counter if uses_counter(variant) else None)
                     produce(
@@ -293,7 +310,7 @@ def hopper_attention(variant: AttentionVariant, tiling: Tiling) -> Any:
                         (block, blocks),
                     )
             else:
-                pipeline.take_registers()
+                pipeline.take_registers(consumers)
                 consume(variant, tiling, shared, (sinks, out, lse), (scale_log2, cap_scale))
 
     return program

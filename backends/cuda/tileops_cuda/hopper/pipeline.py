@@ -17,6 +17,8 @@ WARPGROUP = 128
 BARRIER_BYTES = 1024
 CONSUMERS = 2
 THREADS = WARPGROUP * (1 + CONSUMERS)
+# For a thread of the producer and of a consumer, by the number of consumers.
+_REGISTERS = {2: (24, 240), 3: (32, 160)}
 # A swizzled tile is stored as panels of this many bytes of each row.
 SWIZZLE_BYTES = 128
 # These programs place every barrier themselves.
@@ -74,7 +76,7 @@ def consumer_index() -> Expr:
 
 
 def sync_consumer(consumer: Expr) -> Expr:
-    """Wait for the threads of this warpgroup alone. Barriers 1 and 2 are taken for this."""
+    """Wait for the threads of this warpgroup alone. Barriers 1 to 3 are taken for this."""
     return named_sync(1 + consumer, WARPGROUP)
 
 
@@ -155,12 +157,12 @@ def alloc_ring(
     return _ClusterRing(full, empty, slots, cluster) if cluster > 1 else Ring(full, empty, slots)
 
 
-def give_up_registers() -> Expr:
-    return T.dec_max_nreg(24)
+def give_up_registers(consumers: int = CONSUMERS) -> Expr:
+    return T.dec_max_nreg(_REGISTERS[consumers][0])
 
 
-def take_registers() -> Expr:
-    return T.inc_max_nreg(240)
+def take_registers(consumers: int = CONSUMERS) -> Expr:
+    return T.inc_max_nreg(_REGISTERS[consumers][1])
 
 
 @T.macro
