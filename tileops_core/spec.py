@@ -56,6 +56,8 @@ class Spec:
     """The tensors whose values `check_values` reads."""
     mutates: tuple[str, ...] = ()
     """The tensors changed in place. Such an op has no outputs; its reference returns these."""
+    stacked: tuple[str, ...] = ()
+    """The tensors whose leading dimensions are only more rows. Tuning counts them as one."""
     saves_outputs: bool = False
     saved_only_for: Mapping[str, tuple[str, ...]] = MappingProxyType({})
     """Inputs that `gradients` gets as None, unless one of the inputs listed wants a gradient."""

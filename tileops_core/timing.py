@@ -17,24 +17,29 @@ _FLUSH_BYTES = 256 << 20
 _SETTLE_SECONDS = 0.1
 # Enough work, about a millisecond, for the host to get ahead of the device as it does in training.
 _EAGER_FLUSHES = 16
+_BRIEF_FLUSHES = 2
 
 
 def device_seconds(
-    contenders: Contenders, repeats: int = 30, eager: bool = False
+    contenders: Contenders, repeats: int = 30, eager: bool = False, brief: bool = False
 ) -> dict[str, float]:
-    """Median time of each contender's graph or `eager` call, with L2 flushed before each."""
+    """Median time of each contender's graph or `eager` call, with L2 flushed before each.
+
+    `brief` leaves out the waits. It suits bare launches that are compared only with each other.
+    """
     module = torch.get_device_module()
     runs = {name: _warmed_up(run, eager) for name, run in contenders.items()}
     flush = torch.zeros(_FLUSH_BYTES // 4, dtype=torch.int32, device=_accelerator())
     module.synchronize()
-    time.sleep(_SETTLE_SECONDS)
+    time.sleep(0 if brief else _SETTLE_SECONDS)
+    flushes = _BRIEF_FLUSHES if brief else _EAGER_FLUSHES if eager else 1
     events: dict[str, list[tuple[Any, Any]]] = {name: [] for name in runs}
     names = list(runs)
     for repeat in range(repeats):
         # Rotate, since a contender inherits the power state that the one before it leaves.
         for name in names[repeat % len(names) :] + names[: repeat % len(names)]:
             start, end = (module.Event(enable_timing=True) for _ in range(2))
-            for _ in range(_EAGER_FLUSHES if eager else 1):
+            for _ in range(flushes):
                 flush.sum()  # A read: dirty lines would be written back on the contender's time.
             start.record()
             runs[name]()

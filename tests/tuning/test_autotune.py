@@ -47,6 +47,13 @@ def test_an_unknown_device_is_tuned_once_for_similar_sizes(run):
     assert sum(served.values()) == 4
 
 
+def test_a_norms_leading_dimensions_count_as_rows(run):
+    assert [run(x=torch.randn(*rows, 64)) for rows in ((2, 4), (8,))] == [
+        ("quick", 1),
+        ("quick", 0),
+    ]
+
+
 def test_a_second_process_neither_compiles_nor_tunes(run):
     run()
     script = (

@@ -34,6 +34,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     arguments = parser.parse_args(argv)
     try:
         return _COMMANDS[arguments.command].run(arguments)
+    except BrokenPipeError:  # A reader such as `head` has seen enough.
+        return 1
     except (
         CommandError,
         BackendUnavailableError,

@@ -1,5 +1,6 @@
 """Which calls share a tuning, and how a choice made for one carries over to another."""
 
+import math
 from collections.abc import Sequence
 from functools import cache
 from typing import NamedTuple
@@ -7,6 +8,7 @@ from typing import NamedTuple
 from tileops_core.plugin import Config, TensorMeta
 from tileops_core.provenance import card
 from tileops_core.routing import Route
+from tileops_core.specs import SPECS
 
 # Options up to this size are dimensions, strides and counts. Larger ones are lengths.
 _EXACT_OPTIONS = 16
@@ -25,7 +27,8 @@ class Problem(NamedTuple):
     @classmethod
     def of(cls, route: Route) -> "Problem":
         call = route.call
-        parts = [f"{name}={_tensor_text(meta)}" for name, meta in call.tensors.items()]
+        stacked = SPECS[call.op].stacked
+        parts = [f"{name}={_tensor_text(t, name in stacked)}" for name, t in call.tensors.items()]
         parts += [
             f"{name}={_option_text(value)}"
             for name, value in call.options.items()
@@ -39,8 +42,9 @@ def _rounded(size: int) -> int:
     return 1 << (size - 1).bit_length()
 
 
-def _tensor_text(meta: TensorMeta) -> str:
-    sizes = ",".join([str(_rounded(size)) for size in meta.shape])
+def _tensor_text(meta: TensorMeta, stacked: bool) -> str:
+    shape = (math.prod(meta.shape[:-1]), *meta.shape[-1:]) if stacked else meta.shape
+    sizes = ",".join([str(_rounded(size)) for size in shape])
     plain = meta.aligned and meta.stride[-1:] in ((), (1,))
     return f"{str(meta.dtype).removeprefix('torch.')}[{sizes}]{'' if plain else '*'}"
 

@@ -77,7 +77,8 @@ class _Search:
         # Poisoned, or a candidate that wrote nothing could find the last one's result there.
         outputs = [filled(meta, call.device, 255) for meta in call.outputs.values()]
         inputs = map((self._inputs | targets).get, self._spec.tensor_names)
-        return [*inputs, *outputs], [*targets.values(), *outputs]
+        written = [*targets.values(), *(out for out in outputs if out.numel())]
+        return [*inputs, *outputs], written
 
     def _results(self, index: int) -> list[Tensor]:
         arguments, written = self._arguments()
@@ -101,7 +102,7 @@ class _Search:
 
         candidates = self._configs[1:]
         label = f"tuning {self._problem.op} on {self._problem.kernel}"
-        failures = tqdm(POOL.map(attempt, candidates), label, len(candidates), leave=False)
+        failures = tqdm(POOL.map(attempt, candidates), label, len(candidates), leave=False, delay=1)
         self._rejected |= {index: why for index, why in enumerate(failures, 1) if why}
 
     def _check(self, index: int, right: Sequence[Tensor]) -> str | None:
@@ -149,7 +150,7 @@ def _seconds(
     module = torch.get_device_module(device)
     if device.type in GRAPH_CLASSES:
         with module.device(device):  # Eagerly: a capture would disturb the user's other threads.
-            return device_seconds(contenders, repeats, eager=True)
+            return device_seconds(contenders, repeats, eager=True, brief=True)
     waiting = {
         name: partial(_run_and_wait, run, partial(module.synchronize, device))
         for name, run in contenders.items()

@@ -10,7 +10,7 @@ def filled(meta: TensorMeta, device: torch.device, byte: int) -> Tensor:
     """A tensor of that layout and alignment. A `byte` of 255 makes floats NaN and integers -1."""
     offset = 0 if meta.aligned else 1
     last = sum((size - 1) * step for size, step in zip(meta.shape, meta.stride, strict=True))
-    nbytes = (offset + last + 1) * meta.dtype.itemsize
+    nbytes = (offset + max(last, 0) + 1) * meta.dtype.itemsize
     memory = torch.full((nbytes,), byte, dtype=torch.uint8, device=device)
     return memory.view(meta.dtype).as_strided(meta.shape, meta.stride, offset)
 

@@ -24,6 +24,8 @@ ADA = (128, 99 << 10, (8, 9))
 MATRIX_OPS = ("gemm", "grouped", "conv2d", "attention", "mla_decode", "sparse_mla", "index_scores")
 # These widen their narrow operands in registers; the others copy asynchronously.
 THROUGH_REGISTERS = ("IndexScores",)
+# The only portable kernels that take up Hopper's products.
+SCANS = ("LinearAttention", "LinearAttentionBackward", "GatedDeltaRule")
 # In these, products overlap between warpgroups and not within one.
 ONE_PRODUCT_AT_A_TIME = (
     "HopperMLADecode",
@@ -79,7 +81,7 @@ def test_portable_kernel_keeps_to_ampere_instructions(
     note_compilation("cuda-sm80" if arch == "sm_80" else "cuda", arch, PORTABLE[name][0])
     code = "".join(map(disassemble, compile_default(name, compiling_target(*card))))
     assert f"code for {arch}" in code
-    assert not re.search("HGMMA|UTMA", code)
+    assert "UTMA" not in code and ("HGMMA" in code) == (arch == "sm_90a" and name in SCANS)
     if PORTABLE[name][0].startswith(MATRIX_OPS):
         assert ("QMMA" if arch == "sm_89" else "HMMA") in code
         load = "LDG" if name in THROUGH_REGISTERS else "LDGSTS"

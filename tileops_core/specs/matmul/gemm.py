@@ -28,6 +28,7 @@ class Gemm(Spec):
     """
 
     name = "gemm"
+    stacked = ("a",)
     autocast = ("a", "b", "bias")
 
     def infer(

@@ -29,6 +29,7 @@ class AddRMSNorm(Spec):
     """`total = x + residual`, and `rms_norm(total)`."""
 
     name = "add_rms_norm"
+    stacked = ("x", "residual")
     outputs = ("out", "total")
     saves_outputs = True
 
@@ -77,6 +78,7 @@ class AddRMSNormBackward(Spec):
     """The gradients of `add_rms_norm`. `dx` is the residual's too."""
 
     name = "add_rms_norm_backward"
+    stacked = ("grad", "grad_total", "total")
     outputs = ("dx", "dweight")
 
     def infer(

@@ -25,6 +25,7 @@ class LayerNorm(Spec):
     """`(x - mean(x)) / sqrt(variance(x) + eps) * weight + bias`, with the biased variance."""
 
     name = "layer_norm"
+    stacked = ("x",)
 
     def infer(
         self, x: Tensor, weight: Tensor | None = None, bias: Tensor | None = None, eps: float = 1e-5
@@ -58,6 +59,7 @@ class LayerNormBackward(Spec):
     """The gradients of `layer_norm`. That of an omitted tensor is empty."""
 
     name = "layer_norm_backward"
+    stacked = ("grad", "x")
     outputs = ("dx", "dweight", "dbias")
 
     def infer(

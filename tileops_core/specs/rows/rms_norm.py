@@ -23,6 +23,7 @@ class RMSNorm(Spec):
     """`x / sqrt(mean(x²) + eps) * (weight + weight_offset)`; the last factor needs a weight."""
 
     name = "rms_norm"
+    stacked = ("x",)
 
     def infer(
         self, x: Tensor, weight: Tensor | None = None, eps: float = 1e-6, weight_offset: float = 0.0
@@ -66,6 +67,7 @@ class RMSNormBackward(Spec):
     """The gradients of `rms_norm`. With no weight, `dweight` is empty."""
 
     name = "rms_norm_backward"
+    stacked = ("grad", "x")
     outputs = ("dx", "dweight")
 
     def infer(
