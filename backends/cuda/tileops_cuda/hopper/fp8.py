@@ -18,7 +18,7 @@ from tilelang.layout import make_swizzled_layout
 from tileops_cuda.hopper import grouped, pipeline, product_loop
 from tileops_cuda.hopper.fp8_instructions import fp8_prelude
 from tileops_cuda.hopper.grouped import HALF
-from tileops_cuda.hopper.pipeline import WARP, WARPGROUP
+from tileops_cuda.hopper.pipeline import WARP
 from tileops_cuda.hopper.product_loop import BLOCK_M, Stages
 from tileops_portable.gemm.groups import SCALE_BLOCK, GroupedTiles, GroupedVariant, Tile, list_tiles
 from tileops_portable.gemm.parts import ALIGN, GemmVariant, add_up_slices, slice_of_k
@@ -34,13 +34,14 @@ from tileops_portable.language import (
 
 _FETCHERS = BLOCK_M // 2
 _LOADERS = WARP + _FETCHERS
+_BATCH = 4  # Blocks of K whose scales are fetched together.
+_LANE_ROWS = BLOCK_M * _BATCH // _FETCHERS
 
 
 class Schedule(NamedTuple):
-    columns: int
     from_registers: bool
-    in_turns: bool
-    late: bool
+    ahead: bool
+    batched: bool
 
 
 @dataclass(frozen=True)
@@ -92,24 +93,57 @@ def _post_scales(block: _Block, tile: Tile, first: Expr, k_blocks: Expr) -> None
 
 
 @T.macro
+def _post_scales_batched(block: _Block, tile: Tile, first: Expr, k_blocks: Expr) -> None:
+    """Neighbouring lanes fetch for neighbouring blocks of K, whose scales share a line of cache."""
+    tiles, stages = block.tiles, block.stages
+    lane = T.get_thread_binding() - WARP
+    group, own_turn = lane // _BATCH, lane % _BATCH
+    apart = T.meta_var(HALF if tiles.variant.gate is None else tiles.b.shape[1] // 2)
+    a_scales = T.alloc_local((_LANE_ROWS,), "float32")
+    b_scale = T.alloc_local((1,), "float32")
+    for batch in T.serial(T.ceildiv(k_blocks, _BATCH)):
+        k = opaque(first + batch * _BATCH + own_turn)
+        row = opaque(tile.row + group * _LANE_ROWS)
+        b_block = opaque((tile.column + group % 2 * apart) // SCALE_BLOCK)
+        for index in (k, row, b_block):
+            T.assume(index >= 0)
+        for i in T.unroll(_LANE_ROWS):
+            a_scales[i] = tiles.scale_of_a(row + i, k)
+        b_scale[0] = tiles.scale_of_b(tile.group, b_block, k)
+        for turn in T.serial(T.min(_BATCH, k_blocks - batch * _BATCH)):
+            stages.ring.wait_empty(stages.step[0])
+            slot = T.meta_var(stages.slot())
+            if turn == own_turn:
+                for i in T.vectorized(_LANE_ROWS):
+                    block.scales[slot, group * _LANE_ROWS + i] = a_scales[i]
+                if group < 2:  # Scales by row wait for the end.
+                    posted = T.Select(tiles.scales_by_row(), T.float32(1), b_scale[0])
+                    block.scales[slot, BLOCK_M + group] = posted
+            stages.ring.commit(stages.step[0])
+            stages.step[0] += 1
+
+
+@T.macro
 def _load(block: _Block, item: Expr) -> None:
     tile, first, k_blocks = block.locate(item)
     if T.get_thread_binding() < WARP:
         grouped.stream(block.tiles, block.stages, tile, first, k_blocks)
+    elif block.schedule.batched:
+        _post_scales_batched(block, tile, first, k_blocks)
     else:
         _post_scales(block, tile, first, k_blocks)
 
 
 @T.macro
-def _alloc_sums(columns: int) -> Buffer:
+def _alloc_sums() -> Buffer:
     """Laid out as a WGMMA leaves them."""
-    sums = T.alloc_fragment((BLOCK_M, columns), "float32")
+    sums = T.alloc_fragment((BLOCK_M, HALF), "float32")
     layout = T.Fragment(
         sums.shape,
         forward_thread_fn=lambda i, j: i // 16 * WARP + i % 8 * 4 + j % 8 // 2,
         forward_index_fn=lambda i, j: j // 8 * 4 + i % 16 // 8 * 2 + j % 2,
     )
-    for i, j in T.Parallel(BLOCK_M, columns, loop_layout=layout):
+    for i, j in T.Parallel(BLOCK_M, HALF, loop_layout=layout):
         sums[i, j] = 0
     return sums
 
@@ -147,8 +181,6 @@ def _load_rows(block: _Block, operands: _Operands) -> None:
 def _start(block: _Block, operands: _Operands, column: int, part: Buffer) -> None:
     slot = T.meta_var(block.stages.slot())
     b = operands.b + (slot * 2 * HALF + column) * (SCALE_BLOCK // 16)
-    if block.schedule.in_turns:
-        pipeline.named_sync(3 + operands.consumer, 2 * WARPGROUP)
     pipeline.pin(part)
     T.warpgroup_arrive()
     if block.schedule.from_registers:
@@ -157,8 +189,6 @@ def _start(block: _Block, operands: _Operands, column: int, part: Buffer) -> Non
         a = (operands.a >> 4 & 0x3FFF) + slot * (BLOCK_M * SCALE_BLOCK // 16)
         T.call_extern("handle", "multiply_tiles", part.data, a, b)
     T.warpgroup_commit_batch()
-    if block.schedule.in_turns:
-        pipeline.named_arrive(4 - operands.consumer, 2 * WARPGROUP)
 
 
 @T.macro
@@ -169,82 +199,40 @@ def _read_scales(block: _Block, half: int, scales: Buffer) -> None:
 
 
 @T.macro
-def _add(part: Buffer, scales: Buffer, total: Buffer, column: int = 0) -> None:
-    for i, j in T.Parallel(*part.shape):
-        total[i, column + j] += part[i, j] * scales[i]
+def _add(part: Buffer, scales: Buffer, total: Buffer) -> None:
+    for i, j in T.Parallel(BLOCK_M, HALF):
+        total[i, j] += part[i, j] * scales[i]
     pipeline.pin(total)
 
 
 @T.macro
-def _by_halves(block: _Block, k_blocks: Expr, left: Buffer, right: Buffer) -> None:
+def _multiply(block: _Block, k_blocks: Expr, left: Buffer, right: Buffer) -> None:
     stages = block.stages
-    operands, part = _find_operands(block), _alloc_sums(HALF)
+    operands, part = _find_operands(block), _alloc_sums()
     scales = T.alloc_fragment((BLOCK_M,), "float32")
-    if block.schedule.in_turns:
-        if operands.consumer == 1:
-            pipeline.named_arrive(3, 2 * WARPGROUP)
     stages.ring.wait_full(stages.step[0])
     _load_rows(block, operands)
     for k in T.serial(k_blocks):
         _start(block, operands, 0, part)
-        if block.schedule.late:
-            if k > 0:
-                stages.ring.release(stages.step[0] - 1)
         _read_scales(block, 0, scales)
         pipeline.finish_wgmma(0, part)
         _add(part, scales, left)
         _start(block, operands, HALF, part)
         _read_scales(block, 1, scales)
-        if k + 1 < k_blocks:
-            stages.ring.wait_full(stages.step[0] + 1)
+        if block.schedule.ahead:
+            if k + 1 < k_blocks:
+                stages.ring.wait_full(stages.step[0] + 1)
         pipeline.finish_wgmma(0, part)
-        if not block.schedule.late:
-            T.sync_warp()
-            stages.ring.release(stages.step[0])
         stages.step[0] += 1
-        _load_rows(block, operands)
+        if block.schedule.ahead:
+            _load_rows(block, operands)
+        T.sync_warp()
+        stages.ring.release(stages.step[0] - 1)
+        if not block.schedule.ahead:
+            if k + 1 < k_blocks:
+                stages.ring.wait_full(stages.step[0])
+            _load_rows(block, operands)
         _add(part, scales, right)
-    if block.schedule.late:
-        stages.ring.release(stages.step[0] - 1)
-    if block.schedule.in_turns:
-        if operands.consumer == 0:
-            pipeline.named_sync(3, 2 * WARPGROUP)
-
-
-@T.macro
-def _by_quarters(block: _Block, k_blocks: Expr, left: Buffer, right: Buffer) -> None:
-    stages = block.stages
-    operands, even, odd = _find_operands(block), _alloc_sums(HALF // 2), _alloc_sums(HALF // 2)
-    scales = T.alloc_fragment((BLOCK_M,), "float32")
-    stages.ring.wait_full(stages.step[0])
-    _load_rows(block, operands)
-    for k in T.serial(k_blocks):
-        _start(block, operands, 0, even)
-        _start(block, operands, HALF // 2, odd)
-        if block.schedule.late:
-            if k > 0:
-                stages.ring.release(stages.step[0] - 1)
-        _read_scales(block, 0, scales)
-        pipeline.finish_wgmma(1, even)
-        _add(even, scales, left)
-        _start(block, operands, HALF, even)
-        pipeline.finish_wgmma(1, odd)
-        _add(odd, scales, left, HALF // 2)
-        _start(block, operands, HALF + HALF // 2, odd)
-        _read_scales(block, 1, scales)
-        pipeline.finish_wgmma(1, even)
-        _add(even, scales, right)
-        if k + 1 < k_blocks:
-            stages.ring.wait_full(stages.step[0] + 1)
-        pipeline.finish_wgmma(0, odd)
-        if not block.schedule.late:
-            T.sync_warp()
-            stages.ring.release(stages.step[0])
-        stages.step[0] += 1
-        _load_rows(block, operands)
-        _add(odd, scales, right, HALF // 2)
-    if block.schedule.late:
-        stages.ring.release(stages.step[0] - 1)
 
 
 @T.macro
@@ -252,11 +240,8 @@ def _compute(block: _Block, item: Expr) -> None:
     tiles, stages = block.tiles, block.stages
     tile, _, k_blocks = block.locate(item)
     if grouped.has_rows(tile):
-        left, right = _alloc_sums(HALF), _alloc_sums(HALF)
-        if block.schedule.columns == HALF:
-            _by_halves(block, k_blocks, left, right)
-        else:
-            _by_quarters(block, k_blocks, left, right)
+        left, right = _alloc_sums(), _alloc_sums()
+        _multiply(block, k_blocks, left, right)
         if tiles.variant.gate is None:
             _store(block, tile, left, right)
         else:
@@ -290,7 +275,7 @@ def hopper_gemm_fp8(
     tile = BLOCK_M, HALF if variant.gate else 2 * HALF, SCALE_BLOCK
     dtypes = variant.dtype, variant.out_dtype
     prelude, dims = (
-        pipeline.PRELUDE + fp8_prelude(schedule.columns),
+        pipeline.PRELUDE + fp8_prelude(HALF),
         cluster if cluster > 1 else None,
     )
 
@@ -311,7 +296,7 @@ def hopper_gemm_fp8(
             stages = product_loop.alloc_stages(stage_count, shapes, dtypes, _LOADERS, cluster)
             T.annotate_layout({x: make_swizzled_layout(x) for x in (stages.a, stages.b)})
             # Static, so that it fits beside the barriers, below the tiles' alignment.
-            scales = T.alloc_shared((stage_count, BLOCK_M + 2), "float32", scope="shared")
+            scales = T.alloc_shared((stage_count, BLOCK_M + 4), "float32", scope="shared")
             block = _Block(
                 tiles,
                 stages,

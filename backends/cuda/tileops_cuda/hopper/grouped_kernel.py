@@ -23,6 +23,12 @@ from tileops_portable.operands import adapted
 from tileops_portable.target import ceil_div
 
 
+def _count_items(problem: GroupedProblem, cluster: int) -> int:
+    """The most tiles, each of which has `BLOCK_M` rows for each block of the cluster."""
+    columns = ceil_div(problem.n, HALF if problem.variant.gate else 2 * HALF)
+    return ceil_div(problem.most_rows(BLOCK_M), cluster) * columns
+
+
 class HopperGroupedGemm(GroupedGemm):
     name = "hopper_grouped_gemm"
 
@@ -42,22 +48,29 @@ class HopperGroupedGemm(GroupedGemm):
         return GroupedGemm(self.target_of) if self._unsuited(call) else self
 
     def configs(self, call: Call) -> Sequence[Config]:
-        config = {"stage_count": most_stages(self.target_of(call.device).shared_bytes, 2 * HALF)}
-        problem = GroupedProblem(call)
+        problem, target = GroupedProblem(call), self.target_of(call.device)
+        config = {"stage_count": most_stages(target.shared_bytes, 2 * HALF)}
         if not problem.variant.scaled:
             return [config]
-        rows = problem.most_rows(BLOCK_M)
-        paired = problem.variant.offsets is None and rows % 2 == 0
-        return [{**config, "cluster": 2 if paired else 1, "schedule": (64, True, False, True)}]
+        clusters = [1]
+        if problem.variant.offsets is None and problem.m > BLOCK_M:
+            alone, paired = (
+                ceil_div(_count_items(problem, size), target.processors // size) for size in (1, 2)
+            )
+            # Sharing b pays over several waves of tiles, unless an odd row of them adds a wave.
+            clusters = [2, 1] if alone == paired > 1 else [1, 2]
+        return [{**config, "cluster": size, "schedule": 7} for size in clusters]
 
     def product(self, call: Call, config: Config) -> Launcher:
         problem, target = GroupedProblem(call), self.target_of(call.device)
-        columns = ceil_div(problem.n, HALF if problem.variant.gate else 2 * HALF)
         cluster = config.get("cluster", 1)
-        items = ceil_div(problem.most_rows(BLOCK_M), cluster) * columns
+        items = _count_items(problem, cluster)
         clusters, slices = target.processors // cluster, 1
         if problem.variant.scaled:
-            config = {**config, "schedule": Schedule(*config["schedule"])}
+            config = {
+                **config,
+                "schedule": Schedule(*(bool(config["schedule"] & bit) for bit in (4, 2, 1))),
+            }
             program = target.load(hopper_gemm_fp8, variant=problem.variant, **config)
             if problem.variant.offsets is None:
                 slices = count_slices(items, call.tensors["a"].shape[1], clusters)
