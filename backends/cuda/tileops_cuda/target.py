@@ -33,7 +33,7 @@ class CudaTarget(CompiledTarget):
         return str(nvcc.toolchain_stamp())
 
     def pass_configs(self) -> dict[str, Any]:
-        # Portable programs keep to Ampere's instructions on every card. Hopper's programs name
+        # A program keeps to Ampere's instructions unless it asks for others. Hopper's programs name
         # theirs and their warps' roles outright, so nothing is left for the compiler to choose.
         return {
             "tl.disable_wgmma": True,
@@ -50,6 +50,9 @@ class CudaTarget(CompiledTarget):
 
     def overlaps_launches(self) -> bool:
         return self.capability >= HOPPER and not self.ampere_only
+
+    def has_warpgroups(self) -> bool:
+        return self.capability == HOPPER and not self.ampere_only
 
     def fp8_operands(self) -> str | None:
         return "float8_e4m3fn" if self.capability >= ADA and not self.ampere_only else None

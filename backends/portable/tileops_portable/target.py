@@ -30,6 +30,10 @@ class Target(ABC):
         """Whether a launch may start before the one that it depends on has ended."""
         return False
 
+    def has_warpgroups(self) -> bool:
+        """Whether four warps can multiply together, and read their right operand once for all."""
+        return False
+
     def fp8_operands(self) -> str | None:
         """The dtype in which it multiplies e4m3 values, or None if it has no FP8. AMD's chips
         differ in their FP8 format, and bfloat16 holds every e4m3 value exactly."""

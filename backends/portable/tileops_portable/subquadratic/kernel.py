@@ -121,9 +121,7 @@ class _Chunked(TileKernel):
         chunks = ceil_div(length, tiling.chunk)
         span = ceil_div(chunks, config["segments"])
         sequences = batches * ceil_div(chunks, span)
-        scan = target.load(
-            chunked_scan, **static, delta=delta, warpgroups=config.get("warpgroups", False)
-        )
+        scan = target.load(chunked_scan, **static, delta=delta, warpgroups=target.has_warpgroups())
         carry = target.load(segment_states, **static) if span < chunks else None
 
         def launch(*tensors: Any) -> None:

@@ -3,7 +3,8 @@
 Memory is the bound: each token is read once, and the state stays in registers. A block owns some
 value channels of one head and walks its chunks, while the next chunk loads. It holds the state and
 the output transposed, with 16 value channels to a warp. Each is then the left operand of every
-product that it enters, and only the chunk's own scores pass between warps.
+product that it enters, and only the chunk's own scores pass between warps. Reading the right
+operands from shared memory is most of the work, so `warpgroups` share those reads where they exist.
 
 Backwards in time, with other tensors in the three roles, the same scan gives the gradients. The
 delta rule first replaces the chunk's values with their corrections (`corrections.py`). With too few
