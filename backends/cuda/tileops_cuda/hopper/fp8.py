@@ -251,13 +251,24 @@ def _compute(block: _Block, item: Expr) -> None:
 
 
 @T.macro
+def _scale_columns(tiles: GroupedTiles, column: Expr, sums: Buffer) -> None:
+    """A warp reads each scale once, and passes it among its lanes."""
+    fetched = T.alloc_local((HALF // WARP,), "float32")
+    own = opaque(column + T.get_thread_binding() % WARP)
+    T.assume(own >= 0)
+    for turn in T.unroll(HALF // WARP):
+        fetched[turn] = tiles.scale_of_b(0, own + turn * WARP, 0)
+    for part in tuple(range(HALF // WARP)):
+        for i, j in T.Parallel(BLOCK_M, WARP):
+            sums[i, part * WARP + j] *= T.shfl_sync(fetched[part], j)
+
+
+@T.macro
 def _store(block: _Block, tile: Tile, left: Buffer, right: Buffer) -> None:
     tiles, dense = block.tiles, block.tiles.variant.offsets is None
     if dense and tiles.scales_by_row():
-        T.assume(tile.column >= 0)
-        for i, j in T.Parallel(BLOCK_M, HALF):
-            left[i, j] *= tiles.scale_of_b(0, tile.column + j, 0)
-            right[i, j] *= tiles.scale_of_b(0, tile.column + HALF + j, 0)
+        _scale_columns(tiles, tile.column, left)
+        _scale_columns(tiles, tile.column + HALF, right)
     if dense and block.partials.shape[0] > 1:
         for values, skip in ((left, 0), (right, HALF)):
             column = T.meta_var(tile.column + skip)
