@@ -1,22 +1,25 @@
-"""Attention's backward on Hopper, on FlashAttention-3's schedule."""
+"""Attention's backward on Hopper, after FlashAttention-3.
+
+The tensor cores and shared memory are the bound: five products for each pair of tiles. A block owns
+a tile of one head's keys, and walks the queries of all the heads that see them.
+
+- The producer warp loads `k` and `v`, and streams `q`, the gradient and their statistics.
+- Two consumer warpgroups keep `dk` and `dv` in registers.
+- Each step adds to a float32 accumulator for `dq`, in an order that varies by run. So do blocks
+  that share a tile of keys, for `dk` and `dv`.
+"""
 
 from typing import Any
 
 import tilelang.language as T
 
+from tileops_cuda.hopper import attention_backward_steps as steps
 from tileops_cuda.hopper import attention_transfers as transfers
 from tileops_cuda.hopper import key_accumulator, pipeline, query_accumulator
-from tileops_cuda.hopper.attention_backward_steps import (
-    PRELUDE,
-    Consumer,
-    Tiling,
-    walk_by_channels,
-    walk_by_keys,
-)
+from tileops_cuda.hopper.attention_backward_steps import Consumer, Tiling
 from tileops_cuda.hopper.attention_backward_walk import BLOCK_M, Inputs, Order, find_work, produce
 from tileops_cuda.hopper.pipeline import CONSUMERS, WARP, WARPGROUP
 from tileops_portable.attention import gradients
-from tileops_portable.attention.mask import key_tile
 from tileops_portable.attention.sequences import KEYS, Sequences
 from tileops_portable.attention.variant import AttentionVariant
 from tileops_portable.language import Buffer, Expr, assume_aligned, strided
@@ -29,9 +32,8 @@ _BOTH = 4
 def consume(consumer: Consumer, tensors: tuple[Buffer, ...], scale: Expr, parts: Expr) -> None:
     key_sums, dk, dv = tensors
     tiling, inputs, work = consumer.tiling, consumer.inputs, consumer.work
-    keys = T.meta_var(64 if tiling.apart else tiling.keys)
-    k_sums = T.alloc_fragment((keys, tiling.width), "float32")
-    v_sums = T.alloc_fragment((keys, tiling.v_width), "float32")
+    k_sums = T.alloc_fragment((tiling.keys, tiling.width), "float32")
+    v_sums = T.alloc_fragment((tiling.keys, tiling.v_width), "float32")
 
     T.clear(k_sums)
     T.clear(v_sums)
@@ -40,56 +42,46 @@ def consume(consumer: Consumer, tensors: tuple[Buffer, ...], scale: Expr, parts:
         live = (work.tile.live_start, work.tile.live_end)
         transfers.zero_unused_rows(inputs.k, (), *live, consumer.index)
         transfers.zero_unused_rows(inputs.v, (), *live, consumer.index)
-    T.fence_proxy_async()
-    if tiling.keys == 64:
-        walk_by_channels(consumer, k_sums, v_sums)
+    if tiling.by_keys:
+        steps.walk_by_keys(consumer, k_sums, v_sums)
     else:
-        walk_by_keys(consumer, k_sums, v_sums)
+        steps.walk_by_columns(consumer, k_sums, v_sums)
 
     gradients.scale_tile(k_sums, scale)
-    first = T.meta_var(consumer.first)
     if parts > 1:
         if work.steps > 0:
-            key_accumulator.add(k_sums, key_sums, (work.kv_head, work.slot, first, 0))
-            key_accumulator.add(v_sums, key_sums, (work.kv_head, work.slot, first, tiling.width))
+            key_accumulator.add(k_sums, key_sums, work.kv_head, work.slot, 0)
+            key_accumulator.add(v_sums, key_sums, work.kv_head, work.slot, tiling.width)
     else:
         # Once the other consumer has read `k` for the last time, the results can leave through it.
         pipeline.named_sync(_BOTH, CONSUMERS * WARPGROUP)
-        _store(consumer, k_sums, inputs.k, dk)
-        _store(consumer, v_sums, inputs.v, dv)
+        # Halves of `k` that are not whole panels of 64 channels give it a narrower swizzle.
+        _store(consumer, k_sums, inputs.k, dk, 32 if tiling.width % 128 else 64)
+        _store(consumer, v_sums, inputs.v, dv, 64)
     query_accumulator.wait_until_read()
 
 
 @T.macro
-def _store(consumer: Consumer, values: Buffer, shared: Buffer, tensor: Buffer) -> None:
+def _store(consumer: Consumer, values: Buffer, shared: Buffer, tensor: Buffer, panel: int) -> None:
     """TMA stops at the tensor's end, and a packed sequence must stop sooner."""
-    work, tiling, first = consumer.work, consumer.tiling, consumer.first
+    work, by_keys = consumer.work, consumer.tiling.by_keys
+    batch, head, rows = work.span.batch, work.kv_head, work.tile.owned_rows
     height, width = values.shape
-    rows = consumer.tile.owned_rows
     if rows < height if consumer.variant.varlen else False:
         for i, d in T.Parallel(height, width):
             if i < rows:
-                tensor[work.span.batch, work.key + first + i, work.kv_head, d] = values[i, d]
+                tensor[batch, work.key + i, head, d] = values[i, d]
     else:
-        T.copy(values, shared[first : first + height, :])
+        T.copy(values, shared)
         T.fence_proxy_async()
         pipeline.sync_consumer(consumer.index)
-        # Halves of `k` that are not whole panels give it a narrower swizzle.
-        narrow = T.meta_var(shared is consumer.inputs.k and tiling.width % 128 != 0)
-        panel = T.meta_var(32 if narrow else 64)
-        by_keys = T.meta_var(tiling.keys > 64)
-        share = T.meta_var(int(width) if by_keys else int(width) // CONSUMERS)
+        columns = T.meta_var(int(width) if by_keys else int(width) // CONSUMERS)
         row = consumer.index * 64 if by_keys else 0
-        for part in tuple(range(0, share, panel)):
-            column = part if by_keys else consumer.index * share + part
+        for part in tuple(range(0, columns, panel)):
+            column = part if by_keys else consumer.index * columns + part
             T.tma_copy(
                 shared[row : row + 64, column : column + panel],
-                tensor[
-                    work.span.batch,
-                    work.key + row : work.key + row + 64,
-                    work.kv_head,
-                    column : column + panel,
-                ],
+                tensor[batch, work.key + row : work.key + row + 64, head, column : column + panel],
                 leader_scope_threads=WARPGROUP,
             )
 
@@ -98,10 +90,10 @@ def hopper_attention_backward(variant: AttentionVariant, has_grad_lse: bool, til
     Grad, Q, K, V, Out, Lse, GradLse, Sinks, QBounds, KBounds, KVLen, DQ, DK, DV, DSinks, Stats = (
         gradients.backward_signature(variant, has_grad_lse, None, None)
     )
-    keys, width, v_width, stages = tiling[:4]
+    keys, width, v_width, stages = tiling.keys, tiling.width, tiling.v_width, tiling.stages
     KeySums = strided("key_sums", (None, None, keys, width + v_width), "float32")
     Accumulator = strided("accumulator", (None, None, BLOCK_M * width), "float32")
-    prelude = pipeline.PRELUDE + query_accumulator.PRELUDE + PRELUDE
+    prelude = pipeline.PRELUDE + query_accumulator.PRELUDE + steps.PRELUDE
 
     @T.prim_func
     def program(
@@ -150,44 +142,23 @@ def hopper_attention_backward(variant: AttentionVariant, has_grad_lse: bool, til
             q_shared = T.alloc_shared((stages, BLOCK_M, width), variant.dtype)
             grad_shared = T.alloc_shared((stages, BLOCK_M, v_width), variant.dtype)
             stats_shared = T.alloc_shared((stages, 2, BLOCK_M), "float32")
-            swaps = T.meta_var(2 if tiling.order == "late" else 1)
-            swapped = T.alloc_shared((swaps * keys, BLOCK_M), variant.dtype)
-            outgoing = query_accumulator.alloc_outgoing(width) if keys > 64 else None
             rings = [pipeline.alloc_ring(slots) for slots in (1, stages)]
-            swap_ring = pipeline.alloc_ring(swaps, writers=CONSUMERS * WARPGROUP // WARP)
+            swap_ring = steps.alloc_swap_ring(tiling)
             inputs = Inputs(k_shared, v_shared, q_shared, grad_shared, stats_shared, *rings)
             work = find_work(sequences, order, q, k, (behind, ahead), keys, item)
-            common = (
-                variant,
-                tiling,
-                inputs,
-                work,
-                (scale_log2, cap_scale),
-                swapped,
-                swap_ring,
-                outgoing,
-                accumulator,
-            )
-            results = (key_sums, dk, dv)
 
             thread = T.get_thread_binding()
             if thread < WARPGROUP:
                 pipeline.give_up_registers()
                 if thread < WARP:
                     produce(inputs, work, (grad, q, k, v, stats))
-            elif tiling.apart:
-                if thread < 2 * WARPGROUP:
-                    pipeline.take_registers()
-                    tile = key_tile(work.span, (behind, ahead), work.key, 64, BLOCK_M)
-                    consume(Consumer(*common, 0, 0, tile), results, scale, order.parts)
-                else:
-                    pipeline.take_registers()
-                    tile = key_tile(work.span, (behind, ahead), work.key + 64, 64, BLOCK_M)
-                    consume(Consumer(*common, 1, 64, tile), results, scale, order.parts)
             else:
                 pipeline.take_registers()
-                index = pipeline.consumer_index()
-                consume(Consumer(*common, index, 0, work.tile), results, scale, order.parts)
+                scales, index = (scale_log2, cap_scale), pipeline.consumer_index()
+                consumer = Consumer(
+                    variant, tiling, inputs, work, scales, swap_ring, accumulator, index
+                )
+                consume(consumer, (key_sums, dk, dv), scale, order.parts)
 
         if order.parts > 1:
             key_accumulator.write(sequences, key_sums, dk, dv, width)

@@ -3,6 +3,7 @@ launch it."""
 
 import math
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from tileops.backend import Call, Config, Launcher
 from tileops_cuda.hopper.attention_backward import hopper_attention_backward
@@ -15,52 +16,67 @@ from tileops_portable.operands import with_scratch
 from tileops_portable.target import ceil_div, round_up
 
 _PARTS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32)
-# In steps: loading a block's keys and storing its results, and the two launches that parts add.
-_BLOCK_COST = 3
-_SPLIT_COST = 8
+# So many waves of tiles balance well enough unshared, which bounds the sums of `dk` and `dv`.
+_ENOUGH_WAVES = 4
+# In steps: for a block to load its keys and store its results, or add them to the sums; to launch
+# the kernels that clear and read the sums; and for those to pass over one tile.
+_STORE_COST, _ADD_COST, _LAUNCH_COST, _TILE_COST = 3, 6, 8, 1 / 32
 
 
 def _tiling(problem: AttentionProblem) -> Tiling:
     width, v_width = round_up(problem.dim, 64), round_up(problem.v_dim, 64)
     if max(width, v_width) <= 128:
         return Tiling(128, width, v_width)
+    # A softcap's slopes would not fit in the registers as well.
     if width == 192 and v_width <= 128 and not problem.variant.softcap:
-        return Tiling(128, 192, 128, order="last")
-    return Tiling(64, round_up(width, 128), round_up(v_width, 128), order="last")
+        return Tiling(128, 192, 128)
+    return Tiling(64, round_up(width, 128), round_up(v_width, 128))
 
 
-def _parts(call: Call, problem: AttentionProblem, keys: int, processors: int) -> int:
-    """How many blocks should share a tile of keys, by an estimate of the launch's steps."""
-    lengths = [(problem.queries, problem.keys, problem.sequences)]
+class _Load(NamedTuple):
+    """An estimate of a call's tiles of keys, and of their steps."""
+
+    tiles: int
+    longest: int
+    total: float
+
+    def duration(self, parts: int, processors: int) -> float:
+        """In steps, if so many blocks share each tile."""
+        ends = _STORE_COST if parts == 1 else _ADD_COST
+        blocks, longest = self.tiles * parts, ceil_div(self.longest, parts) + ends
+        # The last blocks to start leave some processors idle. Equal ones run in whole waves.
+        steps = max((self.total + blocks * ends) / processors + longest / 6, longest)
+        if self.total > 0.8 * self.tiles * self.longest:
+            steps = ceil_div(blocks, processors) * longest
+        return steps if parts == 1 else steps + _LAUNCH_COST + self.tiles * _TILE_COST
+
+
+def _load(call: Call, problem: AttentionProblem, tile: int) -> _Load:
+    sequences = [(problem.sequences, problem.queries, problem.keys)]
     if problem.variant.varlen:
         # One sequence is as long as the hints say, and the others share the remaining rows.
-        others = max(problem.sequences - 1, 1)
         queries = min(call.options["max_seqlen_q"], problem.queries)
-        length = min(call.options["max_seqlen_k"], problem.keys)
-        rest = ((problem.queries - queries) // others, (problem.keys - length) // others, others)
-        lengths = [(queries, length, 1), rest]
-    group = problem.heads // problem.kv_heads
-    longest, total, tiles = 0, 0.0, 0
-    for queries, length, count in lengths:
-        seen = min(queries, problem.behind + problem.ahead + keys)
-        steps = group * ceil_div(seen, BLOCK_M)
-        here = count * problem.kv_heads * ceil_div(length, keys)
-        # The corner of the scores that a causal mask hides.
-        corner = max(min(seen, length) - problem.ahead, 0) ** 2 / 2
-        total += here * steps * (1 - corner / max(queries * length, 1))
-        longest, tiles = max(longest, steps), tiles + here
+        keys = min(call.options["max_seqlen_k"], problem.keys)
+        others = max(problem.sequences - 1, 1)
+        rest = (others, (problem.queries - queries) // others, (problem.keys - keys) // others)
+        sequences = [(1, queries, keys), rest]
+    tiles, longest, total = 0, 0, 0.0
+    for count, queries, keys in sequences:
+        seen = min(queries, problem.behind + problem.ahead + tile)
+        steps = problem.heads // problem.kv_heads * ceil_div(seen, BLOCK_M)
+        here = count * problem.kv_heads * ceil_div(keys, tile)
+        hidden_corner = max(min(seen, keys) - problem.ahead, 0) ** 2 / 2
+        total += here * steps * (1 - hidden_corner / max(seen * keys, 1))
+        tiles, longest = tiles + here, max(longest, steps)
+    return _Load(tiles, longest, total)
 
-    def cost(parts: int) -> float:
-        block = ceil_div(longest, parts) + _BLOCK_COST
-        work = total + tiles * parts * _BLOCK_COST
-        # Equal blocks run in whole waves. Cheap ones fill the gaps that dear ones leave.
-        evenness = total / max(tiles * longest, 1)
-        waves = ceil_div(tiles * parts, processors) * block * evenness
-        packed = max(work / processors + block / 8, block)
-        return max(packed, waves if evenness > 0.8 else 0) + _SPLIT_COST * (parts > 1)
 
-    good_enough = 1.04 * min(map(cost, _PARTS))
-    return next(parts for parts in _PARTS if cost(parts) <= good_enough)
+def _parts(load: _Load, processors: int) -> Sequence[int]:
+    """How many blocks may share a tile of keys: the best estimate, and its neighbours."""
+    if load.tiles >= _ENOUGH_WAVES * processors:
+        return [1]
+    best = min(_PARTS, key=lambda parts: load.duration(parts, processors))
+    return list(dict.fromkeys((best, 2 * best, max(best // 2, 1), 1)))
 
 
 class HopperAttentionBackward(AttentionBackwardKernel):
@@ -72,15 +88,17 @@ class HopperAttentionBackward(AttentionBackwardKernel):
 
     def configs(self, call: Call) -> Sequence[Config]:
         problem, processors = AttentionProblem(call), self.target_of(call.device).processors
-        parts = _parts(call, problem, _tiling(problem).keys, processors)
+        tiling = _tiling(problem)
         return [
-            {"parts": n, "section_heads": 1, "last_waves": 2}
-            for n in (parts, 2 if parts == 1 else 1)
+            {"parts": parts, "in_turns": in_turns, "section_heads": section_heads}
+            for parts in _parts(_load(call, problem, tiling.keys), processors)
+            for in_turns in ((True, False) if tiling.late_dq else (False,))
+            for section_heads in (1, 2)
         ]
 
     def launcher(self, call: Call, config: Config) -> Launcher:
         problem, target = AttentionProblem(call), self.target_of(call.device)
-        tiling = _tiling(problem)._replace(**{k: config[k] for k in Tiling._fields if k in config})
+        tiling = _tiling(problem)._replace(in_turns=config["in_turns"])
         program = target.load(
             hopper_attention_backward,
             variant=problem.variant,
@@ -96,10 +114,10 @@ class HopperAttentionBackward(AttentionBackwardKernel):
         program = with_scratch(program, 15, statistics_shape(problem), call.device)
 
         head_parts = math.gcd(parts, problem.heads // problem.kv_heads)
-        query_parts, heads = parts // head_parts, problem.batches * problem.kv_heads * head_parts
-        blocks_per_head = slots // problem.batches * query_parts
-        last_heads = min(ceil_div(config["last_waves"] * target.processors, blocks_per_head), heads)
-        order = (head_parts, query_parts, config["section_heads"], last_heads)
+        # The last section is one wave of blocks: more would push each other's queries out of L2.
+        wave = config.get("last", ceil_div(target.processors, slots // problem.batches))
+        last_heads = min(wave, problem.batches * problem.kv_heads * parts)
+        order = (head_parts, parts // head_parts, config["section_heads"], last_heads)
         return problem.backward_launcher(self, program, *order)
 
 

@@ -1,4 +1,15 @@
-"""What the consumers of attention's backward do in a step, by the size of the heads."""
+"""What the two consumers of attention's backward do in a step.
+
+Scores are computed as `[key, query]`. For `dq` the consumers swap the scores' gradients through
+shared memory, and each takes half of the channels. The rest depends on the room that `dk` and `dv`
+leave in their registers:
+
+- Heads up to 128: each owns 64 keys, and feeds weights and gradients to WGMMA from registers.
+  `dq` comes a step late, so that neither waits for the other's gradients.
+- Heads of 192 and 128: the same split, but only one product's result fits at a time, and only
+  one step's gradients fit in shared memory.
+- Wider heads: both work on the same 64 keys, and split the columns of every product.
+"""
 
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -8,20 +19,22 @@ import tilelang.language as T
 from tileops_cuda.hopper import attention_transfers as transfers
 from tileops_cuda.hopper import pipeline, query_accumulator
 from tileops_cuda.hopper.attention_backward_walk import BLOCK_M, Inputs, Work, advance, start_walk
-from tileops_cuda.hopper.pipeline import CONSUMERS, WARPGROUP, Ring
+from tileops_cuda.hopper.pipeline import CONSUMERS, WARP, WARPGROUP, Ring
 from tileops_portable.attention import gradients
 from tileops_portable.attention.forward import BY_ROWS
 from tileops_portable.attention.gradients import DELTA, LSE
-from tileops_portable.attention.mask import KeyTile, mask_queries
+from tileops_portable.attention.mask import mask_queries
 from tileops_portable.attention.softmax import Scales
 from tileops_portable.attention.variant import AttentionVariant
 from tileops_portable.language import Buffer, Expr, opaque
 
-BY_COLUMNS = T.GemmWarpPolicy.FullCol
+_BY_COLUMNS = T.GemmWarpPolicy.FullCol
+_BOTH = CONSUMERS * WARPGROUP
+# The named barrier at which the first consumer waits for its turn. The second's is the next.
 _TURN = 5
 
-# A consumer's `stmatrix` to a swizzled tile of 64 columns. After its own, TileLang fences before
-# the next product, whether or not that reads the tile.
+# Store a consumer's rows of a swizzled tile of 64 columns. After its own `stmatrix`, TileLang
+# fences before the next product, whether or not that reads the tile.
 PRELUDE = """
 __device__ __forceinline__ int row_address(const void* tile) {
   int lane = threadIdx.x % 32, row = (threadIdx.x / 32 - 4) * 16 + lane % 16;
@@ -42,11 +55,21 @@ class Tiling(NamedTuple):
     keys: int
     width: int
     v_width: int
-    stages: int = 2
-    order: str = "late"
-    turns: int = 0
-    apart: bool = False
-    tight: bool = False
+    in_turns: bool = False
+    """Whether the consumers take turns to compute weights, and so run half a step apart."""
+
+    @property
+    def by_keys(self) -> bool:
+        return self.keys == 64 * CONSUMERS
+
+    @property
+    def late_dq(self) -> bool:
+        return self.by_keys and self.width <= 128
+
+    @property
+    def stages(self) -> int:
+        """Consumers that run apart hold a tile of queries for longer."""
+        return 3 if self.in_turns else 2
 
 
 @dataclass(frozen=True)
@@ -56,14 +79,14 @@ class Consumer:
     inputs: Inputs
     work: Work
     scales: Scales
-    swapped: Buffer
-    """The scores' gradients, which each consumer needs whole."""
     swap_ring: Ring
-    outgoing: Buffer
     accumulator: Buffer
     index: Expr
-    first: int
-    tile: KeyTile
+
+
+@T.macro
+def alloc_swap_ring(tiling: Tiling) -> Ring:
+    return pipeline.alloc_ring(2 if tiling.late_dq else 1, writers=_BOTH // WARP)
 
 
 @T.macro
@@ -76,216 +99,181 @@ def _wait_for_queries(consumer: Consumer, step: Expr, row: Expr) -> None:
         transfers.zero_unused_rows(inputs.grad, (ring.slot(step),), 0, live, consumer.index)
 
 
-def _own(consumer: Consumer, tile: Buffer, rows: int) -> Buffer:
-    return tile[consumer.first : consumer.first + rows, :]
-
-
-def _swapped(consumer: Consumer, step: Expr) -> Buffer:
-    keys = consumer.tiling.keys
-    first = consumer.swap_ring.slot(step) * keys
-    return consumer.swapped[first : first + keys, :]
+@T.macro
+def _start_dq(consumer: Consumer, swapped: Buffer, step: Expr, q_sums: Buffer) -> None:
+    slot = consumer.swap_ring.slot(step)
+    T.wgmma_gemm(swapped[slot, :, :], consumer.inputs.k, q_sums, True, False, _BY_COLUMNS, True)
 
 
 @T.macro
-def _share(consumer: Consumer, step: Expr, values: Buffer, address: Expr) -> None:
-    slot_bytes = 2 * consumer.tiling.keys * BLOCK_M
-    if consumer.tiling.order == "late":
-        consumer.swap_ring.wait_full(step - 1)
+def _commit_swap(consumer: Consumer, step: Expr) -> None:
+    T.fence_proxy_async()
+    T.sync_warp()
+    consumer.swap_ring.commit_warp(step)
+
+
+@T.macro
+def _differentiate_scores(
+    consumer: Consumer, slot: Expr, row: Expr, v_sums: Buffer, rounded_dots: Buffer
+) -> None:
+    """Start adding to `dv`, and leave the scores' gradients in `rounded_dots`."""
+    variant, tiling, inputs = consumer.variant, consumer.tiling, consumer.inputs
+    weights = T.alloc_fragment(rounded_dots.shape, "float32")
+    slopes = T.alloc_fragment(rounded_dots.shape, "float32") if variant.softcap else None
+    dots = T.alloc_fragment(rounded_dots.shape, "float32")
+    rounded_weights = T.alloc_fragment(rounded_dots.shape, variant.dtype)
+    statistic = T.alloc_fragment((BLOCK_M,), "float32")
+    # Without room for both, the weights are rounded before `grad·v` starts.
+    tight = T.meta_var(tiling.width + tiling.v_width > (192 if variant.softcap else 256))
+    grad = T.meta_var(inputs.grad[slot, :, :])
+
+    if tiling.in_turns:
+        pipeline.named_sync(_TURN + consumer.index, _BOTH)
+    T.wgmma_gemm(inputs.k, inputs.q[slot, :, :], weights, False, True, BY_ROWS, True)
+    if not tight:
+        T.wgmma_gemm(inputs.v, grad, dots, False, True, BY_ROWS, True)
+    T.copy(inputs.stats[slot, LSE, :], statistic)
+    pipeline.finish_wgmma(0 if tight else 1, weights)
+    gradients.recompute_weights(variant, weights, slopes, statistic, 1, consumer.scales)
+    mask_queries(consumer.work.tile, weights, row)
+    T.copy(weights, rounded_weights)
+    T.wgmma_gemm(rounded_weights, grad, v_sums, policy=BY_ROWS)
+    if tight:
+        T.wgmma_gemm(inputs.v, grad, dots, False, True, BY_ROWS, True)
+    if tiling.in_turns:
+        pipeline.named_arrive(_TURN + 1 - consumer.index, _BOTH)
+    if tight:
+        pipeline.finish_wgmma(0, dots)
+        T.copy(inputs.stats[slot, DELTA, :], statistic)
+        gradients.score_gradients(variant, rounded_weights, slopes, dots, statistic, 1)
     else:
-        consumer.swap_ring.wait_empty(step)
-    target = address + consumer.swap_ring.slot(step) * slot_bytes
-    T.call_extern("handle", "store_row", target, values.access_ptr("r"))
-
-
-@T.macro
-def _start_dq(consumer: Consumer, step: Expr, q_sums: Buffer, wait: bool = True) -> None:
-    columns = int(q_sums.shape[1])
-    first = T.meta_var(consumer.first // 64 * columns)
-    if wait:
-        consumer.swap_ring.wait_full(step)
-    k = T.meta_var(consumer.inputs.k[:, first : first + columns])
-    T.wgmma_gemm(_swapped(consumer, step), k, q_sums, True, False, BY_COLUMNS, True)
+        T.copy(inputs.stats[slot, DELTA, :], statistic)
+        pipeline.finish_wgmma(1, dots)
+        gradients.score_gradients(variant, weights, slopes, dots, statistic, 1)
+    T.copy(dots, rounded_dots)
 
 
 @T.macro
 def walk_by_keys(consumer: Consumer, k_sums: Buffer, v_sums: Buffer) -> None:
-    variant, tiling, inputs, work = (
-        consumer.variant,
-        consumer.tiling,
-        consumer.inputs,
-        consumer.work,
-    )
-    ring, swap_ring = inputs.query_ring, consumer.swap_ring
-    keys = int(k_sums.shape[0])
-    abreast = T.meta_var(keys // 64)
-    tight = T.meta_var(max(tiling.width > 128, tiling.tight))
-    weights = T.alloc_fragment((keys, BLOCK_M), "float32")
-    slopes = T.alloc_fragment((keys, BLOCK_M), "float32") if variant.softcap else None
-    dots = T.alloc_fragment((keys, BLOCK_M), "float32")
-    rounded_weights = T.alloc_fragment((keys, BLOCK_M), variant.dtype)
-    rounded_dots = T.alloc_fragment((keys, BLOCK_M), variant.dtype)
-    statistic = T.alloc_fragment((BLOCK_M,), "float32")
-    q_sums = T.alloc_fragment((BLOCK_M, tiling.width * abreast // CONSUMERS), "float32")
-    outgoing = consumer.outgoing
-    accumulator = consumer.accumulator
-    first_column = T.meta_var(consumer.first // 64 * tiling.width // CONSUMERS)
-    last = T.alloc_local((2,), "int32")
-    last[0] = -1
-    last[1] = 0
-    swap_address = T.call_extern("int32", "row_address", consumer.swapped.access_ptr("w"))
-    address = query_accumulator.outgoing_address(outgoing)
+    tiling, inputs, work = consumer.tiling, consumer.inputs, consumer.work
+    ring, swap_ring, shape = inputs.query_ring, consumer.swap_ring, (tiling.keys, BLOCK_M)
+    swapped = T.alloc_shared((swap_ring.slots, *shape), consumer.variant.dtype)
+    rounded_dots = T.alloc_fragment(shape, consumer.variant.dtype)
+    q_sums = T.alloc_fragment((BLOCK_M, tiling.width), "float32")
+    outgoing = query_accumulator.alloc_outgoing(consumer.accumulator)
+    own_rows = T.call_extern("int32", "row_address", swapped.access_ptr("w"))
+    # TileLang takes that for a store, and would otherwise fence it in every step.
     T.fence_proxy_async()
-    if tiling.turns > 0:
-        if consumer.index == 1:
-            pipeline.named_arrive(_TURN, 2 * WARPGROUP)
+    if tiling.in_turns:
+        _open_turns(consumer.index)
 
     place = start_walk(work)
+    previous = start_walk(work)
     for step in T.serial(work.steps):
         head, offset = opaque(place[0]), opaque(place[1])
         advance(work, place)
         slot, row = ring.slot(step), opaque(work.span.queries.start + offset)
-        q = T.meta_var(inputs.q[slot, :, :])
-        grad = T.meta_var(inputs.grad[slot, :, :])
         _wait_for_queries(consumer, step, row)
-        if tiling.turns > 0:
-            pipeline.named_sync(_TURN + consumer.index, 2 * WARPGROUP)
-        T.wgmma_gemm(_own(consumer, inputs.k, keys), q, weights, False, True, BY_ROWS, True)
-        if not tight:
-            T.wgmma_gemm(_own(consumer, inputs.v, keys), grad, dots, False, True, BY_ROWS, True)
-        T.copy(inputs.stats[slot, LSE, :], statistic)
-        pipeline.finish_wgmma(0 if tight else 1, weights)
-        gradients.recompute_weights(variant, weights, slopes, statistic, 1, consumer.scales)
-        mask_queries(consumer.tile, weights, row)
-        T.copy(weights, rounded_weights)
-        T.wgmma_gemm(rounded_weights, grad, v_sums, policy=BY_ROWS)
-        if tight:
-            T.wgmma_gemm(_own(consumer, inputs.v, keys), grad, dots, False, True, BY_ROWS, True)
-        if tiling.turns == 1:
-            pipeline.named_arrive(_TURN + 1 - consumer.index, 2 * WARPGROUP)
-        if not tight:
-            T.copy(inputs.stats[slot, DELTA, :], statistic)
-        pipeline.finish_wgmma(0 if tight else 1, dots)
-        if tight:
-            T.copy(inputs.stats[slot, DELTA, :], statistic)
-            gradients.score_gradients(variant, rounded_weights, slopes, dots, statistic, 1)
+        _differentiate_scores(consumer, slot, row, v_sums, rounded_dots)
+        if tiling.late_dq:
+            # Whoever has committed the previous step has also read the one before it.
+            swap_ring.wait_full(opaque(step - 1))
         else:
-            gradients.score_gradients(variant, weights, slopes, dots, statistic, 1)
-        T.copy(dots, rounded_dots)
-        stat = work.first_stat + offset
-        if tiling.order == "late":
-            _share(consumer, step, rounded_dots, swap_address)
-            _start_dq(consumer, step - 1, q_sums, False)
-            T.wgmma_gemm(rounded_dots, q, k_sums, policy=BY_ROWS)
-            if tiling.turns == 2:
-                pipeline.named_arrive(_TURN + 1 - consumer.index, 2 * WARPGROUP)
-            T.wait_wgmma(1)
-            pipeline.pin(q_sums, abreast)
-            query_accumulator.stage(q_sums, outgoing, first_column)
+            swap_ring.wait_empty(step)
+        target = own_rows + swap_ring.slot(step) * (2 * tiling.keys * BLOCK_M)
+        T.call_extern("handle", "store_row", target, rounded_dots.access_ptr("r"))
+        if tiling.late_dq:
+            # The first step multiplies whatever the slot holds, and sends nothing.
+            _start_dq(consumer, swapped, opaque(step - 1), q_sums)
+            T.wgmma_gemm(rounded_dots, inputs.q[slot, :, :], k_sums, policy=BY_ROWS)
+            _finish_half(1, q_sums)
+            query_accumulator.stage(q_sums, outgoing)
             swap_ring.commit_warp(step)
             if step > 0:
-                query_accumulator.send(address, accumulator, tiling.width, last[0], last[1])
-            last[0] = head
-            last[1] = stat
-            pipeline.finish_wgmma(0, k_sums)
-            pipeline.pin(v_sums)
-            ring.release(step)
-        elif tiling.order == "last":
-            _share(consumer, step, rounded_dots, swap_address)
-            T.wgmma_gemm(rounded_dots, q, k_sums, policy=BY_ROWS)
-            if tiling.turns == 2:
-                pipeline.named_arrive(_TURN + 1 - consumer.index, 2 * WARPGROUP)
-            T.fence_proxy_async()
-            T.sync_warp()
-            swap_ring.commit_warp(step)
-            if not tight:
-                _start_dq(consumer, step, q_sums)
-            pipeline.finish_wgmma(0 if tight else 1, k_sums)
-            pipeline.pin(v_sums)
-            ring.release(step)
-            if tight:
-                _start_dq(consumer, step, q_sums)
-            T.wait_wgmma(0)
-            pipeline.pin(q_sums, abreast)
-            swap_ring.release(step)
-            query_accumulator.stage(q_sums, outgoing, first_column)
-            query_accumulator.send(address, accumulator, tiling.width, head, stat)
+                query_accumulator.send(outgoing, previous[0], work.first_stat + previous[1])
+            previous[0] = head
+            previous[1] = offset
         else:
-            _share(consumer, step, rounded_dots, swap_address)
-            T.fence_proxy_async()
-            T.sync_warp()
-            swap_ring.commit_warp(step)
-            _start_dq(consumer, step, q_sums)
-            T.wgmma_gemm(rounded_dots, q, k_sums, policy=BY_ROWS)
-            T.wait_wgmma(1)
-            pipeline.pin(q_sums, abreast)
+            T.wgmma_gemm(rounded_dots, inputs.q[slot, :, :], k_sums, policy=BY_ROWS)
+            _commit_swap(consumer, step)
+        pipeline.finish_wgmma(0, k_sums)
+        pipeline.pin(v_sums)
+        ring.release(step)
+        if not tiling.late_dq:
+            swap_ring.wait_full(step)
+            _start_dq(consumer, swapped, step, q_sums)
+            _finish_half(0, q_sums)
             swap_ring.release(step)
-            query_accumulator.stage(q_sums, outgoing, first_column)
-            query_accumulator.send(address, accumulator, tiling.width, head, stat)
-            pipeline.finish_wgmma(0, k_sums)
-            pipeline.pin(v_sums)
-            ring.release(step)
-    if tiling.turns > 0:
-        if consumer.index == 0:
-            pipeline.named_sync(_TURN, 2 * WARPGROUP)
-    if tiling.order == "late":
-        if work.steps > 0:
-            _start_dq(consumer, opaque(work.steps - 1), q_sums)
-            T.wait_wgmma(0)
-            pipeline.pin(q_sums, abreast)
-            query_accumulator.stage(q_sums, outgoing, first_column)
-            query_accumulator.send(address, accumulator, tiling.width, last[0], last[1])
+            query_accumulator.stage(q_sums, outgoing)
+            query_accumulator.send(outgoing, head, work.first_stat + offset)
+
+    if tiling.in_turns:
+        _close_turns(consumer.index)
+    if work.steps > 0 if tiling.late_dq else False:
+        swap_ring.wait_full(work.steps - 1)
+        _start_dq(consumer, swapped, opaque(work.steps - 1), q_sums)
+        _finish_half(0, q_sums)
+        query_accumulator.stage(q_sums, outgoing)
+        query_accumulator.send(outgoing, previous[0], work.first_stat + previous[1])
 
 
 @T.macro
-def walk_by_channels(consumer: Consumer, k_sums: Buffer, v_sums: Buffer) -> None:
-    variant, tiling, inputs, work = (
-        consumer.variant,
-        consumer.tiling,
-        consumer.inputs,
-        consumer.work,
-    )
-    ring, swap_ring, shape = inputs.query_ring, consumer.swap_ring, (tiling.keys, BLOCK_M)
+def _open_turns(index: Expr) -> None:
+    if index == 1:
+        pipeline.named_arrive(_TURN, _BOTH)
+
+
+@T.macro
+def _close_turns(index: Expr) -> None:
+    if index == 0:
+        pipeline.named_sync(_TURN, _BOTH)
+
+
+@T.macro
+def walk_by_columns(consumer: Consumer, k_sums: Buffer, v_sums: Buffer) -> None:
+    variant, inputs, work = consumer.variant, consumer.inputs, consumer.work
+    ring, swap_ring, shape = inputs.query_ring, consumer.swap_ring, (consumer.tiling.keys, BLOCK_M)
+    swapped = T.alloc_shared((1, *shape), variant.dtype)
     shared_weights = T.alloc_shared(shape, variant.dtype)
     weights = T.alloc_fragment(shape, "float32")
     slopes = T.alloc_fragment(shape, "float32") if variant.softcap else None
     dots = T.alloc_fragment(shape, "float32")
     statistic = T.alloc_fragment((BLOCK_M,), "float32")
-    q_sums = T.alloc_fragment((BLOCK_M, tiling.width), "float32")
+    q_sums = T.alloc_fragment((BLOCK_M, consumer.tiling.width), "float32")
 
     place = start_walk(work)
     for step in T.serial(work.steps):
         head, offset = opaque(place[0]), opaque(place[1])
         advance(work, place)
         slot, row = ring.slot(step), opaque(work.span.queries.start + offset)
-        q = T.meta_var(inputs.q[slot, :, :])
-        grad = T.meta_var(inputs.grad[slot, :, :])
         _wait_for_queries(consumer, step, row)
-        T.wgmma_gemm(inputs.k, q, weights, False, True, BY_COLUMNS, True)
-        T.wgmma_gemm(inputs.v, grad, dots, False, True, BY_COLUMNS, True)
+        T.wgmma_gemm(inputs.k, inputs.q[slot, :, :], weights, False, True, _BY_COLUMNS, True)
+        T.wgmma_gemm(inputs.v, inputs.grad[slot, :, :], dots, False, True, _BY_COLUMNS, True)
         T.copy(inputs.stats[slot, LSE, :], statistic)
-        T.wait_wgmma(1)
-        pipeline.pin(weights, CONSUMERS)
+        _finish_half(1, weights)
         gradients.recompute_weights(variant, weights, slopes, statistic, 1, consumer.scales)
         mask_queries(work.tile, weights, row)
         swap_ring.wait_empty(step)
         T.copy(weights, shared_weights)
         T.copy(inputs.stats[slot, DELTA, :], statistic)
-        T.wait_wgmma(0)
-        pipeline.pin(dots, CONSUMERS)
+        _finish_half(0, dots)
         gradients.score_gradients(variant, weights, slopes, dots, statistic, 1)
-        T.copy(dots, consumer.swapped)
-        T.fence_proxy_async()
-        T.sync_warp()
-        swap_ring.commit_warp(step)
-        _start_dq(consumer, step, q_sums)
-        T.wgmma_gemm(shared_weights, grad, v_sums, policy=BY_COLUMNS)
-        T.wgmma_gemm(consumer.swapped, q, k_sums, policy=BY_COLUMNS)
-        T.wait_wgmma(2)
-        pipeline.pin(q_sums, CONSUMERS)
-        stat = work.first_stat + offset
-        query_accumulator.add_directly(q_sums, consumer.accumulator, head, stat)
-        T.wait_wgmma(0)
-        pipeline.pin(k_sums, CONSUMERS)
+        T.copy(dots, swapped[0, :, :])
+        _commit_swap(consumer, step)
+        swap_ring.wait_full(step)
+        _start_dq(consumer, swapped, step, q_sums)
+        T.wgmma_gemm(shared_weights, inputs.grad[slot, :, :], v_sums, policy=_BY_COLUMNS)
+        T.wgmma_gemm(swapped[0, :, :], inputs.q[slot, :, :], k_sums, policy=_BY_COLUMNS)
+        _finish_half(2, q_sums)
+        query_accumulator.add_directly(q_sums, consumer.accumulator, head, work.first_stat + offset)
+        _finish_half(0, k_sums)
         pipeline.pin(v_sums, CONSUMERS)
         swap_ring.release(step)
         ring.release(step)
+
+
+@T.macro
+def _finish_half(in_flight: int, result: Buffer) -> None:
+    """As `finish_wgmma`, for a result whose columns the consumers split."""
+    T.wait_wgmma(in_flight)
+    pipeline.pin(result, CONSUMERS)

@@ -23,13 +23,13 @@ BLOCK_M = STAT_ROWS
 @dataclass(frozen=True)
 class Order:
     """Blocks start a section of heads at a time, from the first keys, which a causal mask makes the
-    dearest. The last section is larger, so that the launch ends on cheap tiles."""
+    dearest. Small sections keep a head's blocks close in time, and so in L2. The last is larger, so
+    that the launch ends on cheap tiles. Each part of a key head counts as a head."""
 
     head_parts: Expr
     query_parts: Expr
     section_heads: Expr
     last_heads: Expr
-    """Here each part of a key head's query heads counts as a head."""
 
     @property
     def parts(self) -> Expr:
@@ -38,6 +38,8 @@ class Order:
 
 @dataclass(frozen=True)
 class Work:
+    """One block's keys, and its share of the queries that see them."""
+
     span: Span
     tile: KeyTile
     slot: Expr
@@ -82,27 +84,31 @@ class Inputs:
 
 
 @T.macro
+def _locate(order: Order, all_heads: Expr, tiles: Expr, item: Expr) -> tuple[Expr, Expr]:
+    """The item's head, and its tile of keys among that head's."""
+    early_heads = opaque(all_heads - order.last_heads)
+    section = opaque(divide(item, order.section_heads * tiles) * order.section_heads)
+    early = item < early_heads * tiles
+    first = opaque(T.if_then_else(early, section, early_heads))
+    size = T.min(order.section_heads, early_heads - first)
+    heads_here = opaque(T.if_then_else(early, size, order.last_heads))
+    rank = divide(item - first * tiles, heads_here)
+    return opaque(first + item - first * tiles - rank * heads_here), rank
+
+
+@T.macro
 def find_work(
     sequences: Sequences, order: Order, q: Buffer, k: Buffer, reach: Reach, keys: int, item: Expr
 ) -> Work:
     batches, length, kv_heads, _ = k.shape
     varlen = sequences.variant.varlen
     tiles = opaque(sequences.slots(KEYS, keys) if varlen else T.ceildiv(length, keys))
-    whole = divide(item, order.query_parts)
-    query_part = opaque(item - whole * order.query_parts)
-
-    early_heads = opaque(batches * kv_heads * order.head_parts - order.last_heads)
-    section = opaque(divide(whole, order.section_heads * tiles) * order.section_heads)
-    early = whole < early_heads * tiles
-    first = opaque(T.if_then_else(early, section, early_heads))
-    size = T.min(order.section_heads, early_heads - first)
-    heads_here = opaque(T.if_then_else(early, size, order.last_heads))
-    rank = divide(whole - first * tiles, heads_here)
-    flat = opaque(first + whole - first * tiles - rank * heads_here)
-
+    per_batch = opaque(kv_heads * order.parts)
+    flat, rank = _locate(order, opaque(batches * per_batch), tiles, item)
+    batch = divide(flat, per_batch)
+    head_part = divide(flat - batch * per_batch, order.query_parts)
+    query_part = opaque(flat - batch * per_batch - head_part * order.query_parts)
     heads = divide(q.shape[2], kv_heads * order.head_parts)
-    batch = divide(flat, kv_heads * order.head_parts)
-    head_part = opaque(flat - batch * kv_heads * order.head_parts)
     slot = opaque(batch * tiles + rank)
     span, key = sequences.find(KEYS, keys, slot)
     tile = key_tile(span, reach, key, keys, BLOCK_M)

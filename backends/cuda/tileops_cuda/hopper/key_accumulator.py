@@ -14,7 +14,7 @@ _ROWS = 32
 
 @T.macro
 def clear(sums: Buffer) -> None:
-    key_heads, key_slots, keys, _width = sums.shape
+    key_heads, key_slots, keys, _ = sums.shape
     with T.Kernel(key_heads * key_slots, keys // _ROWS, threads=256) as (item, part):
         assume_aligned(sums)
         head = divide(item, key_slots)
@@ -22,10 +22,9 @@ def clear(sums: Buffer) -> None:
 
 
 @T.macro
-def add(values: Buffer, sums: Buffer, corner: tuple[Expr, ...]) -> None:
-    head, slot, row, column = corner
+def add(values: Buffer, sums: Buffer, head: Expr, slot: Expr, column: int) -> None:
     for j, d in T.Parallel(*values.shape):
-        T.atomic_add(sums[head, slot, row + j, column + d], values[j, d])
+        T.atomic_add(sums[head, slot, j, column + d], values[j, d])
 
 
 @T.macro

@@ -4,6 +4,8 @@ A tile is kept in the order of the registers that produce it. Each warp then wri
 to shared memory, and adds its part with one bulk copy, waiting for no other warp.
 """
 
+from dataclasses import dataclass
+
 import tilelang.language as T
 
 from tileops_cuda.hopper import pipeline
@@ -37,60 +39,65 @@ def _position(row: Expr, column: Expr, width: int) -> Expr:
     return (warp * (half // 4) + pair) * 2 * WARP + row % 8 * 8 + column % 8
 
 
+@dataclass(frozen=True)
+class Outgoing:
+    accumulator: Buffer
+    tile: Buffer
+    address: Expr
+    """Of this warp's part. Given a pointer, TileLang would fence again after every `send`."""
+
+
 @T.macro
-def alloc_outgoing(width: int) -> Buffer:
-    outgoing = T.alloc_shared((STAT_ROWS * width,), "float32")
-    return outgoing
+def alloc_outgoing(accumulator: Buffer) -> Outgoing:
+    size = int(accumulator.shape[2])
+    outgoing = T.alloc_shared((size,), "float32")
+    address = T.call_extern("int32", "warp_part", outgoing.access_ptr("r"), 4 * size // _WARPS)
+    return Outgoing(accumulator, outgoing, address)
 
 
 def wait_until_read() -> Expr:
     return T.call_extern("handle", "bulk_wait_read")
 
 
-def outgoing_address(outgoing: Buffer) -> Expr:
-    """Of this warp's part. Given a pointer, TileLang would fence again after every `send`."""
-    size = 4 * int(outgoing.shape[0]) // _WARPS
-    return T.call_extern("int32", "warp_part", outgoing.access_ptr("r"), size)
-
-
 @T.macro
-def stage(values: Buffer, outgoing: Buffer, first_column: int) -> None:
-    """Also fences the warp's earlier stores to shared memory."""
-    width = int(outgoing.shape[0]) // STAT_ROWS
+def stage(values: Buffer, outgoing: Outgoing) -> None:
+    """Its fence also covers the warp's earlier stores to shared memory."""
+    width = int(values.shape[1])
     wait_until_read()
     T.sync_warp()
-    for i, d in T.Parallel(*values.shape):
-        outgoing[_position(i, first_column + d, width)] = values[i, d]
+    for i, d in T.Parallel(STAT_ROWS, width):
+        outgoing.tile[_position(i, d, width)] = values[i, d]
     T.fence_proxy_async()
     T.sync_warp()
 
 
 @T.macro
-def send(address: Expr, accumulator: Buffer, width: int, given: Expr, row: Expr) -> None:
-    size, head = STAT_ROWS * width // _WARPS, opaque(given)
-    tile = _inside(accumulator, head, row)
-    warp = pipeline.uniform(T.get_thread_binding() // WARP - WARPGROUP // WARP)
+def send(outgoing: Outgoing, head: Expr, row: Expr) -> None:
+    size = int(outgoing.tile.shape[0]) // _WARPS
+    own_head, tile = _inside(outgoing.accumulator, head, row)
+    warp = pipeline.uniform((T.get_thread_binding() - WARPGROUP) // WARP)
     T.assume(T.And(warp >= 0, warp < _WARPS))
     if T.shuffle_elect(WARP):
-        sums = T.meta_var(T.address_of(accumulator[head, tile, warp * size]))
-        T.call_extern("handle", "bulk_add", sums, address, 4 * size)
+        sums = T.meta_var(T.address_of(outgoing.accumulator[own_head, tile, warp * size]))
+        T.call_extern("handle", "bulk_add", sums, outgoing.address, 4 * size)
 
 
 @T.macro
 def add_directly(values: Buffer, accumulator: Buffer, head: Expr, row: Expr) -> None:
     """From registers, where shared memory has no room for the tile."""
     width = int(values.shape[1])
-    tile = _inside(accumulator, head, row)
+    own_head, tile = _inside(accumulator, head, row)
     for i, d in T.Parallel(STAT_ROWS, width):
-        T.atomic_add(accumulator[head, tile, _position(i, d, width)], values[i, d])
+        T.atomic_add(accumulator[own_head, tile, _position(i, d, width)], values[i, d])
 
 
 @T.macro
-def _inside(accumulator: Buffer, head: Expr, row: Expr) -> Expr:
-    tile = opaque(row // STAT_ROWS)
-    T.assume(T.And(head >= 0, head < accumulator.shape[0]))
+def _inside(accumulator: Buffer, head: Expr, row: Expr) -> tuple[Expr, Expr]:
+    """A tile's index, which needs no check: every length is clamped as it is read."""
+    own_head, tile = opaque(head), opaque(row // STAT_ROWS)
+    T.assume(T.And(own_head >= 0, own_head < accumulator.shape[0]))
     T.assume(T.And(tile >= 0, tile < accumulator.shape[1]))
-    return tile
+    return own_head, tile
 
 
 @T.macro
