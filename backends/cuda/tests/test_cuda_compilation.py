@@ -107,6 +107,43 @@ def test_hopper_kernel_overlaps_its_products(name, compiling_target, disassemble
         assert "WARPGROUP.DEPBAR.LE gsb0, 0x1" in code
 
 
+def backward_call(length, heads, dim=128, v_dim=128, batch=1, **options):
+    def tensor(heads, dim):
+        return torch.empty(batch, length, heads, dim, dtype=torch.bfloat16, device="meta")
+
+    out, lse = tensor(heads[0], v_dim), torch.empty(batch, heads[0], length, device="meta")
+    qkv = {"q": tensor(heads[0], dim), "k": tensor(heads[1], dim), "v": tensor(heads[1], v_dim)}
+    spec = SPECS["attention_backward"]
+    return describe_call(spec, *spec.split({**qkv, "grad": out, "out": out, "lse": lse, **options}))
+
+
+@pytest.mark.parametrize(
+    ("dim", "v_dim", "softcap"), [(128, 128, 30.0), (192, 128, None), (256, 256, None)]
+)
+def test_hopper_backward_fits_its_registers(dim, v_dim, softcap, compiling_target, disassemble):
+    call = backward_call(256, (2, 1), dim, v_dim, softcap=softcap)
+    binaries = compile_default("HopperAttentionBackward", compiling_target(*CARDS["sm_90a"]), call)
+    code = "".join(map(disassemble, binaries))
+    assert not re.search(r"\b(STL|LDL)\b", code)
+    assert code.count("GMMA") > 4 * code.count("WARPGROUP.DEPBAR")
+
+
+@pytest.mark.parametrize(
+    ("batch", "length", "heads", "shared"),
+    [
+        *((1, length, (4, 1), True) for length in (3000, 15000, 16384, 20000)),
+        (1, 1024, (64, 1), True),
+        (1, 131072, (2, 1), False),
+        (4, 4096, (32, 8), False),
+        (1, 128, (2, 1), False),
+    ],
+)
+def test_hopper_backward_shares_only_few_long_tiles(batch, length, heads, shared, compiling_target):
+    _, kernel = make_kernel("HopperAttentionBackward", compiling_target(*CARDS["sm_90a"]))
+    default = kernel.configs(backward_call(length, heads, batch=batch, causal=True))[0]
+    assert (default["parts"] > 1) == shared
+
+
 @pytest.mark.parametrize("name", ["FlashAttention", "FlashDecode", "FlashAttentionBackward"])
 def test_the_widest_heads_fit_the_smallest_card(name, compiling_target):
     q = torch.empty(1, 8, 8, 256, dtype=torch.bfloat16)

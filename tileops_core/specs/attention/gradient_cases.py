@@ -2,7 +2,7 @@
 
 A backward program is slow to compile, so they keep to ten: heads of 64 with and without `lse`,
 with every option, and deterministic with lengths; heads of 128 in each dtype, and deterministic;
-and three other head sizes.
+and three other head sizes. `_few_keys` adds more, on hardware only.
 """
 
 from collections.abc import Callable, Iterator
@@ -231,9 +231,11 @@ def _few_keys(call: Callable[..., Arguments]) -> Iterator[Case]:
     """Long walks over few tiles of keys, which a kernel may share among blocks."""
     lengths: dict[str, Any] = {"q_len": [900, 0, 513], "kv_start": [0, 5, 131]}
     loaded = {**lengths, "kv_len": [700, 40, 600], "window": (400, 9), "sinks": True}
-    for dim, v_dim in ((40, 72), (128, 128), (192, 128), (256, 256)):
+    for dim, v_dim in ((40, 72), (120, 56), (128, 128), (192, 128), (256, 256)):
         arguments = call(dense(2, 1100, 777, (6, 2), dim, v_dim=v_dim, causal=True))
         yield Case("ragged", f"few_keys_d{dim}", arguments, Check.CONFIGS, hardware=True)
+    mla = call(dense(1, 1100, 1100, (2, 2), 192, v_dim=128))
+    yield Case("ragged", "few_keys_mla", mla, dtypes=HALVES, hardware=True)
     for name, dim, v_dim, softcap in (
         ("d64", 64, 64, 3.0),
         ("d184", 184, 64, None),

@@ -266,7 +266,7 @@ def hopper_attention(variant: AttentionVariant, tiling: Tiling) -> Any:
     ) -> None:
         T.annotate_pass_configs({**pipeline.PASS_CONFIGS, "tl.enable_fast_math": True})
         sequences = Sequences(variant, q, k, (q_bounds, k_bounds, kv_len, block_table))
-        schedule = Schedule(sequences, QUERIES, q, tiling.block_m, section_heads)
+        schedule = Schedule(sequences, q, tiling.block_m, section_heads)
         if uses_counter(variant):
             with T.Kernel(1, threads=1):
                 counter[0] = 0

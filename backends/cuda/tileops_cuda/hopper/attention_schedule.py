@@ -1,4 +1,4 @@
-"""The order in which blocks take tiles of queries, or in the backward pass, of keys.
+"""The order in which blocks take tiles of queries.
 
 Heads are taken in sections whose keys fit in L2. Under a causal mask a tile's cost changes with
 its row, so cost rises in one section and falls in the next, ending on the cheapest. Cost then
@@ -14,14 +14,11 @@ from tileops_portable.language import Buffer, Expr, divide, opaque
 
 
 class Schedule:
-    def __init__(
-        self, sequences: Sequences, axis: int, tensor: Buffer, rows: int, section_heads: Expr
-    ) -> None:
-        batches, length, self.heads, _ = tensor.shape
-        self.axis = axis
+    def __init__(self, sequences: Sequences, q: Buffer, rows: int, section_heads: Expr) -> None:
+        batches, length, self.heads, _ = q.shape
         self.all_heads = batches * self.heads
         varlen = sequences.variant.varlen
-        self.row_tiles = sequences.slots(axis, rows) if varlen else T.ceildiv(length, rows)
+        self.row_tiles = sequences.slots(QUERIES, rows) if varlen else T.ceildiv(length, rows)
         self.count = self.all_heads * self.row_tiles
         self.section_heads = section_heads
 
@@ -52,7 +49,7 @@ def locate(schedule: Schedule, item: Expr) -> tuple[Expr, Expr]:
     rank = divide(within, heads_here)
     flat_head = opaque(first_head + within - rank * heads_here)
     sections_after = divide(schedule.all_heads - 1, section_heads) - section
-    downwards = sections_after % 2 == (0 if schedule.axis == QUERIES else 1)
+    downwards = sections_after % 2 == 0
     row_tile = T.if_then_else(downwards, row_tiles - 1 - rank, rank)
     batch = divide(flat_head, schedule.heads)
     return opaque(batch * row_tiles + row_tile), opaque(flat_head - batch * schedule.heads)
