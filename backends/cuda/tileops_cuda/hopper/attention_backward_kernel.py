@@ -45,7 +45,7 @@ class _Load(NamedTuple):
         ends = _STORE_COST if parts == 1 else _ADD_COST
         blocks, longest = self.tiles * parts, ceil_div(self.longest, parts) + ends
         # The last blocks to start leave some processors idle. Equal ones run in whole waves.
-        steps = max((self.total + blocks * ends) / processors + longest / 6, longest)
+        steps = max((self.total + blocks * ends) / processors + longest / 12, longest)
         if self.total > 0.8 * self.tiles * self.longest:
             steps = ceil_div(blocks, processors) * longest
         return steps if parts == 1 else steps + _LAUNCH_COST + self.tiles * _TILE_COST
@@ -93,7 +93,7 @@ class HopperAttentionBackward(AttentionBackwardKernel):
             {"parts": parts, "in_turns": in_turns, "section_heads": section_heads}
             for parts in _parts(_load(call, problem, tiling.keys), processors)
             for in_turns in ((True, False) if tiling.late_dq else (False,))
-            for section_heads in (1, 2)
+            for section_heads in (2, 1)
         ]
 
     def launcher(self, call: Call, config: Config) -> Launcher:
@@ -115,7 +115,7 @@ class HopperAttentionBackward(AttentionBackwardKernel):
 
         head_parts = math.gcd(parts, problem.heads // problem.kv_heads)
         # The last section is one wave of blocks: more would push each other's queries out of L2.
-        wave = config.get("last", ceil_div(target.processors, slots // problem.batches))
+        wave = ceil_div(target.processors, slots // problem.batches)
         last_heads = min(wave, problem.batches * problem.kv_heads * parts)
         order = (head_parts, parts // head_parts, config["section_heads"], last_heads)
         return problem.backward_launcher(self, program, *order)
