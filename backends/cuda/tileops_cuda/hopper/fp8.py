@@ -5,18 +5,20 @@ block's product is scaled and added in float32, 128 columns at a time. The tenso
 only if one consumer does that within the time of the other's product:
 
 - Two warps beside the producer fetch the scales, and post them with the tiles.
-- A consumer reads four of them from shared memory, and does nothing else but multiply and add.
+- A consumer reads its rows of `a` into registers once for both halves of `b`, and waits for the
+  next block while its last product runs. Between products it only multiplies and adds.
+- Two blocks may form a cluster, and load each tile of `b` once for both.
 """
 
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import tilelang.language as T
 from tilelang.layout import make_swizzled_layout
 
 from tileops_cuda.hopper import grouped, pipeline, product_loop
-from tileops_cuda.hopper.fp8_instructions import fp8_prelude
+from tileops_cuda.hopper.fp8_instructions import FP8_PRELUDE
 from tileops_cuda.hopper.grouped import HALF
 from tileops_cuda.hopper.pipeline import WARP
 from tileops_cuda.hopper.product_loop import BLOCK_M, Stages
@@ -38,12 +40,6 @@ _BATCH = 4  # Blocks of K whose scales are fetched together.
 _LANE_ROWS = BLOCK_M * _BATCH // _FETCHERS
 
 
-class Schedule(NamedTuple):
-    from_registers: bool
-    ahead: bool
-    batched: bool
-
-
 @dataclass(frozen=True)
 class _Block:
     tiles: GroupedTiles
@@ -52,9 +48,9 @@ class _Block:
     """For each slot, those of `a`'s rows and then of `b`'s two halves."""
     partials: Buffer
     rows: Expr
+    """How many rows of tiles there are, counting a cluster's as one."""
     rank: Expr
     """In the cluster, whose blocks take tiles one under another."""
-    schedule: Schedule
 
     def locate(self, item: Expr) -> tuple[Tile, Expr, Expr]:
         """A tile, its first block of K, and how many it has."""
@@ -66,34 +62,7 @@ class _Block:
 
 
 @T.macro
-def _fetch_scales(tiles: GroupedTiles, tile: Tile, k: Expr, fetched: Buffer) -> None:
-    lane = T.get_thread_binding() - WARP
-    apart = T.meta_var(HALF if tiles.variant.gate is None else tiles.b.shape[1] // 2)
-    fetched[0] = tiles.scale_of_a(tile.row + lane, k)
-    fetched[1] = tiles.scale_of_a(tile.row + _FETCHERS + lane, k)
-    fetched[2] = tiles.scale_of_b(tile.group, (tile.column + lane % 2 * apart) // SCALE_BLOCK, k)
-
-
-@T.macro
 def _post_scales(block: _Block, tile: Tile, first: Expr, k_blocks: Expr) -> None:
-    tiles, stages = block.tiles, block.stages
-    lane = T.get_thread_binding() - WARP
-    fetched = T.alloc_local((3,), "float32")
-    for k in T.serial(k_blocks):
-        _fetch_scales(tiles, tile, first + k, fetched)
-        stages.ring.wait_empty(stages.step[0])
-        slot = T.meta_var(stages.slot())
-        block.scales[slot, lane] = fetched[0]
-        block.scales[slot, _FETCHERS + lane] = fetched[1]
-        if lane < 2:  # Scales by row wait for the end.
-            b_scale = T.Select(tiles.scales_by_row(), T.float32(1), fetched[2])
-            block.scales[slot, BLOCK_M + lane] = b_scale
-        stages.ring.commit(stages.step[0])
-        stages.step[0] += 1
-
-
-@T.macro
-def _post_scales_batched(block: _Block, tile: Tile, first: Expr, k_blocks: Expr) -> None:
     """Neighbouring lanes fetch for neighbouring blocks of K, whose scales share a line of cache."""
     tiles, stages = block.tiles, block.stages
     lane = T.get_thread_binding() - WARP
@@ -128,8 +97,6 @@ def _load(block: _Block, item: Expr) -> None:
     tile, first, k_blocks = block.locate(item)
     if T.get_thread_binding() < WARP:
         grouped.stream(block.tiles, block.stages, tile, first, k_blocks)
-    elif block.schedule.batched:
-        _post_scales_batched(block, tile, first, k_blocks)
     else:
         _post_scales(block, tile, first, k_blocks)
 
@@ -148,52 +115,23 @@ def _alloc_sums() -> Buffer:
     return sums
 
 
-@dataclass(frozen=True)
-class _Operands:
-    a: Expr
-    b: Expr
-    rows: Buffer
-    consumer: Expr
+@T.macro
+def _load_rows(stages: Stages, start: Expr, rows: Buffer) -> None:
+    address = start + stages.slot() * (BLOCK_M * SCALE_BLOCK)
+    T.call_extern("handle", "load_rows", rows.access_ptr("w"), address)
 
 
 @T.macro
-def _find_operands(block: _Block) -> _Operands:
-    stages = block.stages
-    consumer = pipeline.consumer_index()
-    a = (
-        T.call_extern("int32", "lane_address", stages.a.access_ptr("r"))
-        if block.schedule.from_registers
-        else T.call_extern("int32", "shared_address", stages.a.access_ptr("r"), consumer * 8192)
-    )
-    b = T.call_extern("int32", "shared_address", stages.b.access_ptr("r"), 0)
-    rows = T.alloc_local((16,), "int32")
-    return _Operands(a, opaque(b >> 4 & 0x3FFF), rows, consumer)
-
-
-@T.macro
-def _load_rows(block: _Block, operands: _Operands) -> None:
-    if block.schedule.from_registers:
-        address = operands.a + block.stages.slot() * (BLOCK_M * SCALE_BLOCK)
-        T.call_extern("handle", "load_rows", operands.rows.access_ptr("w"), address)
-
-
-@T.macro
-def _start(block: _Block, operands: _Operands, column: int, part: Buffer) -> None:
+def _start_half(
+    block: _Block, half: int, rows: Buffer, b: Expr, part: Buffer, scales: Buffer
+) -> None:
+    """Start a product, and read its scales meanwhile. `b` is an address in units of 16 bytes."""
     slot = T.meta_var(block.stages.slot())
-    b = operands.b + (slot * 2 * HALF + column) * (SCALE_BLOCK // 16)
+    address = b + (slot * 2 + half) * (HALF * SCALE_BLOCK // 16)
     pipeline.pin(part)
     T.warpgroup_arrive()
-    if block.schedule.from_registers:
-        T.call_extern("handle", "multiply_rows", part.data, operands.rows.access_ptr("r"), b)
-    else:
-        a = (operands.a >> 4 & 0x3FFF) + slot * (BLOCK_M * SCALE_BLOCK // 16)
-        T.call_extern("handle", "multiply_tiles", part.data, a, b)
+    T.call_extern("handle", "multiply_rows", part.data, rows.access_ptr("r"), address)
     T.warpgroup_commit_batch()
-
-
-@T.macro
-def _read_scales(block: _Block, half: int, scales: Buffer) -> None:
-    slot = T.meta_var(block.stages.slot())
     for i in T.Parallel(BLOCK_M):
         scales[i] = block.scales[slot, i] * block.scales[slot, BLOCK_M + half]
 
@@ -208,30 +146,25 @@ def _add(part: Buffer, scales: Buffer, total: Buffer) -> None:
 @T.macro
 def _multiply(block: _Block, k_blocks: Expr, left: Buffer, right: Buffer) -> None:
     stages = block.stages
-    operands, part = _find_operands(block), _alloc_sums()
+    a = T.call_extern("int32", "lane_address", stages.a.access_ptr("r"))
+    b = opaque(T.call_extern("int32", "shared_address", stages.b.access_ptr("r")) >> 4 & 0x3FFF)
+    rows = T.alloc_local((SCALE_BLOCK // 8,), "int32")
+    part = _alloc_sums()
     scales = T.alloc_fragment((BLOCK_M,), "float32")
     stages.ring.wait_full(stages.step[0])
-    _load_rows(block, operands)
+    _load_rows(stages, a, rows)
     for k in T.serial(k_blocks):
-        _start(block, operands, 0, part)
-        _read_scales(block, 0, scales)
+        _start_half(block, 0, rows, b, part, scales)
         pipeline.finish_wgmma(0, part)
         _add(part, scales, left)
-        _start(block, operands, HALF, part)
-        _read_scales(block, 1, scales)
-        if block.schedule.ahead:
-            if k + 1 < k_blocks:
-                stages.ring.wait_full(stages.step[0] + 1)
+        _start_half(block, 1, rows, b, part, scales)
+        if k + 1 < k_blocks:
+            stages.ring.wait_full(stages.step[0] + 1)
         pipeline.finish_wgmma(0, part)
         stages.step[0] += 1
-        if block.schedule.ahead:
-            _load_rows(block, operands)
+        _load_rows(stages, a, rows)  # After the last block, what it reads is never used.
         T.sync_warp()
         stages.ring.release(stages.step[0] - 1)
-        if not block.schedule.ahead:
-            if k + 1 < k_blocks:
-                stages.ring.wait_full(stages.step[0])
-            _load_rows(block, operands)
         _add(part, scales, right)
 
 
@@ -278,17 +211,12 @@ def _store(block: _Block, tile: Tile, left: Buffer, right: Buffer) -> None:
         grouped.store(tiles, block.stages, tile, right, HALF)
 
 
-def hopper_gemm_fp8(
-    variant: GroupedVariant, stage_count: int, cluster: int, schedule: Schedule
-) -> Any:
+def hopper_gemm_fp8(variant: GroupedVariant, stage_count: int, cluster: int) -> Any:
     A, B, Offsets, Out, AScale, BScale, Listing = variant.signature()
     Partials = strided("partials", (None, None, in_vectors("partials_width", ALIGN)), "float32")
     tile = BLOCK_M, HALF if variant.gate else 2 * HALF, SCALE_BLOCK
     dtypes = variant.dtype, variant.out_dtype
-    prelude, dims = (
-        pipeline.PRELUDE + fp8_prelude(HALF),
-        cluster if cluster > 1 else None,
-    )
+    prelude, dims = pipeline.PRELUDE + FP8_PRELUDE, cluster if cluster > 1 else None
 
     @T.prim_func
     def program(
@@ -308,15 +236,8 @@ def hopper_gemm_fp8(
             T.annotate_layout({x: make_swizzled_layout(x) for x in (stages.a, stages.b)})
             # Static, so that it fits beside the barriers, below the tiles' alignment.
             scales = T.alloc_shared((stage_count, BLOCK_M + 4), "float32", scope="shared")
-            block = _Block(
-                tiles,
-                stages,
-                scales,
-                partials,
-                T.ceildiv(tiles.rows(), cluster),
-                first % cluster,
-                schedule,
-            )
+            rows = T.meta_var(T.ceildiv(tiles.rows(), cluster))
+            block = _Block(tiles, stages, scales, partials, rows, first % cluster)
             product_loop.take_turns(
                 (first // cluster, partials.shape[0] * block.rows * tiles.columns, clusters),
                 partial(_load, block),

@@ -3,10 +3,12 @@
 TileLang's own find their descriptors anew before each product, while the tensor cores wait.
 """
 
+from tileops_cuda.hopper.pipeline import with_accumulators
+
 _TEMPLATE = """
 // As a value that ptxas keeps in a uniform register, and cannot compute again inside a loop.
-__device__ __forceinline__ int shared_address(const void *shared, int offset) {
-  return __shfl_sync(~0u, int(__cvta_generic_to_shared(shared)) + offset, 0);
+__device__ __forceinline__ int shared_address(const void *shared) {
+  return __shfl_sync(~0u, int(__cvta_generic_to_shared(shared)), 0);
 }
 
 // A K-major tile with swizzled rows of 128 bytes, whose address is given in units of 16.
@@ -30,41 +32,18 @@ __device__ __forceinline__ void load_rows(int *rows, int address) {
                  : "r"(address ^ 32 * k) : "memory");
 }
 
+// Those rows times 128 rows of the tile at `b`, over 128 columns.
 __device__ __forceinline__ void multiply_rows(float *d, const int *rows, int b) {
 #pragma unroll
   for (int k = 0; k < 4; ++k)
     asm volatile(
         "{.reg .pred p; setp.ne.b32 p, %@5, 0;"
-        "wgmma.mma_async.sync.aligned.m64n@COLUMNSk32.f32.e4m3.e4m3 "
+        "wgmma.mma_async.sync.aligned.m64n128k32.f32.e4m3.e4m3 "
         "{@REGISTERS}, {%@0, %@1, %@2, %@3}, %@4, p, 1, 1;}"
         : @OPERANDS
         : "r"(rows[4 * k]), "r"(rows[4 * k + 1]), "r"(rows[4 * k + 2]), "r"(rows[4 * k + 3]),
           "l"(describe(b + 2 * k)), "r"(k));
 }
-
-__device__ __forceinline__ void multiply_tiles(float *d, int a, int b) {
-#pragma unroll
-  for (int k = 0; k < 4; ++k)
-    asm volatile(
-        "{.reg .pred p; setp.ne.b32 p, %@2, 0;"
-        "wgmma.mma_async.sync.aligned.m64n@COLUMNSk32.f32.e4m3.e4m3 "
-        "{@REGISTERS}, %@0, %@1, p, 1, 1;}"
-        : @OPERANDS
-        : "l"(describe(a + 2 * k)), "l"(describe(b + 2 * k)), "r"(k));
-}
 """
 
-
-def fp8_prelude(columns: int) -> str:
-    """The CUDA source of the functions above, for products of so many columns."""
-    registers = columns // 2
-    fields = {
-        **{f"@{index}": str(registers + index) for index in range(6)},
-        "@COLUMNS": str(columns),
-        "@REGISTERS": ", ".join(f"%{index}" for index in range(registers)),
-        "@OPERANDS": ", ".join(f'"+f"(d[{index}])' for index in range(registers)),
-    }
-    source = _TEMPLATE
-    for field, text in fields.items():
-        source = source.replace(field, text)
-    return source
+FP8_PRELUDE = with_accumulators(_TEMPLATE, 128)

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from tileops.backend import Call, Config, Launcher
-from tileops_cuda.hopper.fp8 import Schedule, hopper_gemm_fp8
+from tileops_cuda.hopper.fp8 import hopper_gemm_fp8
 from tileops_cuda.hopper.grouped import HALF, hopper_grouped_gemm
 from tileops_cuda.hopper.grouped_backward import BLOCK_N, hopper_grouped_gemm_backward
 from tileops_cuda.hopper.pipeline import needs_hopper
@@ -59,7 +59,7 @@ class HopperGroupedGemm(GroupedGemm):
             )
             # Sharing b pays over several waves of tiles, unless an odd row of them adds a wave.
             clusters = [2, 1] if alone == paired > 1 else [1, 2]
-        return [{**config, "cluster": size, "schedule": 7} for size in clusters]
+        return [{**config, "cluster": size} for size in clusters]
 
     def product(self, call: Call, config: Config) -> Launcher:
         problem, target = GroupedProblem(call), self.target_of(call.device)
@@ -67,10 +67,6 @@ class HopperGroupedGemm(GroupedGemm):
         items = _count_items(problem, cluster)
         clusters, slices = target.processors // cluster, 1
         if problem.variant.scaled:
-            config = {
-                **config,
-                "schedule": Schedule(*(bool(config["schedule"] & bit) for bit in (4, 2, 1))),
-            }
             program = target.load(hopper_gemm_fp8, variant=problem.variant, **config)
             if problem.variant.offsets is None:
                 slices = count_slices(items, call.tensors["a"].shape[1], clusters)

@@ -51,6 +51,16 @@ __device__ __forceinline__ void copy_vector(void* to, const void* from, long lon
 MISSING = -16
 
 
+def with_accumulators(source: str, columns: int) -> str:
+    """Complete the inline PTX of a WGMMA that adds so many columns to `d`. `@REGISTERS` and
+    `@OPERANDS` stand for those, and `%@0` to `%@9` for the operands that follow them."""
+    count = columns // 2
+    for index in range(10):
+        source = source.replace(f"@{index}", str(count + index))
+    source = source.replace("@REGISTERS", ", ".join(f"%{index}" for index in range(count)))
+    return source.replace("@OPERANDS", ", ".join(f'"+f"(d[{index}])' for index in range(count)))
+
+
 def needs_hopper(target: Target) -> str | None:
     assert isinstance(target, CudaTarget)
     if target.capability != HOPPER:

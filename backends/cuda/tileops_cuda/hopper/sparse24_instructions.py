@@ -4,6 +4,8 @@ TileLang's own sparse WGMMA gathers its positions 16 bits at a time, and uses ha
 registers for them. Here one word in each thread serves two products.
 """
 
+from tileops_cuda.hopper.pipeline import with_accumulators
+
 _TEMPLATE = """
 // A K-major tile whose rows are as wide as their swizzle.
 template <int row_bytes>
@@ -52,15 +54,6 @@ __device__ __forceinline__ void store_transposed(void *shared, int row, const fl
 
 def sparse_prelude(dtype: str, tokens: int) -> str:
     """The CUDA source of the functions above, for products with so many tokens."""
-    registers = tokens // 2
-    fields = {
-        **{f"@{index}": str(registers + index) for index in range(5)},
-        "@TOKENS": str(tokens),
-        "@TYPE": {"float16": "f16", "bfloat16": "bf16"}[dtype],
-        "@REGISTERS": ", ".join(f"%{index}" for index in range(registers)),
-        "@OPERANDS": ", ".join(f'"+f"(d[{index}])' for index in range(registers)),
-    }
-    source = _TEMPLATE
-    for field, text in fields.items():
-        source = source.replace(field, text)
-    return source
+    kind = {"float16": "f16", "bfloat16": "bf16"}[dtype]
+    source = _TEMPLATE.replace("@TOKENS", str(tokens)).replace("@TYPE", kind)
+    return with_accumulators(source, tokens)
