@@ -224,9 +224,9 @@ def _own_names(entry: metadata.EntryPoint) -> dict[str, tuple[str, ...]]:
 
 def _interface_hint(error: BaseException) -> str:
     """A plugin for another interface may fail before it can state its version."""
-    unknown_field = isinstance(error, TypeError) and "Backend.__init__()" in str(error)
+    other_fields = isinstance(error, TypeError) and str(error).startswith("Backend.")
     unknown_name = isinstance(error, ImportError) and error.name == "tileops.backend"
-    if unknown_field or unknown_name or isinstance(error, pluggy.PluginValidationError):
+    if other_fields or unknown_name or isinstance(error, pluggy.PluginValidationError):
         return f"; it may be written for another plugin interface than {INTERFACE_VERSION}"
     return ""
 
