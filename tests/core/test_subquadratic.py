@@ -53,6 +53,18 @@ def test_a_sequence_in_parts_equals_the_loop_over_the_whole(backend, kind, cuts)
     assert_near(state, expected[1], share)
 
 
+@pytest.mark.parametrize("decay", [0.0, 0.05])
+def test_reading_one_key_back_errs_by_under_two_roundings(decay):
+    """The worst case of the chunked form, in which each correction undoes the earlier ones."""
+    given = recurrent(1, 160, delta=True, decay=decay)(Inputs(torch.bfloat16, CPU))
+    given["q"] = given["k"] = given["k"][:, :1].expand_as(given["k"])
+    given["state"].zero_()
+    expected, _ = step_by_step(**given)
+    with tileops.use_backend("interpreter"):
+        out = functional.gated_delta_rule(**given)
+    assert (out - expected).norm() < 2 * (expected.bfloat16() - expected).norm()
+
+
 def test_the_gradients_match_finite_differences():
     given = recurrent(1, 67, 1, 8)(Inputs(torch.float64, CPU))
     leaves = [x.double().requires_grad_() for x in given.values()]
