@@ -14,6 +14,7 @@ CHECKOUT = Path(__file__).parents[3]
 INDEX = {
     "torch": "2.13.0",
     "pluggy": "1.6.0",
+    "tqdm": "4.67.0",
     "tilelang": "0.1.16",
     "tilelang_ascend": "0.1.4",
     "torch_npu": "2.13.0",
@@ -48,4 +49,4 @@ def test_the_extra_brings_the_fork_where_it_runs(tmp_path, machine, python, expe
     index = ["--no-index", "--find-links", tmp_path]
     report = subprocess.check_output([*pip, "install", *options, *index, f"{CHECKOUT}[ascend]"])
     names = {entry["metadata"]["name"].replace("-", "_") for entry in json.loads(report)["install"]}
-    assert names == {"tileops", "tileops_ascend", "torch", "pluggy"} | expected
+    assert names == {"tileops", "tileops_ascend", "torch", "pluggy", "tqdm"} | expected
