@@ -16,6 +16,8 @@ from tileops_core.specs import SPECS
 from tileops_core.tuning.pool import POOL, Worker
 from tileops_core.tuning.worker import Job
 
+_MOST_WORKERS = 16
+
 
 class _Listing(Kernel):
     name = "listing"
@@ -70,5 +72,6 @@ def build_all(calls: Iterable[Call], backend: str, seconds: float) -> list[str]:
                 return f"{job.kernel} with {job.config}: {failure}"
         return None
 
-    results = tqdm(POOL.map(build, list(groups.values())), "compiling", len(groups), leave=False)
+    builds = POOL.map(build, list(groups.values()), _MOST_WORKERS)
+    results = tqdm(builds, "compiling", len(groups), leave=False)
     return [failure for failure in results if failure]

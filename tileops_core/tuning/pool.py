@@ -15,7 +15,6 @@ from typing import TypeVar
 from tileops_core.tuning.worker import Job
 
 TIMED_OUT = "it did not finish in time"
-_MAX_WORKERS = 16
 # An idle worker holds a context on the device.
 _IDLE_SECONDS = 30
 _SERVE = "from tileops_core.tuning.worker import serve; serve()"
@@ -83,10 +82,10 @@ class Pool:
         self._closer: threading.Timer | None = None
 
     def map(
-        self, work: Callable[[Worker, Item], Result], items: Sequence[Item]
+        self, work: Callable[[Worker, Item], Result], items: Sequence[Item], most: int
     ) -> Iterator[Result]:
         """`work(worker, item)` for each item, side by side, with the results in order."""
-        count = min(len(items), len(os.sched_getaffinity(0)), _MAX_WORKERS)
+        count = min(len(items), len(os.sched_getaffinity(0)), most)
         with self._in_use, ThreadPoolExecutor(max(count, 1)) as threads:
             if self._closer is not None:
                 self._closer.cancel()

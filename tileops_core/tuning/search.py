@@ -29,6 +29,8 @@ HANG_SECONDS = 20.0
 _LEAST_GAIN = 1.02
 _TIMING_SECONDS = 0.3
 _MOST_REPEATS = 20
+# Each holds a context on the device, beside the user's model. Most candidates share programs.
+_MOST_WORKERS = 3
 
 
 @torch.no_grad()
@@ -102,7 +104,8 @@ class _Search:
 
         candidates = self._configs[1:]
         label = f"tuning {self._problem.op} on {self._problem.kernel}"
-        failures = tqdm(POOL.map(attempt, candidates), label, len(candidates), leave=False, delay=1)
+        attempts = POOL.map(attempt, candidates, _MOST_WORKERS)
+        failures = tqdm(attempts, label, len(candidates), leave=False, delay=1)
         self._rejected |= {index: why for index, why in enumerate(failures, 1) if why}
 
     def _check(self, index: int, right: Sequence[Tensor]) -> str | None:
