@@ -7,8 +7,6 @@ from contextlib import contextmanager
 from tileops_core.dispatch import OPERATORS
 from tileops_core.tuning.choice import DEFAULT_BUDGET, requested_budgets
 
-_LONGEST_BUDGET = 86_400.0
-
 
 @contextmanager
 def autotune(*, budget: float = DEFAULT_BUDGET) -> Iterator[None]:
@@ -23,11 +21,10 @@ def autotune(*, budget: float = DEFAULT_BUDGET) -> Iterator[None]:
         raise TypeError(f"budget must be a number of seconds, got {type(budget).__name__}")
     if math.isnan(budget) or budget <= 0:
         raise ValueError(f"budget must be above 0, got {budget}")
-    seconds = min(budget, _LONGEST_BUDGET)
-    requested_budgets.append(seconds)
+    requested_budgets.append(budget)
     try:
         for operator in OPERATORS.values():
             operator.plans.clear()
         yield
     finally:
-        requested_budgets.remove(seconds)
+        requested_budgets.remove(budget)

@@ -65,6 +65,11 @@ def test_a_second_process_neither_compiles_nor_tunes(run):
     assert subprocess.check_output([sys.executable, "-c", script], text=True) == "quick 0 1 0\n"
 
 
+def test_an_endless_budget(run):
+    with tileops.autotune(budget=float("inf")):
+        assert run() == ("quick", 1)
+
+
 def test_a_rule_stands_until_the_user_tunes(run, forget):
     assert run(backend="ruled") == ("slow", 0)
     with tileops.autotune():

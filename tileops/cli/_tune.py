@@ -69,7 +69,7 @@ def run(arguments: argparse.Namespace) -> int:
 
     with ahead.rehearsal() as calls:
         server.serve(_serving.steps(*limits, in_between=True), "listing calls")
-    failures = ahead.build_all(calls, backend.name, min(arguments.budget, 86_400))
+    failures = ahead.build_all(calls, backend.name, arguments.budget)
     with use_backend(backend.name), autotune(budget=arguments.budget):
         server.serve(_serving.steps(*limits, in_between=False), "tuning")
     for failure in failures:

@@ -17,6 +17,8 @@ from tileops_core.tuning.worker import Job
 TIMED_OUT = "it did not finish in time"
 # An idle worker holds a context on the device.
 _IDLE_SECONDS = 30
+# A worker's timer cannot hold just any number.
+_LONGEST_JOB = 86_400
 _SERVE = "from tileops_core.tuning.worker import serve; serve()"
 
 Item = TypeVar("Item")
@@ -35,7 +37,7 @@ class Worker:
         if seconds <= 0 or self._closed:
             return TIMED_OUT
         try:
-            request = pickle.dumps((job, seconds))
+            request = pickle.dumps((job, min(seconds, _LONGEST_JOB)))
         except (pickle.PicklingError, AttributeError, TypeError) as error:
             return f"it cannot be sent to another process: {error}"
         process = self._process = self._process or _start()
