@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from itertools import count
 
 from torch import Tensor
 from tqdm import tqdm
@@ -17,6 +18,7 @@ from tileops_core.tuning.pool import POOL, Worker
 from tileops_core.tuning.worker import Job
 
 _MOST_WORKERS = 16
+_REHEARSALS = count()  # Plans are kept by backend name, and a kept plan lists nothing.
 
 
 class _Listing(Kernel):
@@ -41,7 +43,7 @@ class _Listing(Kernel):
 def rehearsal() -> Iterator[list[Call]]:
     """Inside the block, every op gives zeros and its call is listed."""
     calls: list[Call] = []
-    name = f"rehearsal-{len(registry().backends)}"
+    name = f"rehearsal-{next(_REHEARSALS)}"
     kernels = {op: [_Listing(spec, calls)] for op, spec in SPECS.items()}
     registry().add(
         Backend(
