@@ -2,9 +2,10 @@ import json
 import re
 
 import pytest
+import torch
 
 from tileops.cli import main
-from tileops.cli._serving import read_config
+from tileops.cli._serving import Server, read_config
 
 TINY = {
     "model_type": "llama",
@@ -15,6 +16,20 @@ TINY = {
     "num_key_value_heads": 1,
     "vocab_size": 96,
 }
+AWQ = {"quant_method": "awq", "bits": 4, "group_size": 32}
+SPARSE_FP8 = {
+    "model_type": "deepseek_v32",
+    "quantization_config": {"quant_method": "fp8", "weight_block_size": [128, 128]},
+    "hidden_size": 128,
+    "num_key_value_heads": 2,
+    "q_lora_rank": 128,
+    "first_k_dense_replace": 0,
+    "moe_intermediate_size": 128,
+    "n_routed_experts": 4,
+    "num_experts_per_tok": 2,
+    "n_group": 2,
+    "topk_group": 1,
+}
 
 
 def saved(folder, encoding="utf-8", **changes):
@@ -23,13 +38,21 @@ def saved(folder, encoding="utf-8", **changes):
 
 
 @pytest.mark.slow
-def test_it_tunes_once(tmp_path, capsys):
-    command = ["tune", saved(tmp_path), "--backend", "interpreter", "--max-batch", "1"]
+@pytest.mark.parametrize("changes", [{}, SPARSE_FP8], ids=["llama", "deepseek"])
+def test_it_tunes_once(tmp_path, capsys, changes):
+    command = ["tune", saved(tmp_path, **changes), "--backend", "interpreter", "--max-batch", "1"]
     counts = []
     for _ in range(2):
         assert main([*command, "--max-tokens", "1"]) == 0
         counts.append(int(re.search(r"(\d+) new tunings", capsys.readouterr().out)[1]))
     assert counts[0] > 0 and counts[1] == 0
+
+
+@pytest.mark.parametrize("family", ["phimoe", "hunyuan_v1_moe"])
+def test_routers_that_are_linear_layers_stay_unquantised(tmp_path, family):
+    config = read_config(saved(tmp_path, model_type=family, head_dim=32, quantization_config=AWQ))
+    calls = Server(config, torch.bfloat16, torch.device("cpu"), [16]).list_calls(1, 1)
+    assert "gemm_int4" in {call.op for call in calls}
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
@@ -53,7 +76,10 @@ def test_each_kind_of_layer_is_kept(tmp_path, changes, layers):
     ("changes", "backend", "message"),
     [
         ({"model_type": "lama"}, "interpreter", "cannot use the configuration.*lama"),
-        ({"quantization_config": {"bits": 4}}, "interpreter", "it is quantised"),
+        ({"quantization_config": {"bits": 4}}, "interpreter", "must be fp8 in blocks.*'bits': 4"),
+        ({"quantization_config": AWQ | {"bits": 8}}, "interpreter", "awq of 4 bits.*'bits': 8"),
+        ({"quantization_config": AWQ | {"group_size": 0}}, "interpreter", "group_size.*got 0"),
+        ({"model_type": "mixtral", "quantization_config": AWQ}, "interpreter", "none for awq"),
         ({}, "reference", "nothing to tune"),
     ],
 )

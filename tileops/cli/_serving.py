@@ -3,19 +3,25 @@
 import json
 from collections.abc import Iterable, Sequence
 from copy import deepcopy
+from itertools import product
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import nn
 from tqdm import tqdm
 from transformers import AutoConfig, AutoModelForCausalLM, DynamicCache, StaticCache
 
+from tileops import use_backend
 from tileops.cli._common import CommandError
 from tileops.cli._demo import RANDOM_MODELS
-from tileops.functional import add_rms_norm
+from tileops.cli._paged_block import PagedBlock
+from tileops.cli._quantisation import Quantisation
 from tileops.integrations.transformers import patch
-from tileops.layers import GatedMLP, GroupedQueryAttention, PagedKVCache, RMSNorm
+from tileops.layers._pages import MAX_DECODED
+from tileops_core.plugin import Call
+from tileops_core.tuning.ahead import rehearsal
+
+_LONG_PAST = 1 << 17
 
 
 def read_config(model: str) -> Any:
@@ -28,9 +34,10 @@ def read_config(model: str) -> Any:
             config = AutoConfig.for_model("llama", **RANDOM_MODELS[model.lower()])
         else:
             config = AutoConfig.from_pretrained(model)
-        if getattr(config, "quantization_config", None):
-            raise ValueError("it is quantised; run such a model inside `with tileops.autotune():`")
-        return _with_fewest_layers(config.get_text_config())
+        text = config.get_text_config()
+        if fields := getattr(config, "quantization_config", None):
+            text.quantization_config = fields
+        return _with_fewest_layers(text)
     except Exception as error:  # A configuration's own checks raise errors of many types.
         raise CommandError(f"cannot use the configuration {model!r}: {error}") from error
 
@@ -72,12 +79,20 @@ class Server:
     def __init__(
         self, config: Any, dtype: torch.dtype, device: torch.device, page_sizes: Sequence[int]
     ) -> None:
-        self._config, self._device = config, device
-        with device:
-            self._model = patch(AutoModelForCausalLM.from_config(config, dtype=dtype)).eval()
-            # A latent model's cache is of another kind.
-            self._block = None if hasattr(config, "kv_lora_rank") else _Block(config).to(dtype)
-        self._page_sizes = page_sizes
+        self._config, self._device, self._page_sizes = config, device, page_sizes
+        fields = getattr(config, "quantization_config", None)
+        try:
+            quantisation = Quantisation(fields) if fields else None
+            with device, use_backend("reference"):  # Making weights is no part of serving.
+                self._model = patch(AutoModelForCausalLM.from_config(config, dtype=dtype)).eval()
+                self._block = PagedBlock(self._model)
+                if quantisation:
+                    dense = deepcopy(self._block.mlps[0])  # Checkpoints leave some layers so.
+                    quantisation.apply(self._block)
+                    quantisation.apply(self._model)
+                    self._block.mlps.append(dense)
+        except (TypeError, ValueError) as error:
+            raise CommandError(f"cannot serve this model: {error}") from error
 
     @torch.no_grad()
     def serve(self, steps: Iterable[tuple[int, int]], label: str) -> None:
@@ -85,11 +100,23 @@ class Server:
         for batch, length in tqdm(steps, label, leave=False):
             tokens = torch.randint(self._config.vocab_size, (batch, length), device=self._device)
             for shortfall in (0, 1):
-                self._serve_patched(tokens, shortfall, DynamicCache(config=self._config))
-                static = StaticCache(self._config, max_cache_len=length + 2)
-                self._serve_patched(tokens, shortfall, static)
-                for page_size in self._page_sizes:
-                    self._serve_paged(tokens, shortfall, page_size)
+                if self._block.is_sparse:  # Patched attention takes no indices.
+                    self._model.lm_head(self._model.get_input_embeddings()(tokens[:, -1]))
+                else:
+                    self._serve_patched(tokens, shortfall, DynamicCache(config=self._config))
+                    static = StaticCache(self._config, max_cache_len=length + 2)
+                    self._serve_patched(tokens, shortfall, static)
+                self._serve_paged(tokens, shortfall)
+
+    @torch.no_grad()
+    def list_calls(self, max_batch: int, max_tokens: int) -> list[Call]:
+        """Enough of them to reach every program. None runs."""
+        with rehearsal() as calls:
+            self.serve(steps(max_batch, max_tokens, in_between=True), "listing calls")
+            if self._block.is_latent:  # Its layers take a long past in pieces.
+                tokens = torch.zeros(1, MAX_DECODED + 1, dtype=torch.long, device=self._device)
+                self._serve_paged(tokens, 0, _LONG_PAST)
+        return calls
 
     def _serve_patched(self, tokens: torch.Tensor, padding: int, cache: Any) -> None:
         batch, length = tokens.shape
@@ -98,40 +125,15 @@ class Server:
         for new, seen in ((tokens, mask[:, :-1]), (tokens[:, -1:], mask)):
             self._model(new, attention_mask=seen, past_key_values=cache, logits_to_keep=1)
 
-    def _serve_paged(self, tokens: torch.Tensor, shortfall: int, page_size: int) -> None:
-        if self._block is None:
-            return
-        (batch, length), attention = tokens.shape, self._block.attention
+    def _serve_paged(self, tokens: torch.Tensor, shortfall: int, past: int = 0) -> None:
+        batch, length = tokens.shape
         x = self._model.get_input_embeddings()(tokens.flatten())
-        cache = PagedKVCache(
-            batch * (length // page_size + 1),
-            page_size,
-            attention.num_kv_heads,
-            attention.head_dim,
-            device=x.device,
-            dtype=x.dtype,
-        )
-        sequences = [cache.allocate() for _ in range(batch)]
-        prompts = dict.fromkeys(sequences, length) | {sequences[0]: max(length - shortfall, 1)}
-        for counts in (prompts, dict.fromkeys(sequences, 1)):
-            self._block(x[: sum(counts.values())], cache.append(counts))
-
-
-class _Block(nn.Module):
-    def __init__(self, config: Any) -> None:
-        super().__init__()
-        hidden, heads = config.hidden_size, config.num_attention_heads
-        self.norm = RMSNorm(hidden, 1e-6)
-        self.attention = GroupedQueryAttention(
-            hidden,
-            heads,
-            getattr(config, "num_key_value_heads", None) or heads,
-            head_dim=getattr(config, "head_dim", None),
-            bias=bool(getattr(config, "attention_bias", False)),
-            softcap=getattr(config, "attn_logit_softcapping", None),
-        )
-        self.mlp = GatedMLP(hidden, config.intermediate_size)
-
-    def forward(self, x: torch.Tensor, step: Any) -> Any:
-        normed, _ = add_rms_norm(self.attention(self.norm(x), step), x, self.norm.weight)
-        return self.mlp(normed)
+        for make_cache, page_size in product(self._block.cache_makers, self._page_sizes):
+            pages = batch * ((past + length) // page_size + 1)
+            cache = make_cache(pages, page_size, device=x.device, dtype=x.dtype)
+            sequences = [cache.allocate() for _ in range(batch)]
+            if past:
+                cache.append(dict.fromkeys(sequences, past))
+            prompts = dict.fromkeys(sequences, length) | {sequences[0]: max(length - shortfall, 1)}
+            for counts in (prompts, dict.fromkeys(sequences, 1)):
+                self._block(x[: sum(counts.values())], cache.append(counts))

@@ -46,7 +46,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         type=positive_int,
         action="append",
         metavar="N",
-        help=f"of the PagedKVCache; may be repeated; default: {_PAGE_SIZE}",
+        help=f"of the paged cache; may be repeated; default: {_PAGE_SIZE}",
     )
 
 
@@ -67,8 +67,7 @@ def run(arguments: argparse.Namespace) -> int:
     server = _serving.Server(config, dtype, device_for(backend), pages)
     limits = arguments.max_batch, arguments.max_tokens
 
-    with ahead.rehearsal() as calls:
-        server.serve(_serving.steps(*limits, in_between=True), "listing calls")
+    calls = server.list_calls(*limits)
     failures = ahead.build_all(calls, backend.name, arguments.budget)
     with use_backend(backend.name), autotune(budget=arguments.budget):
         server.serve(_serving.steps(*limits, in_between=False), "tuning")

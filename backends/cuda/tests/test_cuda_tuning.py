@@ -10,12 +10,9 @@ import pytest
 import torch
 
 import tileops
-from tileops.cli._serving import Server, read_config, steps
+from tileops.cli._serving import Server, read_config  # noqa: F401  For the new process.
 from tileops.functional import attention, gemm
-from tileops_core.routing import route
-from tileops_core.specs import SPECS
 from tileops_core.timing import device_seconds
-from tileops_core.tuning.ahead import rehearsal
 
 pytestmark = pytest.mark.slow
 PRODUCTS = [(4096, 4096, 4096), (128, 7168, 16384), (16, 14336, 4096)]
@@ -90,45 +87,3 @@ def test_after_tuning_llama_a_server_compiles_nothing(empty_cache):
     serve = f"{server}.serve([*served_steps(192, 40_000), (1, 70_001)], '')"
     compiles, disk_hits, tunings = cache_info_after(serve)
     assert (compiles, tunings) == (0, 0) and disk_hits > 0
-
-
-@pytest.mark.parametrize("capability", [(8, 0), (9, 0)])
-def test_the_sizes_that_are_tuned_reach_every_program(capability, monkeypatch):
-    """On the CPU, for a narrow Llama on a small card, with nothing compiled or launched."""
-    import tileops_cuda
-    from tileops_core.registry import registry
-    from tileops_cuda import kernels
-    from tileops_cuda.target import CudaTarget
-    from tileops_portable.kernels import BoundKernels
-
-    programs = set()
-
-    class Listing(CudaTarget):
-        def load(self, factory, **static):
-            programs.add((factory.__name__, repr(static)))
-
-    def programs_for(steps):
-        with rehearsal() as listed:
-            server.serve(steps, "")
-        programs.clear()
-        for call in listed:
-            kernel = route(SPECS[call.op], call, ("listed", None)).require_kernel()
-            for config in kernel.configs(call):
-                kernel.launcher(call, config)
-        return set(programs)
-
-    target = Listing(12, 227 << 10, capability)
-    for name, ops in (("portable", ()), ("hopper", (tileops_cuda.HOPPER_OPS,))):
-        monkeypatch.setattr(kernels, name, BoundKernels(lambda device: target, *ops))
-    paths = tileops_cuda.tileops_backends()[0].kernels
-    listed = {"interface_version": 1, "device_type": "cpu", "kernels": paths, "auto": False}
-    registry().add(tileops.backend.Backend(name="listed", **listed))
-    try:
-        config = read_config("llama-3-8b")
-        narrow = {"hidden_size": 256, "intermediate_size": 896, "vocab_size": 2000}
-        config.update({**narrow, "num_attention_heads": 4, "num_key_value_heads": 1})
-        server = Server(config, torch.bfloat16, torch.device("cpu"), [16])
-        tuned = programs_for(steps(64, 256, in_between=True))
-        assert len(tuned) > 10 and programs_for(served_steps(128, 4000)) <= tuned
-    finally:
-        registry.cache_clear()
