@@ -48,10 +48,22 @@ def test_it_tunes_once(tmp_path, capsys, changes):
     assert counts[0] > 0 and counts[1] == 0
 
 
+def listed_calls(folder, **changes):
+    config = read_config(saved(folder, **changes))
+    return Server(config, torch.bfloat16, torch.device("cpu"), [16]).list_calls(1, 1)
+
+
+@pytest.mark.parametrize(
+    ("family", "windows"), [("mistral", {(31, 0)}), ("gemma2", {(31, 0), None})]
+)
+def test_each_window_is_tuned_on_the_paged_cache(tmp_path, family, windows):
+    calls = listed_calls(tmp_path, model_type=family, sliding_window=32)
+    assert {call.options["window"] for call in calls if "block_table" in call.tensors} == windows
+
+
 @pytest.mark.parametrize("family", ["phimoe", "hunyuan_v1_moe"])
 def test_routers_that_are_linear_layers_stay_unquantised(tmp_path, family):
-    config = read_config(saved(tmp_path, model_type=family, head_dim=32, quantization_config=AWQ))
-    calls = Server(config, torch.bfloat16, torch.device("cpu"), [16]).list_calls(1, 1)
+    calls = listed_calls(tmp_path, model_type=family, head_dim=32, quantization_config=AWQ)
     assert "gemm_int4" in {call.op for call in calls}
 
 
