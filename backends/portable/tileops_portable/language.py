@@ -76,6 +76,10 @@ def quotient(dividend: Expr, divisor: Expr) -> Expr:
     return T.cast(T.cast(dividend, "uint32") // T.cast(divisor, "uint32"), "int32")
 
 
+def round_up_to(size: Expr, step: int) -> Expr:
+    return size if step == 1 else T.ceildiv(size, step) * step
+
+
 def clamped(lengths: Buffer, index: Expr, limit: Expr) -> Expr:
     """A length read on the device, as an int32 in `0..limit`. Past the tensor's end it is 0."""
     return T.cast(T.max(T.min(lengths[index], T.cast(limit, lengths.dtype)), 0), "int32")

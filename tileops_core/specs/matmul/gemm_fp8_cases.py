@@ -119,6 +119,8 @@ def _ragged() -> Iterator[Case]:
     yield Case("ragged", "rows_131x111x250", _sizes(131, 111, 250, "rows", "rows"))
     for m in (3, 40, 136):
         yield Case("ragged", f"configs_{m}_rows", _sizes(m, 264, 656), Check.CONFIGS)
+    # K is split, and the launch that adds up the slices has an odd number of rows.
+    yield Case("ragged", "configs_long_k", _sizes(137, 264, 4096), Check.CONFIGS, hardware=True)
 
 
 def _views() -> Iterator[Case]:

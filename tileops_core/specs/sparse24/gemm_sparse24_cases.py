@@ -128,6 +128,8 @@ def _large() -> Iterator[Case]:
     layer = sizes(1500, 3080, 2048, batch=(2,), bias=True)
     yield Case("basic", "layer", layer, repeated, hardware=True)
     yield Case("ragged", "many_tiles", sizes(2900, 3208, 592), Check.CONFIGS, HALVES, hardware=True)
+    # K is split, and the launch that adds up the slices has an odd number of rows.
+    yield Case("ragged", "configs_long_k", sizes(265, 264, 4096), Check.CONFIGS, hardware=True)
 
     yield Case("huge", "a", sizes(2**19 + 9, 64, 4096), batched=("a",))
     yield Case("huge", "out", sizes(2**19 + 9, 4096, 64), batched=("a",))

@@ -249,7 +249,7 @@ def hopper_gemm_fp8(variant: GroupedVariant, stage_count: int, cluster: int) -> 
                 T.cluster_sync()
         if variant.offsets is None and partials.shape[0] > 1:
             add_up_slices(
-                GemmVariant(*dtypes, False, True, False, False, None), partials, None, out
+                GemmVariant(*dtypes, False, True, False, False, None), partials, None, out, cluster
             )
 
     return program

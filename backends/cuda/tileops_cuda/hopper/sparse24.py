@@ -215,6 +215,6 @@ def hopper_gemm_sparse24(
             if cluster > 1:  # A block must outlive its neighbours' arrivals on its barriers.
                 T.cluster_sync()
         if tiles.split:
-            add_up_slices(variant, partials, bias, out)
+            add_up_slices(variant, partials, bias, out, cluster)
 
     return program

@@ -13,6 +13,7 @@ from tileops_portable.language import (
     in_vectors,
     opaque,
     optional,
+    round_up_to,
     strided,
     window,
 )
@@ -132,10 +133,13 @@ def apply_epilogue(variant: GemmVariant, product: Buffer, bias: Buffer, column: 
 
 
 @T.macro
-def add_up_slices(variant: GemmVariant, partials: Buffer, bias: Buffer, out: Buffer) -> None:
-    """The second launch of a split product. The order is fixed, so the bits repeat."""
+def add_up_slices(
+    variant: GemmVariant, partials: Buffer, bias: Buffer, out: Buffer, cluster: int = 1
+) -> None:
+    """The second launch of a split product. The order is fixed, so the bits repeat.
+    TileLang gives every launch of a program the same `cluster`, which must divide the grid."""
     width = 1024
-    per_row = T.ceildiv(out.shape[1], width)
+    per_row = round_up_to(T.ceildiv(out.shape[1], width), cluster)
     with T.Kernel(out.shape[0] * per_row, threads=256) as block:
         assume_aligned(partials, out)
         row = divide(block, per_row)
