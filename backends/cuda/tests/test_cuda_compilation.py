@@ -13,6 +13,7 @@ import tileops
 from tileops_core.cases import Inputs
 from tileops_core.routing import decline_reason, describe_call
 from tileops_core.specs import SPECS
+from tileops_core.specs.latent.inputs import decode
 from tileops_cuda import AMPERE_OPS, HOPPER_OPS
 from tileops_portable import OPS, class_name
 
@@ -99,7 +100,7 @@ def test_a_card_without_fp8_says_so(compiling_target):
 def test_hopper_kernel_overlaps_its_products(name, compiling_target, disassemble, note_compilation):
     note_compilation("cuda", "sm_90a", HOPPER[name][0])
     code = "".join(map(disassemble, compile_default(name, compiling_target(*CARDS["sm_90a"]))))
-    # Latent attention gathers its keys row by row, which TMA cannot.
+    # Latent attention gathers small pages row by row, which TMA cannot.
     assert ("LDGSTS" if "MLA" in name else "UTMALDG") in code and "USETMAXREG" in code
     # Where ptxas cannot prove an overlap safe, it quietly waits after every WGMMA.
     assert code.count("GMMA") > code.count("WARPGROUP.DEPBAR")
@@ -151,6 +152,15 @@ def test_the_widest_heads_fit_the_smallest_card(name, compiling_target):
     spec = SPECS[PORTABLE[name][0]]
     call = describe_call(spec, *spec.split({**arguments, "lse": torch.empty(1, 8, 8)}))
     assert compile_default(name, compiling_target(*CARDS["sm_80"]), call)
+
+
+@pytest.mark.parametrize(("page", "by_tma"), [(128, True), (48, False)])
+def test_hopper_mla_streams_only_whole_blocks(page, by_tma, compiling_target, disassemble):
+    spec = SPECS["mla_decode"]
+    arguments = decode(1, [100], 128, page)(Inputs(torch.bfloat16, torch.device("cpu")))
+    call = describe_call(spec, *spec.split(arguments))
+    (binary,) = compile_default("HopperMLADecode", compiling_target(*CARDS["sm_90a"]), call)
+    assert ("UTMALDG" in disassemble(binary)) == by_tma
 
 
 def test_too_much_shared_memory_is_refused_before_a_launch(compiling_target):

@@ -38,6 +38,7 @@ def _shapes() -> Iterator[Case]:
         yield Case(
             "ragged", f"reversed_pages_of_{page}", decode(1, _RAGGED, 16, page, reverse=True)
         )
+    yield Case("poison", "three_tiles_pages_of_128", decode(3, [4, 190], 50, 128))
     yield Case("poison", "dense", decode(1, [1, 37, 129], page=None, keys=140))
     yield Case("poison", "dense_128_heads", decode(2, [2, 131], 128, None, keys=140))
     yield Case("basic", "not_causal", decode(3, [2, 66], 40, causal=False))

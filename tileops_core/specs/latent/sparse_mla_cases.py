@@ -52,6 +52,7 @@ def _shapes() -> Iterator[Case]:
         yield Case("poison", f"{heads}_heads_k{k}", sparse(3, 200, k, heads), _TRAINING)
     for heads, k in ((1, 37), (16, 200), (128, 130)):
         yield Case("poison", f"packed_{heads}_heads", sparse(2, 300, k, heads, pack=True))
+    yield Case("poison", "packed", sparse(2, 300, 330, pack=True), dtypes=(torch.float16,))
     yield Case("ragged", "w48", sparse(37, 100, 24, 4, SMALL), _TRAINING)
     yield Case("ragged", "w48_one_token", sparse(1, 1500, 1100, 4, SMALL), _TRAINING)
     yield Case("ragged", "k1", sparse(5, 30, 1, holes=False))

@@ -4,7 +4,7 @@ With over 64 heads the tensor cores are the bound, and with fewer, reading the c
 64 queries and two blocks of 64 keys fill shared memory, and the tile's output fills the registers
 of two warpgroups. So four warpgroups form an assembly line, on which the two blocks alternate:
 
-- The loader gathers a block of keys row by row, each part of its channels as it falls free.
+- The loader brings in a block of keys, each part of its channels as it falls free.
 - The scorer takes `q·k` and the softmax, and posts the weights.
 - Two accumulators add `p·v` to the output, half of its columns at a time. The second half waits
   for the next block's `q·k`, so that it fills the tensor cores during that block's softmax.
@@ -17,9 +17,10 @@ from typing import Any
 
 import tilelang.language as T
 
+from tileops_cuda.hopper import latent_fp8, pipeline
 from tileops_cuda.hopper import latent_loader as loader
-from tileops_cuda.hopper import pipeline
-from tileops_cuda.hopper.latent_loader import BLOCK, Parts
+from tileops_cuda.hopper.attention_transfers import zero_unused_rows
+from tileops_cuda.hopper.latent_loader import BLOCK, Part
 from tileops_cuda.hopper.pipeline import WARP, WARPGROUP, Ring
 from tileops_portable.attention import shares
 from tileops_portable.attention import softmax as online
@@ -36,46 +37,60 @@ from tileops_portable.latent.variant import LatentVariant
 WIDTHS = (576, 512)
 _HALF = WIDTHS[1] // 2
 _ACCUMULATORS = 2 * WARPGROUP
-# What each warpgroup counts: blocks of keys, and shares.
-_STEP, _TURN = range(2)
+_SCORER = 1
+"""Its number for `sync_consumer`. The accumulators meet at the barrier before its own."""
 # Weights may reach 2**_SLACK, so that the accumulators seldom rescale.
 _SLACK = 6.0
 
 
 @dataclass(frozen=True)
 class _Shared:
+    by_tma: bool
     q: Buffer
-    k: Buffer
+    rotary: Buffer
+    halves: Buffer
     weights: Buffer
     rescale: Buffer
     factors: Buffer
     """What normalises the output, posted with a share's last weights."""
-    q_ring: Ring
     rotary_ring: Ring
-    left_ring: Ring
-    right_ring: Ring
+    halves_ring: Ring
     weights_ring: Ring
     scoring_ring: Ring
     """Released when a block's `q·k` has been issued; nothing fills it."""
 
-    def parts(self) -> Parts:
+    def parts(self, step: Expr) -> tuple[Part, Part, Part]:
         """A block's channels, in the order in which they fall free, are loaded, and are scored."""
         return (
-            (self.rotary_ring, range(2 * _HALF, WIDTHS[0])),
-            (self.left_ring, range(_HALF)),
-            (self.right_ring, range(_HALF, 2 * _HALF)),
+            Part(range(2 * _HALF, WIDTHS[0]), self.rotary, self.rotary_ring, step),
+            Part(range(_HALF), self.halves, self.halves_ring, 2 * step),
+            Part(range(_HALF, 2 * _HALF), self.halves, self.halves_ring, 2 * step + 1),
         )
 
 
 @T.macro
-def load(shared: _Shared, share: Share, count: Buffer, q: Buffer, keys: Keys) -> None:
-    for block in T.serial(share.tile.blocks):
-        key = opaque(share.tile.first_key + block * BLOCK)
-        loader.load_keys(keys, share, key, shared.k, shared.parts(), opaque(count[_STEP]))
-        if block == 0:
-            loader.load_queries(share, q, shared.q, shared.q_ring, count[_TURN])
-        count[_STEP] += 1
-    count[_TURN] += 1
+def load(shared: _Shared, share: Share, count: Buffer, keys: Keys) -> None:
+    if keys.variant.packed:
+        latent_fp8.unpack_share(keys, share, count, shared.parts)
+    else:
+        for block in T.serial(share.tile.blocks):
+            key = opaque(share.tile.first_key + block * BLOCK)
+            parts = T.meta_var(shared.parts(opaque(count[0])))
+            if shared.by_tma:
+                loader.stream_keys(keys, share, key, parts)
+            else:
+                loader.gather_keys(keys, share, key, parts)
+            count[0] += 1
+
+
+@T.macro
+def _fetch_queries(share: Share, q: Buffer, shared: Buffer) -> None:
+    pipeline.sync_consumer(_SCORER)  # Every warp has finished with the last share's.
+    loader.start_loading_queries(share, q, shared)
+    T.ptx_commit_group()
+    T.ptx_wait_group(0)
+    T.fence_proxy_async()
+    pipeline.sync_consumer(_SCORER)
 
 
 def _ignores_any(keys: Keys, share: Share, key: Expr) -> Expr:
@@ -89,7 +104,7 @@ def _ignores_any(keys: Keys, share: Share, key: Expr) -> Expr:
 
 @T.macro
 def score(
-    shared: _Shared, share: Share, count: Buffer, split: Split, keys: Keys, scale: Expr
+    shared: _Shared, share: Share, count: Buffer, split: Split, q: Buffer, keys: Keys, scale: Expr
 ) -> None:
     scores = T.alloc_fragment((BLOCK, BLOCK), "float32")
     queries = T.alloc_fragment((BLOCK,), "int32")
@@ -99,26 +114,29 @@ def score(
 
     shares.find_queries(share.worker, queries)
     online.reset_softmax(softmax)
-    shared.q_ring.wait_full(count[_TURN])
+    _fetch_queries(share, q, shared.q)
     for block in T.serial(tile.blocks):
-        step, key = opaque(count[_STEP]), opaque(tile.first_key + block * BLOCK)
-        for ring, columns in shared.parts():
-            ring.wait_full(step)
-            T.fence_proxy_async()
+        step, key = opaque(count[0]), opaque(tile.first_key + block * BLOCK)
+        parts = T.meta_var(shared.parts(step))
+        for part in tuple(parts):
+            part.ring.wait_full(part.step)
+            if not shared.by_tma:  # For the loader's writes.
+                T.fence_proxy_async()
             T.wgmma_gemm(
-                shared.q[:, columns.start : columns.stop],
-                shared.k[ring.slot(step), :, columns.start : columns.stop],
+                shared.q[:, part.columns.start : part.columns.stop],
+                part.tile(),
                 scores,
                 transpose_B=True,
                 policy=BY_ROWS,
-                clear_accum=ring is shared.rotary_ring,
+                clear_accum=part is parts[0],
             )
         shared.scoring_ring.release(step)
         ignores = _ignores_any(keys, share, key)
         pipeline.finish_wgmma(0, scores)
         shared.rotary_ring.release(step)
-        if block + 1 == tile.blocks:
-            shared.q_ring.release(count[_TURN])
+        if shared.by_tma:
+            for part in tuple(parts[1:]):
+                zero_unused_rows(part.slots, (part.slot,), 0, tile.key_end - key, _SCORER)
         if ignores:
             gathering.find_ignored(keys, share, key, pages)
             gathering.hide_ignored(keys, pages, scores)
@@ -133,15 +151,12 @@ def score(
             T.copy(softmax.rescale, shared.factors)
         T.fence_proxy_async()
         shared.weights_ring.commit(step)
-        count[_STEP] += 1
-    count[_TURN] += 1
+        count[0] += 1
 
 
 @T.macro
-def _add_product(shared: _Shared, slot: Expr, column: int, half: Buffer) -> None:
-    T.wgmma_gemm(
-        shared.weights, shared.k[slot, :, column : column + _HALF], half, policy=BY_COLUMNS
-    )
+def _add_product(shared: _Shared, part: Part, half: Buffer) -> None:
+    T.wgmma_gemm(shared.weights, part.tile(), half, policy=BY_COLUMNS)
     T.wait_wgmma(0)
     pipeline.pin(half, abreast=2)
 
@@ -156,36 +171,38 @@ def accumulate(shared: _Shared, share: Share, count: Buffer, split: Split) -> No
     T.clear(left)
     T.clear(right)
     for block in T.serial(share.tile.blocks):
-        step = opaque(count[_STEP])
-        slot = shared.left_ring.slot(step)
+        step = opaque(count[0])
+        parts = T.meta_var(shared.parts(step)[1:])
         shared.weights_ring.wait_full(step)
         row = thread % WARPGROUP // WARP * 16 + thread % 16
         if T.any_sync(shared.rescale[row] != 1) != 0:
             scale_rows(left, shared.rescale)
             scale_rows(right, shared.rescale)
         more = block + 1 < share.tile.blocks
-        _add_product(shared, slot, 0, left)
+        _add_product(shared, parts[0], left)
         if more:
-            shared.left_ring.release(step)
+            shared.halves_ring.release(parts[0].step)
             # With a single tile of rows memory is the bound, and a block must leave at once.
             if split.row_tiles(BLOCK) > 1:
                 shared.scoring_ring.wait_empty(step + 2)
-        _add_product(shared, slot, _HALF, right)
+        _add_product(shared, parts[1], right)
         if more:
-            shared.right_ring.release(step)
+            shared.halves_ring.release(parts[1].step)
             shared.weights_ring.release(step)
-        count[_STEP] += 1
+        count[0] += 1
 
-    last = opaque(count[_STEP] - 1)
+    last = opaque(count[0] - 1)
     scale_rows(left, shared.factors)
     scale_rows(right, shared.factors)
     T.sync_warp()
     shared.weights_ring.release(last)
+    spent = T.meta_var(shared.parts(last)[1:])
     if share.whole:
-        _store_through((left, right), shared.k, shared.left_ring.slot(last), share, split.out)
+        _store_through((left, right), spent, share, split.out)
+        T.fence_proxy_async()
         T.sync_warp()
-    shared.left_ring.release(last)
-    shared.right_ring.release(last)
+    for part in tuple(spent):
+        part.ring.release(part.step)
     if T.Not(share.whole):
         shares.store_rows(share.worker, left, split.partials, opaque(share.slot))
         shares.store_rows(share.worker, right, split.partials, opaque(share.slot), _HALF)
@@ -193,29 +210,34 @@ def accumulate(shared: _Shared, share: Share, count: Buffer, split: Split) -> No
 
 @T.macro
 def _store_through(
-    halves: tuple[Buffer, Buffer], slots: Buffer, slot: Expr, share: Share, out: Buffer
+    halves: tuple[Buffer, Buffer], parts: tuple[Part, ...], share: Share, out: Buffer
 ) -> None:
     """Write whole lines, by way of the last block of keys."""
     pipeline.named_sync(1, _ACCUMULATORS)
-    T.copy(halves[0], slots[slot, :, 0:_HALF])
-    T.copy(halves[1], slots[slot, :, _HALF : 2 * _HALF])
+    for half, part in tuple(zip(halves, parts, strict=True)):
+        T.copy(half, part.tile())
     pipeline.named_sync(1, _ACCUMULATORS)
     thread, at_once = T.get_thread_binding() % _ACCUMULATORS, _ACCUMULATORS // LANES
     for turn in T.serial(BLOCK // at_once):
         i = turn * at_once + thread // LANES
         query = opaque(share.worker.query(i))
         head = opaque(share.worker.head(i, query))
-        for panel in T.unroll(2 * _HALF // (8 * LANES)):
-            for d in T.vectorized(8):
-                column = (panel * LANES + thread % LANES) * 8 + d
-                out[share.span.batch, query, head, column] = slots[slot, i, column]
+        for part in tuple(parts):
+            for panel in T.unroll(_HALF // (8 * LANES)):
+                for d in T.vectorized(8):
+                    column = (panel * LANES + thread % LANES) * 8 + d
+                    value = T.meta_var(part.slots[part.slot, i, column])
+                    out[share.span.batch, query, head, part.columns.start + column] = value
 
 
-def hopper_latent_attention(variant: LatentVariant) -> Any:
+def hopper_latent_attention(variant: LatentVariant, by_tma: bool) -> Any:
+    """`by_tma` needs each block of keys to lie within one page."""
     Q, Cache, Scales, Rotary, KVLen, Table, Out, Lse, Partials, Directory = variant.signature()
-    width = WIDTHS[0]
+    writers = WARP if by_tma else WARPGROUP
+    prelude = pipeline.PRELUDE + pipeline.GATHER_PRELUDE
+    prelude += latent_fp8.prelude(variant.dtype) if variant.packed else ""
     loader_registers, scorer_registers, accumulator_registers = (
-        (88, 104, 160) if variant.packed else (80, 96, 168)
+        (40, 120, 168) if by_tma else (96, 96, 160) if variant.packed else (80, 96, 168)
     )
 
     @T.prim_func
@@ -240,34 +262,33 @@ def hopper_latent_attention(variant: LatentVariant) -> Any:
             sequences, (behind, ahead), BLOCK, 1, None, out, lse, partials, directory, setup=1
         )
         keys = Keys(variant, sequences, cache, scales, rotary)
-        prelude = pipeline.PRELUDE + pipeline.GATHER_PRELUDE
         with T.Kernel(split.grid(BLOCK), threads=4 * WARPGROUP, prelude=prelude) as item:
             T.pdl_trigger()
             assume_aligned(q, cache, scales, rotary, out, partials)
-            q_shared = T.alloc_shared((BLOCK, width), variant.dtype)
-            k_shared = T.alloc_shared((2, BLOCK, width), variant.dtype)
+            q_shared = T.alloc_shared((BLOCK, WIDTHS[0]), variant.dtype)
+            rotary_shared = T.alloc_shared((2, BLOCK, WIDTHS[0] - WIDTHS[1]), variant.dtype)
+            halves = T.alloc_shared((4, BLOCK, _HALF), variant.dtype)
             weights = T.alloc_shared((BLOCK, BLOCK), variant.dtype)
             rescale = T.alloc_shared((BLOCK,), "float32", scope="shared")
             factors = T.alloc_shared((BLOCK,), "float32", scope="shared")
             shared = _Shared(
-                *(q_shared, k_shared, weights, rescale, factors),
-                pipeline.alloc_ring(1, WARPGROUP, WARPGROUP),
-                pipeline.alloc_ring(2, WARPGROUP, WARPGROUP),
-                pipeline.alloc_ring(2, WARPGROUP, _ACCUMULATORS),
-                pipeline.alloc_ring(2, WARPGROUP, _ACCUMULATORS),
+                *(by_tma, q_shared, rotary_shared, halves, weights, rescale, factors),
+                pipeline.alloc_ring(2, writers, WARPGROUP),
+                pipeline.alloc_ring(4, writers, _ACCUMULATORS),
                 pipeline.alloc_ring(1, WARPGROUP, _ACCUMULATORS),
                 pipeline.alloc_ring(1, readers=WARPGROUP),
             )
             worker = shares.find_worker(split, item, BLOCK)
-            count = T.alloc_local((2,), "int32")
+            count = T.alloc_local((1,), "int32")
             T.clear(count)
 
             thread = T.get_thread_binding()
             if thread < WARPGROUP:
                 T.dec_max_nreg(loader_registers)
-                shares.for_each_share(
-                    split, worker, lambda share: load(shared, share, count, q, keys)
-                )
+                if thread < writers:
+                    shares.for_each_share(
+                        split, worker, lambda share: load(shared, share, count, keys)
+                    )
                 T.ptx_commit_group()
                 T.ptx_wait_group(0)
             elif thread < 2 * WARPGROUP:
@@ -275,7 +296,7 @@ def hopper_latent_attention(variant: LatentVariant) -> Any:
                 shares.for_each_share(
                     split,
                     worker,
-                    lambda share: score(shared, share, count, split, keys, scale_log2),
+                    lambda share: score(shared, share, count, split, q, keys, scale_log2),
                 )
             else:
                 T.inc_max_nreg(accumulator_registers)

@@ -19,6 +19,14 @@ from tileops_portable.target import ceil_div
 _MERGE_COST = 8
 
 
+def _suits_tma(call: Call) -> bool:
+    """TMA takes no empty tensor, and copies runs of 16 keys more slowly than they are gathered."""
+    cache = call.tensors.get("cache")
+    if cache is None or 0 in cache.shape:
+        return False
+    return "block_table" not in call.tensors or cache.shape[1] % BLOCK == 0
+
+
 class HopperMLADecode(LatentKernel):
     name = "hopper_latent_attention"
     arguments: tuple[str, ...] = DENSE_ARGUMENTS
@@ -38,7 +46,9 @@ class HopperMLADecode(LatentKernel):
 
     def launcher(self, call: Call, config: Config) -> Launcher:
         problem = LatentProblem(call)
-        program = self.target_of(call.device).load(hopper_latent_attention, variant=problem.variant)
+        program = self.target_of(call.device).load(
+            hopper_latent_attention, variant=problem.variant, by_tma=_suits_tma(call)
+        )
         return problem.launcher(program, config["workers"])
 
 

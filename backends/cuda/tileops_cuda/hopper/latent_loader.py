@@ -1,6 +1,12 @@
-"""Gather 64 rows with one warpgroup, in few instructions: each thread works out a row's address
-once, and copies its vector of every panel. TileLang's own copy would redo it for each vector."""
+"""Bring 16-bit latent keys and queries into shared memory.
 
+A block of keys that lies in one page comes by TMA. Other rows are gathered by one warpgroup, in few
+instructions: each thread works out a row's address once, and copies its vector of every panel.
+TileLang's own copy would redo it for each vector.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import tilelang.language as T
@@ -8,17 +14,32 @@ import tilelang.language as T
 from tileops_cuda.hopper.pipeline import MISSING, WARPGROUP, Ring
 from tileops_portable.attention.shares import Share
 from tileops_portable.attention.transfers import Team, alloc_places
-from tileops_portable.language import Buffer, Expr
+from tileops_portable.language import Buffer, Expr, divide, opaque
 from tileops_portable.latent import keys as gathering
 from tileops_portable.latent.keys import LANES, Keys
-from tileops_portable.latent.variant import CODES, PANEL
+from tileops_portable.latent.variant import PANEL
 
 BLOCK = 64
 """Rows in a tile of queries, and keys in a block."""
-Parts = tuple[tuple[Ring, range], ...]
-"""Ranges of a block's channels, each with barriers of its own."""
 
 _TEAM = Team(WARPGROUP, LANES)
+
+
+@dataclass(frozen=True)
+class Part:
+    """Some channels of a block of keys, and their turn in a ring of slots."""
+
+    columns: range
+    slots: Buffer
+    ring: Ring
+    step: Expr
+
+    @property
+    def slot(self) -> Expr:
+        return self.ring.slot(self.step)
+
+    def tile(self) -> Buffer:
+        return self.slots[self.slot, :, :]
 
 
 def _rows_and_lanes() -> Any:
@@ -31,62 +52,67 @@ def _rows_and_lanes() -> Any:
     return T.Parallel(BLOCK, LANES, loop_layout=layout)
 
 
-def _offset(tensor: Buffer, row: tuple[Expr, ...], lane: Expr, present: Expr) -> Expr:
-    """Of the lane's first vector, in bytes. A missing row is read as zeros."""
+def row_offset(tensor: Buffer, row: tuple[Expr, ...], present: Expr, column: Expr = 0) -> Expr:
+    """In bytes. A missing row is read as zeros."""
     element = sum(index * stride for index, stride in zip(row, tensor.strides, strict=False))
-    return T.if_then_else(present, (element + lane * 8) * tensor.dtype.bytes, T.int64(MISSING))
+    return T.if_then_else(present, (element + column) * tensor.dtype.bytes, T.int64(MISSING))
 
 
 @T.macro
 def _start_copying(
-    tensor: Buffer, offsets: Buffer, shared: Buffer, slot: tuple[Expr, ...], columns: range
+    tensor: Buffer, offsets: Buffer, shared: Buffer, slot: tuple[Expr, ...], start: int
 ) -> None:
     for j, lane in _rows_and_lanes():
-        for column in tuple(columns[::PANEL]):
+        for column in tuple(range(0, int(shared.shape[-1]), PANEL)):
             to = T.meta_var(T.address_of(shared[(*slot, j, column + lane * 8)]))
-            T.call_extern("handle", "copy_vector", to, tensor.data, offsets[j, lane], 2 * column)
+            source = T.meta_var((tensor.data, offsets[j, lane], 2 * (start + column)))
+            T.call_extern("handle", "copy_vector", to, *source)
 
 
 @T.macro
-def load_queries(share: Share, q: Buffer, shared: Buffer, ring: Ring, turn: Expr) -> None:
+def start_loading_queries(share: Share, q: Buffer, shared: Buffer) -> None:
     offsets = T.alloc_fragment((BLOCK, LANES), "int64")
     for i, lane in _rows_and_lanes():
         query = share.worker.query(i)
         row = (share.span.batch, query, share.worker.head(i, query))
-        offsets[i, lane] = _offset(q, row, lane, query < q.shape[1])
-    ring.wait_empty(turn)
-    _start_copying(q, offsets, shared, (), range(int(shared.shape[1])))
-    ring.commit_copies(turn)
+        offsets[i, lane] = row_offset(q, row, query < q.shape[1], lane * 8)
+    _start_copying(q, offsets, shared, (), 0)
 
 
 @T.macro
-def load_keys(keys: Keys, share: Share, key: Expr, slots: Buffer, parts: Parts, step: Expr) -> None:
+def stream_keys(keys: Keys, share: Share, key: Expr, parts: Sequence[Part]) -> None:
+    """With one warp. Rows past the sequence's end arrive as they are."""
+    page, row = _locate(keys, share, key)
+    for part in tuple(parts):
+        part.ring.wait_empty(part.step)
+        for column in tuple(part.columns[::PANEL]):
+            to = T.meta_var(column - part.columns.start)
+            T.tma_copy(
+                keys.cache[page, row : row + BLOCK, column : column + PANEL],
+                part.slots[part.slot, :, to : to + PANEL],
+                barrier=part.ring.barrier(part.step),
+            )
+        part.ring.commit(part.step)
+
+
+def _locate(keys: Keys, share: Share, key: Expr) -> tuple[Expr, Expr]:
+    sequences = keys.sequences
+    if not sequences.variant.paged:
+        return opaque(share.span.batch), opaque(key)
+    index = divide(key, sequences.page)
+    page = sequences.page_of(share.span.batch, index, keys.cache.shape[0])
+    return opaque(page), opaque(key - index * sequences.page)
+
+
+@T.macro
+def gather_keys(keys: Keys, share: Share, key: Expr, parts: Sequence[Part]) -> None:
     page, row = alloc_places(BLOCK, _TEAM)
+    offsets = T.alloc_fragment((BLOCK, LANES), "int64")
     gathering.look_up(keys, share, key, (page, row))
-    if keys.variant.packed:
-        for ring, columns in parts:
-            _unpack(keys, page, slots, columns, ring, step)
-    else:
-        offsets = T.alloc_fragment((BLOCK, LANES), "int64")
-        for j, lane in _rows_and_lanes():
-            present = page[j] < keys.cache.shape[0]
-            offsets[j, lane] = _offset(keys.cache, (page[j], row[j]), lane, present)
-        for ring, columns in parts:
-            ring.wait_empty(step)
-            _start_copying(keys.cache, offsets, slots, (ring.slot(step),), columns)
-            ring.commit_copies(step)
-
-
-@T.macro
-def _unpack(
-    keys: Keys, page: Buffer, slots: Buffer, columns: range, ring: Ring, step: Expr
-) -> None:
-    if columns.start == CODES:
-        ring.wait_empty(step)
-        gathering.copy_rotary(keys, page, slots, ring.slot(step), _TEAM)
-    else:
-        codes = gathering.read_codes(keys, page, columns, _TEAM)
-        ring.wait_empty(step)
-        gathering.write_scaled(keys, page, codes, (slots, ring.slot(step), columns.start), _TEAM)
-    T.fence_proxy_async()
-    ring.commit(step)
+    for j, lane in _rows_and_lanes():
+        present = page[j] < keys.cache.shape[0]
+        offsets[j, lane] = row_offset(keys.cache, (page[j], row[j]), present, lane * 8)
+    for part in tuple(parts):
+        part.ring.wait_empty(part.step)
+        _start_copying(keys.cache, offsets, part.slots, (part.slot,), part.columns.start)
+        part.ring.commit_copies(part.step)

@@ -106,10 +106,13 @@ class Sequences:
         )
 
     def page_of(self, sequence: Expr, index: Expr, pages: Expr) -> Expr:
-        """A page's number in the pool; a bad one becomes `pages`, where every read gives 0."""
-        entry = self.block_table[sequence, index]
-        good = T.And(entry >= 0, entry < T.cast(pages, entry.dtype))
-        return T.if_then_else(good, T.cast(entry, "int32"), pages)
+        return checked_page(self.block_table[sequence, index], pages)
+
+
+def checked_page(entry: Expr, pages: Expr) -> Expr:
+    """A page's number in the pool; a bad one becomes `pages`, where every read gives 0."""
+    good = T.And(entry >= 0, entry < T.cast(pages, entry.dtype))
+    return T.if_then_else(good, T.cast(entry, "int32"), pages)
 
 
 def _read(lengths: Buffer, dtype: str | None, index: Expr, default: Expr, limit: Expr) -> Expr:
