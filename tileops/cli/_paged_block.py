@@ -68,11 +68,13 @@ def _grouped(config: Any) -> tuple[list[nn.Module], list[CacheMaker]]:
             bias=bool(getattr(config, "attention_bias", False)),
             window=(span - 1, 0) if span and kind == "sliding_attention" else None,
             softcap=getattr(config, "attn_logit_softcapping", None),
+            layer_idx=index,
         )
-        for kind in kinds
+        for index, kind in enumerate(kinds)
     ]
     first = attentions[0]
-    cache = partial(PagedKVCache, num_kv_heads=first.num_kv_heads, head_dim=first.head_dim)
+    sizes: dict[str, Any] = {"num_kv_heads": first.num_kv_heads, "head_dim": first.head_dim}
+    cache = partial(PagedKVCache, num_layers=len(attentions), **sizes)
     return [*attentions], [cache]
 
 

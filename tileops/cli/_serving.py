@@ -17,7 +17,7 @@ from tileops.cli._demo import RANDOM_MODELS
 from tileops.cli._paged_block import PagedBlock
 from tileops.cli._quantisation import Quantisation
 from tileops.integrations.transformers import patch
-from tileops.layers._pages import MAX_DECODED
+from tileops.layers._step import MAX_DECODED
 from tileops_core.plugin import Call
 from tileops_core.tuning.ahead import rehearsal
 
@@ -133,7 +133,8 @@ class Server:
             cache = make_cache(pages, page_size, device=x.device, dtype=x.dtype)
             sequences = [cache.allocate() for _ in range(batch)]
             if past:
-                cache.append(dict.fromkeys(sequences, past))
+                # Whoever takes the slots answers for the past, and no call here has a result.
+                _ = cache.append(dict.fromkeys(sequences, past)).slots
             prompts = dict.fromkeys(sequences, length) | {sequences[0]: max(length - shortfall, 1)}
             for counts in (prompts, dict.fromkeys(sequences, 1)):
                 self._block(x[: sum(counts.values())], cache.append(counts))

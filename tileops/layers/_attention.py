@@ -5,12 +5,13 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from tileops.functional import rope
+from tileops.layers._handles import ModuleWithHandle
 from tileops.layers._kv_cache import CacheStep
 from tileops.layers._linear import Linear
-from tileops.layers._rotary import check_theta, rotary_tables
+from tileops.layers._rotary import Rotary, check_rotary, check_theta, rotary_tables
 from tileops.layers._sequences import Sequences
 from tileops.layers._sizes import check_sizes
 from tileops_core.checks import check_count
@@ -18,7 +19,7 @@ from tileops_core.sharding import is_dtensor
 from tileops_core.specs.attention.rules import check_head_size, check_options
 
 
-class GroupedQueryAttention(nn.Module):
+class GroupedQueryAttention(ModuleWithHandle):
     """Self-attention with rotary embedding, which takes the state dict of `LlamaAttention`.
 
     Args:
@@ -27,7 +28,7 @@ class GroupedQueryAttention(nn.Module):
         bias: give all four projections a bias.
         causal, scale, window, softcap: as in `tileops.functional.attention`.
         rope_theta: the base of the rotary frequencies, or None for no rotary embedding.
-        layer_idx: the layer of a `PagedKVCache` that this one uses.
+        layer_idx: the layer of a `PagedKVCache` that this one uses. No two may share one.
     """
 
     def __init__(
@@ -67,7 +68,12 @@ class GroupedQueryAttention(nn.Module):
             check_theta(rope_theta)
         self.hidden_size, self.head_dim, self.layer_idx = hidden_size, head_dim, layer_idx
         self.num_heads, self.num_kv_heads, self.rope_theta = num_heads, num_kv_heads, rope_theta
-        self._options = {"causal": causal, "scale": scale, "window": window, "softcap": softcap}
+        self._options: dict[str, Any] = {
+            "causal": causal,
+            "scale": scale,
+            "window": window,
+            "softcap": softcap,
+        }
         linear = partial(Linear, bias=bias, device=device, dtype=dtype)
         self.q_proj = linear(hidden_size, num_heads * head_dim)
         self.k_proj = linear(hidden_size, num_kv_heads * head_dim)
@@ -95,11 +101,21 @@ class GroupedQueryAttention(nn.Module):
             cu_seqlens: the boundaries of sequences packed into the tokens of `x`.
         """
         sequences = Sequences(kv_start, kv_len, cu_seqlens)
-        if cache is not None and not isinstance(cache, CacheStep):
+        if cache is None:
+            return self._forward(x, None, rotary, sequences)
+        if not isinstance(cache, CacheStep):
             raise TypeError(
                 f"cache must be what PagedKVCache.append returns, got {type(cache).__name__}"
             )
+        layer = self.layer_idx
+        return cache._visit(layer, self._handle, self._forward, x, cache, rotary, sequences)
+
+    def _forward(
+        self, x: Tensor, cache: CacheStep | None, rotary: Rotary | None, sequences: Sequences
+    ) -> Tensor:
         sequences.check(x, self.hidden_size, cache)
+        if rotary is not None:
+            check_rotary(rotary)
         # Sharded projections give fewer heads, and may gather more tokens than `x` has.
         sharded = is_dtensor(getattr(self.k_proj, "weight", None))
         if cache is not None and not sharded:
@@ -120,13 +136,14 @@ class GroupedQueryAttention(nn.Module):
             out = sequences.attend(q, k, v, **self._options)
         else:
             q, k, v = q.flatten(0, -3), k.flatten(0, -3), v.flatten(0, -3)
-            out = cache.attend(self.layer_idx, q, k, v, **self._options)
+            out = cache._attend(self.layer_idx, q, k, v, **self._options)
         result: Tensor = self.o_proj(out.view(shape))
         return result
 
     def _check_cache(self, cache: CacheStep, tokens: Tensor, kv_heads: int) -> None:
         shape = (tokens.numel() // tokens.shape[-1], kv_heads, self.head_dim)
         cache._check(self.layer_idx, shape, shape)
+        cache._check_rows(tokens)
 
     def _check_widths(self, q: int, k: int, v: int) -> None:
         if k % self.head_dim or v != k or q * self.num_kv_heads != k * self.num_heads:

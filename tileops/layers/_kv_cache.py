@@ -1,49 +1,81 @@
 """A pool of key and value pages, shared by many sequences."""
 
-from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from tileops.functional import attention, attention_varlen
-from tileops.layers._pages import PagedCache, Step, check_layer
-from tileops.layers._sizes import check_sizes
+from tileops.layers._pages import PagedCache
+from tileops.layers._sizes import check_sizes, check_tensor
+from tileops.layers._step import Step
+from tileops_core.checks import check_count
 
 
-@dataclass(frozen=True, eq=False)
 class CacheStep(Step):
     """Where one forward pass's new tokens go, for every layer. `PagedKVCache.append` makes it.
 
     The `T` tokens are in the order of their `B` sequences. All index tensors are int32.
     """
 
-    keys: tuple[Tensor, ...] = field(repr=False)
-    values: tuple[Tensor, ...] = field(repr=False)
+    keys: tuple[Tensor, ...]
+    values: tuple[Tensor, ...]
 
-    def attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Tensor:
+    def __init__(self, cache: "PagedKVCache", *rest: Any) -> None:
+        self.keys, self.values = cache.keys, cache.values
+        super().__init__(cache, *rest)
+
+    def attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Any:
         """Store the new tokens' `k` and `v`, and attend over all that their sequences hold.
 
-        `q`, `k` and `v` are `[T, head, channel]`; the options are those of `attention`.
+        `q`, `k` and `v` are `[T, head, channel]`. The options are those of `attention_varlen`,
+        less the two that the step supplies, `kv_len` and `block_table`.
+
+        Returns:
+            `out [T, head, channel]`, or with `return_lse`, `(out, lse [head, T])`.
         """
+        check_count("layer", layer)
+        return self._visit(layer, None, self._check_and_attend, layer, q, k, v, options)
+
+    def _pools(self) -> tuple[Tensor, ...]:
+        return self.keys
+
+    def _check_and_attend(
+        self, layer: int, q: Tensor, k: Tensor, v: Tensor, options: dict[str, Any]
+    ) -> Any:
+        for name, tensor in (("q", q), ("k", k), ("v", v)):
+            check_tensor(name, tensor)
+        for name in ("kv_len", "block_table"):
+            if name in options:
+                raise TypeError(f"attend takes no {name}, as it uses the step's own")
+        if q.dim() != 3 or q.shape[0] != self._places.tokens:
+            raise ValueError(
+                f"q must be [{self._places.tokens}, head, channel] for this step's new tokens, "
+                f"got shape {list(q.shape)}"
+            )
         self._check(layer, k.shape, v.shape)
+        return self._attend(layer, q, k, v, **options)
+
+    def _attend(
+        self, layer: int, q: Tensor, k: Tensor, v: Tensor, return_lse: bool = False, **options: Any
+    ) -> Any:
+        places = self._places
         keys, values = self._store(self.keys[layer], k), self._store(self.values[layer], v)
-        options |= {"kv_len": self.kv_len, "block_table": self.block_table, "return_lse": False}
-        batch, tokens = self.kv_len.shape[0], self.slots.shape[0]
-        out: Tensor
-        if tokens == batch * self._most_new:  # Equal counts can reach the decode kernels.
-            out = attention(q.unflatten(0, (batch, self._most_new)), keys, values, **options)
-            return out.flatten(0, 1)
-        room = self.block_table.shape[1] * keys.shape[1]
-        out = attention_varlen(
-            q, keys, values, self.cu_seqlens, None, self._most_new, room, **options
-        )
-        return out
+        options |= {"kv_len": places.kv_len, "block_table": places.block_table, "return_lse": True}
+        if self._uniform:  # Equal counts can reach the decode kernels.
+            rows = q.unflatten(0, (places.batch, self._each()))
+            out, lse = attention(rows, keys, values, **options)
+            out, lse = out.flatten(0, 1), lse.transpose(0, 1).flatten(1) if return_lse else None
+        else:
+            room = places.block_table.shape[1] * keys.shape[1]
+            out, lse = attention_varlen(
+                q, keys, values, places.cu_seqlens, None, self._most_new, room, **options
+            )
+        return (out, lse) if return_lse else out
 
     def _check(self, layer: int, k_shape: tuple[int, ...], v_shape: tuple[int, ...]) -> None:
-        check_layer(layer, len(self.keys))
         for name, shape, pool in (("k", k_shape, self.keys), ("v", v_shape, self.values)):
-            needed = (self.slots.shape[0], *pool[layer].shape[2:])
+            needed = (self._places.tokens, *pool[layer].shape[2:])
             if tuple(shape) != needed:
                 raise ValueError(
                     f"this step of the cache takes {name} of shape {list(needed)} (new tokens, "
@@ -57,6 +89,8 @@ class PagedKVCache(PagedCache[CacheStep]):
     `keys[layer]` and `values[layer]` are `[num_pages, page_size, num_kv_heads, channel]`. They
     follow `.to()`, and are left out of the state dict. Not safe to change from several threads.
     """
+
+    _step_type = CacheStep
 
     def __init__(
         self,
@@ -83,6 +117,3 @@ class PagedKVCache(PagedCache[CacheStep]):
     @property
     def values(self) -> tuple[Tensor, ...]:
         return self._pools("values")
-
-    def _step(self, **places: Any) -> CacheStep:
-        return CacheStep(keys=self.keys, values=self.values, **places)

@@ -1,27 +1,33 @@
 """DeepSeek's multi-head latent attention."""
 
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.compiler import is_compiling
 
 from tileops.functional import attention, gemm, merge_attention, mla_decode, rope
+from tileops.layers._handles import ModuleWithHandle
 from tileops.layers._latent_cache import LatentCacheStep
 from tileops.layers._linear import Linear
 from tileops.layers._norm import RMSNorm
-from tileops.layers._pages import Run
-from tileops.layers._rotary import Rotary, check_theta, rotary_tables
+from tileops.layers._plain import forwards_of, is_plain
+from tileops.layers._rotary import Rotary, check_rotary, check_theta, rotary_tables
 from tileops.layers._sequences import Sequences
 from tileops.layers._sizes import check_multiples, check_sizes
+from tileops.layers._step import Run
+from tileops.layers._uncompiled import attend_to_cache
 from tileops_core.checks import check_count, check_flag, check_number
 from tileops_core.specs.attention.rules import check_head_size
 
 # Expanded, a cached row is 128 times as large for DeepSeek-V3, so a long past goes in pieces.
 _EXPANDED_ROWS = 16384
 _NORM_EPS = 1e-6
+_LINEARS = forwards_of(Linear, nn.Linear)
 
 
-class MultiHeadLatentAttention(nn.Module):
+class MultiHeadLatentAttention(ModuleWithHandle):
     """Causal attention whose keys and values all come from one narrow row for each token.
 
     It takes the state dict of `DeepseekV3Attention`. Sizes have the names of that model's
@@ -33,7 +39,7 @@ class MultiHeadLatentAttention(nn.Module):
         scale: `(qk_nope_head_dim + qk_rope_head_dim) ** -0.5` by default. With YaRN, pass the
             Hugging Face module's `scaling` here and its tables to each call.
         rope_interleave: pair neighbouring rotary channels, and not the two halves.
-        layer_idx: the layer of a `PagedLatentCache` that this one uses.
+        layer_idx: the layer of a `PagedLatentCache` that this one uses. No two may share one.
     """
 
     def __init__(
@@ -100,29 +106,40 @@ class MultiHeadLatentAttention(nn.Module):
         The tables in `rotary` are `[..., qk_rope_head_dim / 2]`.
         """
         sequences = Sequences(kv_start, kv_len, cu_seqlens)
+        if cache is None:
+            return self._forward(x, None, rotary, sequences)
+        if not isinstance(cache, LatentCacheStep):
+            raise TypeError(
+                f"cache must be what PagedLatentCache.append returns, got {type(cache).__name__}"
+            )
+        layer = self.layer_idx
+        return cache._visit(layer, self._handle, self._forward, x, cache, rotary, sequences)
+
+    def extra_repr(self) -> str:
+        return f"num_heads={self.num_heads}, scale={self.scale:.4g}, rope_theta={self.rope_theta}"
+
+    def _forward(
+        self, x: Tensor, cache: LatentCacheStep | None, rotary: Rotary | None, sequences: Sequences
+    ) -> Tensor:
         sequences.check(x, self.hidden_size, cache)
         if cache is not None:
-            self._check_cache(cache, x.numel() // self.hidden_size)
+            cache._check(x.numel() // self.hidden_size, self.kv_lora_rank + self.qk_rope_head_dim)
+            cache._check_rows(x)
+            self._check_contents(cache)
         if rotary is None:
             positions = sequences.positions(x, cache)
             rotary = rotary_tables(positions, self.qk_rope_head_dim, self.rope_theta, x.dtype)
+        check_rotary(rotary)
         cos, sin = (self._for_each_token(table, x) for table in rotary)
         if cache is None:
             return self._without_cache(x, (cos, sin), sequences).view(x.shape)
         if x.numel() == 0:
             return torch.empty_like(x)
-        return self._with_cache(x.flatten(0, -2), (cos, sin), cache).view(x.shape)
-
-    def extra_repr(self) -> str:
-        return f"num_heads={self.num_heads}, scale={self.scale:.4g}, rope_theta={self.rope_theta}"
-
-    def _check_cache(self, cache: LatentCacheStep, tokens: int) -> None:
-        if not isinstance(cache, LatentCacheStep):
-            raise TypeError(
-                f"cache must be what PagedLatentCache.append returns, got {type(cache).__name__}"
-            )
-        cache._check(self.layer_idx, tokens, self.kv_lora_rank + self.qk_rope_head_dim)
-        self._check_contents(cache)
+        flat = x.flatten(0, -2)
+        pools = self._store(flat, (cos, sin), cache)
+        if is_compiling() and not (cache._only_decodes and self._can_absorb()):
+            return attend_to_cache(self, flat, (cos, sin), pools, cache).view(x.shape)
+        return self._attend_to_cache(flat, (cos, sin), pools, cache).view(x.shape)
 
     def _check_contents(self, cache: LatentCacheStep) -> None:
         if cache._fp8:
@@ -148,20 +165,28 @@ class MultiHeadLatentAttention(nn.Module):
         result: Tensor = self.o_proj(out.flatten(-2))
         return result
 
-    def _with_cache(self, x: Tensor, rotary: Rotary, cache: LatentCacheStep) -> Tensor:
-        pool = cache._store(cache.latents[self.layer_idx], self._latents(x, rotary))
+    def _store(self, x: Tensor, rotary: Rotary, cache: LatentCacheStep) -> list[Tensor]:
+        """Returns the pools to read from."""
+        return [cache._store(cache.latents[self.layer_idx], self._latents(x, rotary))]
+
+    def _attend_to_cache(
+        self, x: Tensor, rotary: Rotary, pools: list[Tensor], cache: LatentCacheStep
+    ) -> Tensor:
+        (pool,), places = pools, cache._places
         queries = self._queries(self._compressed_queries(x), rotary)
         outs = []
-        for run in cache._runs:
+        for run in cache._groups():
             content, place = (q.narrow(0, run.token, run.batch * run.each) for q in queries)
             if run.prefilled_length is not None:
                 outs.append(self._prefill(torch.cat([content, place], -1), pool, cache, run))
+            elif run.each and not self._can_absorb():
+                outs.append(self._decode(torch.cat([content, place], -1), pool, cache, run))
             elif run.each:
                 out = mla_decode(
                     self._absorbed(content, place).unflatten(0, (run.batch, run.each)),
                     pool,
-                    cache.kv_len.narrow(0, run.sequence, run.batch),
-                    cache.block_table.narrow(0, run.sequence, run.batch),
+                    places.kv_len.narrow(0, run.sequence, run.batch),
+                    places.block_table.narrow(0, run.sequence, run.batch),
                     scale=self.scale,
                     v_dim=self.kv_lora_rank,
                 )
@@ -171,11 +196,7 @@ class MultiHeadLatentAttention(nn.Module):
 
     def _prefill(self, q: Tensor, pool: Tensor, cache: LatentCacheStep, run: Run) -> Tensor:
         def over(first: int, end: int, causal: bool) -> tuple[Tensor, Tensor]:
-            k, v = self._expanded(cache._gather(pool, run, first, end))
-            out, lse = attention(
-                q[None], k[None], v[None], causal=causal, scale=self.scale, return_lse=True
-            )
-            return out, lse
+            return self._over_rows(q[None], cache._gather(pool, run, first, end), causal=causal)
 
         assert run.prefilled_length is not None
         past = max(run.prefilled_length - max(run.each, _EXPANDED_ROWS), 0)
@@ -185,6 +206,29 @@ class MultiHeadLatentAttention(nn.Module):
                 *result, *over(first, min(first + _EXPANDED_ROWS, past), False)
             )
         return result[0][0]
+
+    def _decode(self, q: Tensor, pool: Tensor, cache: LatentCacheStep, run: Run) -> Tensor:
+        """By expanding the cached rows. It reads no length on the host, so it can be captured."""
+        places, q = cache._places, q.unflatten(0, (run.batch, run.each))
+        slots = places.slots.narrow(0, run.token, run.batch * run.each).view(run.batch, run.each)
+        new = pool.flatten(0, 1)[slots].where(slots[..., None] >= 0, 0)
+        result = self._over_rows(q, new, causal=True)
+        past = places.kv_len.narrow(0, run.sequence, run.batch) - run.each
+        room, size = (
+            places.block_table.shape[1] * pool.shape[1],
+            max(_EXPANDED_ROWS // run.batch, 1),
+        )
+        for first in range(0, room, size):
+            rows = cache._gather(pool, run, first, min(first + size, room))
+            kv_len = (past - first).clamp(0, rows.shape[1])
+            result = merge_attention(*result, *self._over_rows(q, rows, kv_len=kv_len))
+        return result[0].flatten(0, 1)
+
+    def _over_rows(self, q: Tensor, latents: Tensor, **options: Any) -> tuple[Tensor, Tensor]:
+        """The output and lse of `q [B, S, head, channel]` over `latents [B, row, width]`."""
+        k, v = (t.unflatten(0, latents.shape[:2]) for t in self._expanded(latents.flatten(0, 1)))
+        out, lse = attention(q, k, v, scale=self.scale, return_lse=True, **options)
+        return out, lse
 
     def _compressed_queries(self, x: Tensor) -> Tensor:
         return x if self.q_lora_rank is None else self.q_a_layernorm(self.q_a_proj(x))
@@ -209,6 +253,10 @@ class MultiHeadLatentAttention(nn.Module):
         k, v = both.split([self.qk_nope_head_dim, self.v_head_dim], -1)
         return torch.cat([k, place[:, None].expand(-1, self.num_heads, -1)], -1), v
 
+    def _can_absorb(self) -> bool:
+        """Whether `kv_b_proj` is only a matrix. If not, it must be called on the rows."""
+        return is_plain(self.kv_b_proj, _LINEARS) and self.kv_b_proj.bias is None
+
     def _absorbed(self, content: Tensor, place: Tensor) -> Tensor:
         """Queries that score the latents themselves, as `q·(Wc) = (Wᵀq)·c`."""
         up = self._up_projections()[:, : self.qk_nope_head_dim]
@@ -220,7 +268,7 @@ class MultiHeadLatentAttention(nn.Module):
         return gemm(mixed_latents.transpose(0, 1), up).transpose(0, 1)
 
     def _up_projections(self) -> Tensor:
-        return self.kv_b_proj.weight.view(self.num_heads, -1, self.kv_lora_rank)
+        return self.kv_b_proj.weight.unflatten(0, (self.num_heads, -1))
 
 
 def joined(parts: list[Tensor]) -> Tensor:

@@ -1,35 +1,53 @@
 """A pool of DeepSeek's latent rows, and of its indexer's keys, shared by many sequences."""
 
-from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from tileops.layers._pages import PagedCache, Run, Step, check_layer
+from tileops.layers._handles import new_handle
+from tileops.layers._pages import PagedCache
 from tileops.layers._sizes import check_sizes
+from tileops.layers._step import MAX_DECODED, Run, Step
 from tileops_core.checks import check_flag
 from tileops_core.specs.latent.packing import PACKED_BYTES, WIDTH
 
 
-@dataclass(frozen=True, eq=False)
 class LatentCacheStep(Step):
     """Where one forward pass's new tokens go, for every layer. `PagedLatentCache.append` makes it.
 
     Its index tensors are those of `CacheStep`.
     """
 
-    latents: tuple[Tensor, ...] = field(repr=False)
-    _index_keys: tuple[Tensor, ...] = field(repr=False)
-    _index_scales: tuple[Tensor, ...] = field(repr=False)
+    latents: tuple[Tensor, ...]
+
+    def __init__(self, cache: "PagedLatentCache", *rest: Any) -> None:
+        self.latents = cache.latents
+        self._index_keys = cache._pools("index_keys") if cache._indexed else ()
+        self._index_scales = cache._pools("index_scales") if cache._fp8 else ()
+        super().__init__(cache, *rest)
+        self._only_decodes = self._uniform and self._most_new <= MAX_DECODED
+
+    def _register(self) -> None:
+        super()._register()
+        # A tensor, as a compiled graph would specialise on a number.
+        self._handle = torch.tensor(new_handle(self), device="cpu")
+
+    def _pools(self) -> tuple[Tensor, ...]:
+        return self.latents
+
+    def _groups(self) -> tuple[Run, ...]:
+        """The runs. A single one comes from shapes, so that one graph decodes any batch."""
+        if self._only_decodes:
+            return (Run(0, 0, self._places.batch, self._each(), None),)
+        return self._runs
 
     @property
     def _fp8(self) -> bool:
         return self.latents[0].dtype == torch.uint8
 
-    def _check(self, layer: int, tokens: int, width: int) -> None:
-        check_layer(layer, len(self.latents))
-        needed = [self.slots.shape[0], WIDTH if self._fp8 else self.latents[0].shape[2]]
+    def _check(self, tokens: int, width: int) -> None:
+        needed = [self._places.tokens, WIDTH if self._fp8 else self.latents[0].shape[2]]
         if [tokens, width] != needed:
             raise ValueError(
                 f"this step of the cache takes latents of shape {needed} (new tokens, "
@@ -37,10 +55,15 @@ class LatentCacheStep(Step):
             )
 
     def _gather(self, pool: Tensor, run: Run, first: int, end: int) -> Tensor:
-        """A copy of some of the rows of a sequence that prefills."""
-        page = pool.shape[1]
-        pages = self.block_table[run.sequence, first // page : -(-end // page)]
-        return pool[pages].flatten(0, 1).narrow(0, first % page, end - first)
+        """A copy of the rows `first` up to `end` of a run's sequences, `[batch, row, ...]`.
+
+        Rows past a sequence's length are zeros, as the table may name another's page there.
+        """
+        page, sequences = pool.shape[1], slice(run.sequence, run.sequence + run.batch)
+        pages = self._places.block_table[sequences, first // page : -(-end // page)]
+        rows = pool[pages].flatten(1, 2).narrow(1, first % page, end - first)
+        owned = torch.arange(first, end, device=pool.device) < self._places.kv_len[sequences, None]
+        return rows.where(owned[..., None], 0)
 
 
 class PagedLatentCache(PagedCache[LatentCacheStep]):
@@ -54,6 +77,8 @@ class PagedLatentCache(PagedCache[LatentCacheStep]):
         fp8: for `DeepSeekSparseAttention` at DeepSeek's widths, hold latents as `pack_mla_cache`
             gives them, and the indexer's keys in e4m3 with a scale each.
     """
+
+    _step_type = LatentCacheStep
 
     def __init__(
         self,
@@ -88,11 +113,3 @@ class PagedLatentCache(PagedCache[LatentCacheStep]):
     @property
     def latents(self) -> tuple[Tensor, ...]:
         return self._pools("latents")
-
-    def _step(self, **places: Any) -> LatentCacheStep:
-        return LatentCacheStep(
-            latents=self.latents,
-            _index_keys=self._pools("index_keys") if self._indexed else (),
-            _index_scales=self._pools("index_scales") if self._fp8 else (),
-            **places,
-        )

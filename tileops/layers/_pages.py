@@ -1,121 +1,79 @@
-"""The bookkeeping of a paged cache: which pages each sequence holds, whatever is in them."""
+"""A paged cache's sequences and steps, whatever its pages hold."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field
-from itertools import accumulate
-from typing import Any, Generic, NamedTuple, Self, TypeVar
+import math
+import sys
+from bisect import bisect_left
+from collections.abc import Callable, Mapping
+from typing import Any, Generic, Self, TypeVar
+from weakref import WeakSet
 
 import torch
 from torch import Tensor, nn
 
-from tileops.functional import write_cache_
+from tileops.layers._allocator import Allocator
+from tileops.layers._places import Places, Span
+from tileops.layers._progress import Appended, CachedSequence, Progress
 from tileops.layers._sizes import check_sizes
+from tileops.layers._step import Earlier, Step
 from tileops_core.checks import check_count
 
-MAX_DECODED = 16
-"""The most new tokens in a sequence that count as decoding."""
+_MAX_TOKENS = 2**31 - 1  # Slots and lengths are int32.
+_MAX_LAYERS = 10_000
+_WORDS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+
+StepT = TypeVar("StepT", bound=Step)
 
 
 class CacheFullError(RuntimeError):
     """A cache's `append` needs more pages than are free. The cache is as it was."""
 
 
-class Run(NamedTuple):
-    """Neighbouring sequences that each decode `each` tokens, or one sequence that prefills."""
-
-    sequence: int
-    token: int
-    batch: int
-    each: int
-    prefilled_length: int | None
-    """None when decoding, which depends on no length that the host knows."""
-
-
-@dataclass(frozen=True, eq=False)
-class Step:
-    """The places of one forward pass's `T` new tokens, in the order of their `B` sequences."""
-
-    slots: Tensor
-    """`[T]`, for `write_cache_`."""
-    positions: Tensor
-    """`[T]`, each token's place in its sequence."""
-    cu_seqlens: Tensor
-    """`[B + 1]`, the boundaries of the new tokens."""
-    kv_len: Tensor
-    """`[B]`, new tokens included."""
-    block_table: Tensor
-    _most_new: int
-    _runs: tuple[Run, ...] = field(repr=False)
-
-    def copy_(self, later: Self) -> Self:
-        """Overwrite this step's tensors with a later decode step's, to replay a CUDA graph.
-
-        Both must have the same token counts, in the same order, and the same `max_length`.
-        """
-        if later._runs != self._runs or later.block_table.shape != self.block_table.shape:
-            raise ValueError(
-                f"copy_ needs decode steps (up to {MAX_DECODED} tokens a sequence) with the same "
-                f"counts and max_length, got {later._summary()} for {self._summary()}"
-            )
-        for name in ("slots", "positions", "cu_seqlens", "kv_len", "block_table"):
-            getattr(self, name).copy_(getattr(later, name))
-        return self
-
-    def _summary(self) -> str:
-        counts = [run.each for run in self._runs for _ in range(run.batch)]
-        return f"counts {counts} and a block_table of {list(self.block_table.shape)}"
-
-    def _store(self, pool: Tensor, values: Tensor) -> Tensor:
-        """Returns the pool to read from, through which a backward pass raises."""
-        if values.requires_grad:  # The cache itself must not keep their graph alive.
-            pool = pool.detach()
-        return write_cache_(pool, values, self.slots)
-
-
-def check_layer(layer: int, layers: int) -> None:
-    if not 0 <= layer < layers:
-        raise ValueError(f"the cache has layers 0..{layers - 1}, got layer {layer}")
-
-
-@dataclass
-class _Sequence:
-    length: int = 0
-    pages: list[int] = field(default_factory=list)
-
-
-StepT = TypeVar("StepT", bound=Step)
+class _LiveSteps(WeakSet[Step]):
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), ()  # A copy of the cache has none of the original's steps.
 
 
 class PagedCache(nn.Module, Generic[StepT]):
-    """A subclass adds its pools, and says how to make its kind of step."""
+    """A subclass adds its pools, and names its kind of step."""
+
+    _step_type: type[StepT]
 
     def __init__(self, num_pages: int, page_size: int, num_layers: int) -> None:
         super().__init__()
         check_sizes(num_pages=num_pages, page_size=page_size, num_layers=num_layers)
+        _check_at_most("num_pages * page_size", num_pages * page_size, _MAX_TOKENS)
+        _check_at_most("num_layers", num_layers, _MAX_LAYERS)
         self._num_layers = num_layers
-        self._num_pages, self._page_size = num_pages, page_size
-        self._free_pages = list(reversed(range(num_pages)))
-        self._sequences: dict[int, _Sequence] = {}
+        self._allocator = Allocator(num_pages, page_size)
+        self._sequences: dict[int, CachedSequence] = {}
+        self._steps = _LiveSteps()
         self._next_id = 0
+        # Stands in where a step waits for no other, so that both compile to the same graph.
+        self._no_wait = (Progress(num_layers, done=True),)
 
     @property
     def free_pages(self) -> int:
-        return len(self._free_pages)
+        return self._allocator.free_pages
 
     def length(self, sequence: int) -> int:
-        return self._find(sequence).length
+        """The tokens appended so far, whether or not their steps have run."""
+        found = self._find(sequence)
+        if found.unsettled:
+            found.unsettled[-1].progress.relied_on = True
+        return found.length
 
     def allocate(self) -> int:
         """Start an empty sequence and return its id, which is never used again."""
         sequence, self._next_id = self._next_id, self._next_id + 1
-        self._sequences[sequence] = _Sequence()
+        self._sequences[sequence] = CachedSequence()
         return sequence
 
     def append(self, counts: Mapping[int, int], *, max_length: int | None = None) -> StepT:
         """Make room for `counts[sequence]` more tokens in each sequence, or in none of them.
 
-        Pass the result to every layer, which stores its keys and values there. It is valid until
-        one of its sequences is truncated or freed.
+        Pass the result to every layer, which stores its keys and values there. Use it in a `with`
+        block, and its tokens are taken back if the block raises. It is valid until its tokens are
+        truncated or freed, or the cache is moved.
 
         Args:
             max_length: make the block table wide enough for that many tokens, so that steps keep
@@ -126,30 +84,33 @@ class PagedCache(nn.Module, Generic[StepT]):
         """
         if not isinstance(counts, Mapping):
             raise TypeError(f"counts must map sequences to token counts, got {counts!r}")
-        for sequence, count in counts.items():
+        allocator, held = self._allocator, [self._find(sequence) for sequence in counts]
+        spans, tokens, longest, needed = {}, 0, 0, 0
+        for row, ((sequence, count), found) in enumerate(zip(counts.items(), held, strict=True)):
             check_count(f"the count for sequence {sequence}", count)
-        before = [self._find(sequence) for sequence in counts]
-        lengths = [old.length + count for old, count in zip(before, counts.values(), strict=True)]
-        longest = max(lengths, default=0)
+            start = found.next_start()
+            spans[sequence] = Span(row, tokens, start, count)
+            tokens, longest = tokens + count, max(longest, start + count)
+            needed += allocator.pages_for(start + count) - len(found.pages)
         if max_length is not None:
             check_count("max_length", max_length, least=longest)
-        needed = sum(map(self._pages_for, lengths)) - sum(len(old.pages) for old in before)
+            _check_at_most("max_length", max_length, _MAX_TOKENS)
         if needed > self.free_pages:
             raise CacheFullError(
-                f"the KV cache is full: this step needs {needed} more pages of {self._page_size} "
-                f"tokens, and {self.free_pages} of {self._num_pages} are free. Nothing was "
-                "appended; free a sequence or append fewer tokens"
+                f"the KV cache is full: this step needs {needed} more pages of "
+                f"{allocator.page_size} tokens, and {self.free_pages} of {allocator.num_pages} are "
+                "free. Nothing was appended; free a sequence or append fewer tokens"
             )
-        fresh = reversed(self._free_pages)
-        after = []
-        for old, length in zip(before, lengths, strict=True):
-            added = [next(fresh) for _ in range(self._pages_for(length) - len(old.pages))]
-            after.append(_Sequence(length, old.pages + added))
-        # First, as it may run out of device memory.
-        step = self._describe(before, after, self._pages_for(max_length or longest))
-        del self._free_pages[self.free_pages - needed :]
-        self._sequences.update(zip(counts, after, strict=True))
-        return step
+        free_before = self.free_pages
+        for (sequence, span), found in zip(spans.items(), held, strict=True):
+            if span.start < found.length:  # Its last step failed.
+                self.truncate(sequence, span.start)
+        earlier = self._settle([found for found, n in zip(held, counts.values(), strict=True) if n])
+        for step in self._steps:
+            if step._revoked:
+                step._disarm()
+        allocator.prepare(needed + self.free_pages - free_before, self._wipe)
+        return self._grow(held, spans, earlier, longest, max_length)
 
     def truncate(self, sequence: int, length: int) -> None:
         """Keep only the first `length` tokens, as when drafted ones are rejected."""
@@ -157,9 +118,14 @@ class PagedCache(nn.Module, Generic[StepT]):
         check_count("length", length)
         if length > found.length:
             raise ValueError(f"length must be at most the sequence's {found.length}, got {length}")
-        kept = self._pages_for(length)
-        self._free_pages += reversed(found.pages[kept:])
-        self._sequences[sequence] = _Sequence(length, found.pages[:kept])
+        for step in self._steps:
+            span = step._spans.get(sequence)
+            if span and span.count and span.start + span.count > length:
+                step._stale = "one of its sequences was truncated or freed"
+                step._revoked.append(span)
+        del found.unsettled[bisect_left(found.unsettled, length, key=lambda each: each.start) :]
+        self._allocator.shrink(found, length)
+        self.length(sequence)  # The caller counts on the tokens that are left.
 
     def free(self, sequence: int) -> None:
         """End a sequence, and return its pages to the pool."""
@@ -167,62 +133,128 @@ class PagedCache(nn.Module, Generic[StepT]):
         del self._sequences[sequence]
 
     def extra_repr(self) -> str:
-        return f"{self.free_pages} of {self._num_pages} pages of {self._page_size} tokens free"
+        pages, size = self._allocator.num_pages, self._allocator.page_size
+        return f"{self.free_pages} of {pages} pages of {size} tokens free"
 
-    def _find(self, sequence: int) -> _Sequence:
+    def _find(self, sequence: int) -> CachedSequence:
         if sequence not in self._sequences:
             raise ValueError(f"sequence {sequence!r} was never allocated here, or has been freed")
         return self._sequences[sequence]
 
-    def _pages_for(self, length: int) -> int:
-        return -(-length // self._page_size)
+    def _settle(self, growing: list[CachedSequence]) -> Earlier:
+        """Forget the steps that every layer has stored, and list those that some layer lacks.
 
-    def _describe(self, before: list[_Sequence], after: list[_Sequence], width: int) -> StepT:
-        device, size = next(self.buffers()).device, self._page_size
+        A sequence's last step speaks for the others, since it could run only after them.
+        """
+        last = {found.unsettled[-1].progress for found in growing if found.unsettled}
+        waits: dict[int, list[Progress]] = {}
+        for progress in [*last]:
+            progress.check_visitors()
+            if layers := progress.unstored_layers():
+                last.remove(progress)
+            for layer in layers:
+                waits.setdefault(layer, []).append(progress)
+        for found in growing:
+            if found.unsettled and found.unsettled[-1].progress in last:
+                found.unsettled.clear()
+        return tuple(tuple(waits.get(layer, self._no_wait)) for layer in range(self._num_layers))
 
-        def indices(values: list[Any]) -> Tensor:
-            return torch.tensor(values, dtype=torch.int32, device=device)
+    def _grow(
+        self,
+        held: list[CachedSequence],
+        spans: dict[int, Span],
+        earlier: Earlier,
+        longest: int,
+        max_length: int | None,
+    ) -> StepT:
+        allocator, pairs = self._allocator, [*zip(held, spans.values(), strict=True)]
+        try:
+            for found, span in pairs:
+                allocator.grow(found, span.start + span.count)
+            device = next(self.buffers()).device
+            places = Places.of(allocator, held, spans.values(), max_length or longest, device)
+            step = self._step_type(self, spans, places, earlier, max_length)
+        except BaseException:  # The device may be out of memory.
+            for found, span in pairs:
+                allocator.shrink(found, span.start)
+            raise
+        for found, span in pairs:
+            if span.count:
+                found.unsettled.append(Appended(span.start, span.count, step._progress))
+        return step
 
-        added = [range(old.length, new.length) for old, new in zip(before, after, strict=True)]
-        slots = [
-            new.pages[position // size] * size + position % size
-            for new, positions in zip(after, added, strict=True)
-            for position in positions
-        ]
-        table = [new.pages + [-1] * (width - len(new.pages)) for new in after]
-        return self._step(
-            slots=indices(slots),
-            positions=indices([position for positions in added for position in positions]),
-            cu_seqlens=indices([0, *accumulate(map(len, added))]),
-            kv_len=indices([new.length for new in after]),
-            block_table=indices(table).view(len(after), width),
-            _most_new=max(map(len, added), default=0),
-            _runs=_runs(added),
-        )
+    def _wipe(self, pages: list[int]) -> None:
+        """Set every bit, which is NaN in every format: a token that was never stored shows."""
+        index = torch.tensor(pages, device=next(self.buffers()).device)
+        with torch.inference_mode():  # The pools may have been made in it.
+            for pool in self.buffers():
+                words = _WORDS[math.gcd(pool.stride(0) * pool.itemsize, 8)]
+                pool.view(len(pool), -1).view(words).index_fill_(0, index, -1)
 
-    def _step(self, **places: Any) -> StepT:
-        raise NotImplementedError
+    def _take_back(self, step: Step) -> None:
+        for sequence, span in step._spans.items():
+            found = self._sequences.get(sequence)
+            if found and span.count and span.start < found.length:
+                self.truncate(sequence, span.start)
+
+    def _replace_dropped(self, step: Step, layer: int) -> bool:
+        """If `step` is a second try at one that no layer has seen, put it in that one's place.
+
+        `append` cannot tell that from a step appended ahead, but a layer can: it is running the
+        later step first.
+        """
+        if step._places_seen or not step._progress.untouched:
+            return False
+        # The traceback of an exception that is being handled keeps the failed step alive.
+        may_run = [] if sys.exception() else [s._progress for s in self._steps if not s._stale]
+        starts = {}
+        for sequence, span in step._spans.items():
+            if not span.count:
+                continue
+            found = self._sequences[sequence]
+            if found.length != span.start + span.count:
+                return False
+            starts[sequence] = found.first_unstored(layer)
+            if starts[sequence] < span.start:
+                start, count, dropped = found.unsettled[-2]
+                same = (start, count, span.start) == (starts[sequence], span.count, start + count)
+                if not same or not dropped.untouched or dropped in may_run:
+                    return False
+        if any(sequence not in self._sequences for sequence in step._spans):
+            return False
+        for sequence, start in starts.items():
+            self.truncate(sequence, start)
+        counts = {sequence: span.count for sequence, span in step._spans.items()}
+        step.__setstate__(vars(self.append(counts, max_length=step._max_length)))
+        return True
+
+    def _stored_lengths(self, step: Step, layer: int) -> dict[int, int]:
+        """For the step's sequences that lack earlier tokens in `layer`, how many they do have."""
+        growing = {sequence: span for sequence, span in step._spans.items() if span.count}
+        lengths = {each: self._sequences[each].first_unstored(layer) for each in growing}
+        return {each: length for each, length in lengths.items() if length < growing[each].start}
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        before = [*self.buffers()]
+        try:
+            return super()._apply(fn, recurse)
+        finally:
+            if any(old is not new for old, new in zip(before, self.buffers(), strict=True)):
+                self._allocator.forget_wiping()
+                for step in self._steps:
+                    step._stale = "the cache was moved or cast"
 
     def _add_pools(self, name: str, *row: int, **factory: Any) -> None:
         # A tensor for each layer: Inductor copies the whole of one to write into a slice of it.
+        shape = (self._allocator.num_pages, self._allocator.page_size, *row)
         for layer in range(self._num_layers):
-            pool = torch.empty(self._num_pages, self._page_size, *row, **factory)
+            pool = torch.empty(shape, **factory)
             self.register_buffer(f"_{name}_{layer}", pool, persistent=False)
 
     def _pools(self, name: str) -> tuple[Tensor, ...]:
         return tuple(getattr(self, f"_{name}_{layer}") for layer in range(self._num_layers))
 
 
-def _runs(added: list[range]) -> tuple[Run, ...]:
-    runs: list[Run] = []
-    token = 0
-    for sequence, positions in enumerate(added):
-        each = len(positions)
-        if each > MAX_DECODED:
-            runs.append(Run(sequence, token, 1, each, positions.stop))
-        elif runs and runs[-1].each == each:
-            runs[-1] = runs[-1]._replace(batch=runs[-1].batch + 1)
-        else:
-            runs.append(Run(sequence, token, 1, each, None))
-        token += each
-    return tuple(runs)
+def _check_at_most(name: str, value: int, most: int) -> None:
+    if value > most:
+        raise ValueError(f"{name} must be at most {most:,}, got {value:,}")

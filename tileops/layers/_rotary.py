@@ -14,6 +14,12 @@ def check_theta(theta: float) -> None:
         raise ValueError(f"rope_theta must be above 0, got {theta}")
 
 
+def check_rotary(rotary: object) -> None:
+    tables = rotary if isinstance(rotary, tuple | list | Tensor) else ()
+    if len(tables) != 2 or not all(isinstance(table, Tensor) for table in tables):
+        raise TypeError(f"rotary must be a pair of tensors (cos, sin), got {type(rotary).__name__}")
+
+
 def rotary_tables(positions: Tensor, dim: int, theta: float, dtype: torch.dtype) -> Rotary:
     # Not a buffer, which `.to(torch.bfloat16)` would round.
     wide = torch.promote_types(dtype, torch.float32)

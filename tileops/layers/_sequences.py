@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 
 from tileops.functional import attention, attention_varlen
-from tileops.layers._pages import Step
+from tileops.layers._sizes import check_tensor
+from tileops.layers._step import Step
 from tileops_core.checks import INDICES, check_dtype
 from tileops_core.specs.attention.rules import check_lengths
 
@@ -19,6 +20,10 @@ class Sequences(NamedTuple):
     cu_seqlens: Tensor | None
 
     def check(self, x: Tensor, hidden_size: int, cache: Step | None) -> None:
+        check_tensor("x", x)
+        for name, given in zip(("kv_start", "kv_len", "cu_seqlens"), self, strict=True):
+            if given is not None:
+                check_tensor(name, given)
         padded = self.kv_start is not None or self.kv_len is not None
         packed = self.cu_seqlens is not None
         if (cache is not None) + padded + packed > 1:
@@ -39,7 +44,7 @@ class Sequences(NamedTuple):
     def positions(self, x: Tensor, cache: Step | None) -> Tensor:
         """Scores depend only on distances, so padded and packed sequences need not start at 0."""
         if cache is not None:
-            return cache.positions.view(x.shape[:-1])
+            return cache._places.positions.view(x.shape[:-1])
         if self.cu_seqlens is not None:
             return torch.arange(x.numel() // x.shape[-1], device=x.device).view(x.shape[:-1])
         return torch.arange(x.shape[1], device=x.device)

@@ -10,7 +10,13 @@ def check_sizes(**sizes: int) -> None:
         check_count(name, size, least=1)
 
 
+def check_tensor(name: str, value: object) -> None:
+    if not isinstance(value, Tensor):
+        raise TypeError(f"{name} must be a tensor, got {type(value).__name__}")
+
+
 def check_width(x: Tensor, width: int) -> None:
+    check_tensor("x", x)
     if x.shape[-1:] != (width,):
         raise ValueError(f"x's shape must end in {width}, got {list(x.shape)}")
 

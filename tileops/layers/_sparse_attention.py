@@ -11,19 +11,22 @@ from tileops.functional import index_scores, pack_mla_cache, sparse_mla, topk_in
 from tileops.layers._indexer import Indexer
 from tileops.layers._latent_attention import MultiHeadLatentAttention, joined
 from tileops.layers._latent_cache import LatentCacheStep
-from tileops.layers._pages import Run
 from tileops.layers._rotary import Rotary
 from tileops.layers._sequences import Sequences
 from tileops.layers._sizes import check_multiples, check_sizes
+from tileops.layers._step import Run
 from tileops_core.checks import FP8
-from tileops_core.specs.latent.packing import LATENT, quantized
+from tileops_core.specs.latent.packing import LATENT, quantized, unpacked
 
 # Queries go in chunks, so that scratch memory stays near 2 GiB however long the sequence is.
 _CHUNK_TOKENS = 4096
 _CHUNK_SCORES = 1 << 28
+_CHUNK_EXPANDED_ROWS = 16384
 
 _Pick = Callable[[slice, Tensor, Tensor], Tensor]
 """From some tokens, and the indexer's queries and weights for them, to rows of the latents."""
+_Mix = Callable[[Tensor, Tensor, Tensor], Tensor]
+"""From queries' channels for content and for place, and those rows, to each head's output."""
 
 
 class DeepSeekSparseAttention(MultiHeadLatentAttention):
@@ -81,59 +84,67 @@ class DeepSeekSparseAttention(MultiHeadLatentAttention):
 
         def pick(tokens: slice, q: Tensor, weights: Tensor) -> Tensor:
             first = tokens.start // max(span, 1) * span  # Earlier rows of a batch are never seen.
-            bounds = (start[tokens] - first, (end[tokens] - first).clamp_min(0))
+            bounds = ((b[tokens] - first).clamp(0, tokens.stop - first) for b in (start, end))
             scores = index_scores(q, keys[first : tokens.stop], weights, *bounds)
             picked = topk_indices(scores, max(min(self.index_topk, span), 1))
             return (picked + first).where(picked >= 0, -1)
 
-        attend = partial(self._attend, flat, rotary, self._latents(flat, rotary), pick)
+        latents = self._latents(flat, rotary)
+        if self._can_absorb():
+            mix = partial(self._mix_latents, latents)
+        else:  # As rows for `sparse_mla`, whose first channels are the value.
+            k, v = self._expanded(latents)
+            mix = partial(self._mix_by_head, torch.cat([v, k], -1).unbind(1))
+        attend = partial(self._attend, flat, rotary, pick, mix, False)
         return joined([attend(tokens) for tokens in _chunks(0, count, span)])
 
-    def _with_cache(self, x: Tensor, rotary: Rotary, cache: LatentCacheStep) -> Tensor:
-        latents = self._latents(x, rotary)
-        pool = cache._store(
-            cache.latents[self.layer_idx], pack_mla_cache(latents) if cache._fp8 else latents
-        )
+    def _store(self, x: Tensor, rotary: Rotary, cache: LatentCacheStep) -> list[Tensor]:
+        """Returns the pools of latents, of the indexer's keys, and in FP8 of their scales."""
+        layer, latents = self.layer_idx, self._latents(x, rotary)
         with torch.no_grad():
-            keys, scales = self._store_keys(self.indexer.keys(x, rotary), cache)
+            keys = self.indexer.keys(x, rotary)
+        pools, rows = [cache.latents[layer], cache._index_keys[layer]], [latents, keys]
+        if cache._fp8:
+            codes, scales = quantized(keys)
+            pools.append(cache._index_scales[layer])
+            rows = [pack_mla_cache(latents), codes.view(torch.uint8)]
+            rows.append(scales[:, None].view(torch.uint8))
+        return [cache._store(pool, new) for pool, new in zip(pools, rows, strict=True)]
+
+    def _attend_to_cache(
+        self, x: Tensor, rotary: Rotary, pools: list[Tensor], cache: LatentCacheStep
+    ) -> Tensor:
+        rows, keys, scales = pools[0].flatten(0, 1), pools[1], pools[2] if cache._fp8 else None
+        absorbs = self._can_absorb()
+        mix = partial(self._mix_latents if absorbs else self._mix_picked, rows)
         outs = []
-        for run in cache._runs:
+        for run in cache._groups():
             if run.each:
                 pick, columns = self._picker(keys, scales, cache, run)
-                attend = partial(self._attend, x, rotary, pool.flatten(0, 1), pick)
-                outs += [
-                    attend(tokens) for tokens in _chunks(run.token, run.batch * run.each, columns)
-                ]
+                attend = partial(self._attend, x, rotary, pick, mix, cache._fp8)
+                most = None if absorbs else _CHUNK_EXPANDED_ROWS // min(self.index_topk, columns)
+                chunks = _chunks(run.token, run.batch * run.each, columns, most)
+                outs += [attend(tokens) for tokens in chunks]
         return joined(outs)
-
-    def _store_keys(self, new: Tensor, cache: LatentCacheStep) -> tuple[Tensor, Tensor | None]:
-        """Returns the pools of keys and of their scales."""
-        if not cache._fp8:
-            return cache._store(cache._index_keys[self.layer_idx], new), None
-        codes, scales = quantized(new)
-        return (
-            cache._store(cache._index_keys[self.layer_idx], codes.view(torch.uint8)),
-            cache._store(cache._index_scales[self.layer_idx], scales[:, None].view(torch.uint8)),
-        )
 
     def _picker(
         self, keys: Tensor, scales: Tensor | None, cache: LatentCacheStep, run: Run
     ) -> tuple[_Pick, int]:
         """How a run's tokens pick their slots, and the most columns that they score."""
         page, length = keys.shape[1], run.prefilled_length
-        tables = cache.block_table.narrow(0, run.sequence, run.batch)
+        tables = cache._places.block_table.narrow(0, run.sequence, run.batch)
         if length is None:
             tables = tables[:, None].expand(-1, run.each, -1).flatten(0, 1)
         else:  # Many queries share these keys, which the dense kernel reads once for all of them.
             tables = tables.expand(run.each, -1)
-            keys = cache._gather(keys, run, 0, length)
-            scales = None if scales is None else cache._gather(scales, run, 0, length)
+            keys = cache._gather(keys, run, 0, length)[0]
+            scales = None if scales is None else cache._gather(scales, run, 0, length)[0]
         if scales is not None:
             keys, scales = keys.view(FP8), scales.view(torch.float32)[..., 0]
         columns = length or tables.shape[1] * page
 
         def pick(tokens: slice, q: Tensor, weights: Tensor) -> Tensor:
-            end = cache.positions[tokens] + 1
+            end = cache._places.seen[tokens]
             table = tables[tokens.start - run.token : tokens.stop - run.token]
             # No token of a chunk sees the keys of a later one.
             seen = slice(length and length - run.each + tokens.stop - run.token)
@@ -152,22 +163,39 @@ class DeepSeekSparseAttention(MultiHeadLatentAttention):
         return pick, columns
 
     def _attend(
-        self, x: Tensor, rotary: Rotary, rows: Tensor, pick: _Pick, tokens: slice
+        self, x: Tensor, rotary: Rotary, pick: _Pick, mix: _Mix, fp8: bool, tokens: slice
     ) -> Tensor:
         x, rotary = x[tokens], (rotary[0][tokens], rotary[1][tokens])
         compressed = self._compressed_queries(x)
         with torch.no_grad():
-            fp8 = rows.dtype == torch.uint8
             indices = pick(tokens, *self.indexer.queries(x, compressed, rotary, fp8))
-        q = self._absorbed(*self._queries(compressed, rotary))
-        out = sparse_mla(q, rows, indices, scale=self.scale, v_dim=self.kv_lora_rank)
-        result: Tensor = self.o_proj(self._values(out).flatten(1))
+        result: Tensor = self.o_proj(mix(*self._queries(compressed, rotary), indices).flatten(1))
         return result
 
+    def _mix_latents(self, rows: Tensor, content: Tensor, place: Tensor, indices: Tensor) -> Tensor:
+        q = self._absorbed(content, place)
+        return self._values(sparse_mla(q, rows, indices, scale=self.scale, v_dim=self.kv_lora_rank))
 
-def _chunks(first: int, count: int, columns: int) -> list[slice]:
-    end = first + count
-    if count <= _CHUNK_TOKENS and count * columns <= _CHUNK_SCORES:
+    def _mix_by_head(
+        self, rows: tuple[Tensor, ...], content: Tensor, place: Tensor, indices: Tensor
+    ) -> Tensor:
+        """Over each head's own rows, a value and then a key, so that no pick is copied."""
+        q = torch.cat([content.new_zeros(*content.shape[:2], self.v_head_dim), content, place], -1)
+        attend = partial(sparse_mla, indices=indices, scale=self.scale, v_dim=self.v_head_dim)
+        return torch.cat([attend(*head) for head in zip(q.split(1, 1), rows, strict=True)], 1)
+
+    def _mix_picked(self, rows: Tensor, content: Tensor, place: Tensor, indices: Tensor) -> Tensor:
+        """Expands only the picked rows of a pool. A token's picks come first, and then -1."""
+        valid, picked = indices >= 0, rows[indices]
+        if picked.dtype == torch.uint8:
+            picked = unpacked(picked, content.dtype)
+        q, picked = torch.cat([content, place], -1)[:, None], picked.where(valid[..., None], 0)
+        return self._over_rows(q, picked, kv_len=valid.sum(1, dtype=torch.int32))[0][:, 0]
+
+
+def _chunks(first: int, count: int, columns: int, most: int | None = None) -> list[slice]:
+    end, most = first + count, _CHUNK_TOKENS if most is None else min(most, _CHUNK_TOKENS)
+    if count <= most and count * columns <= _CHUNK_SCORES:
         return [slice(first, end)]  # With no loop, a compiled graph serves any count.
-    size = max(min(_CHUNK_TOKENS, _CHUNK_SCORES // columns), 1)
+    size = max(min(most, _CHUNK_SCORES // columns), 1)
     return [slice(start, min(start + size, end)) for start in range(first, end, size)]

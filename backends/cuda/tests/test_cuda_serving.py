@@ -137,7 +137,7 @@ def serve(attention, mlp, cache):
     draw, running = random.Random(0), []
     for prefix in [0] * 20 + [3000, 40_000]:
         running.append(cache.allocate())
-        cache.append({running[-1]: prefix})
+        _ = cache.append({running[-1]: prefix}).slots  # As if to copy the prefix in.
         for new in (round(1000 ** draw.random()) + (17 if prefix else 0), 1):
             counts = dict.fromkeys(running, 1) | {running[-1]: new}
             x = torch.zeros(sum(counts.values()), HIDDEN, dtype=torch.bfloat16)
