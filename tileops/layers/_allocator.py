@@ -49,7 +49,7 @@ class Allocator:
 
     def grow(self, holding: Holding, length: int) -> None:
         """Takes pages that `prepare` made ready."""
-        for _ in range(self.pages_for(length) - len(holding.pages)):
+        while len(holding.pages) * self.page_size < length:
             holding.pages.append(self._wiped.popleft())
         holding.length = length
 
@@ -63,13 +63,3 @@ class Allocator:
         """For when the pools have been replaced."""
         self._returned += reversed(self._wiped)
         self._wiped.clear()
-
-    def slots(self, holding: Holding, start: int) -> list[int]:
-        """The rows of the pool that hold the tokens from `start` on."""
-        size, found = self.page_size, list[int]()
-        while start < holding.length:
-            page, row = divmod(start, size)
-            slot, count = holding.pages[page] * size + row, min(size - row, holding.length - start)
-            found += range(slot, slot + count)
-            start += count
-        return found

@@ -29,3 +29,14 @@ class FixedBuffers(nn.Module):
                     "unquantised weights into an unquantised layer, and then quantise that"
                 )
         super()._load_from_state_dict(state, prefix, *rest)
+
+
+def refuse_codes(module: nn.Module, state: Mapping[str, Any], prefix: str, remedy: str) -> None:
+    """Loading would cast 8-bit codes into an unquantised parameter, and leave their scales out."""
+    for name, own in module.named_parameters(recurse=False):
+        given = state.get(prefix + name)
+        if isinstance(given, Tensor) and given.itemsize == 1 and own.itemsize > 1:
+            raise TypeError(
+                f"{prefix}{name} is quantised ({given.dtype}), and this layer has no place for "
+                f"its scales; load it into {remedy}, or dequantise it first"
+            )

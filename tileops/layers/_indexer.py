@@ -1,5 +1,6 @@
 """The projections of DeepSeek's lightning indexer."""
 
+from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor, nn
@@ -26,13 +27,21 @@ class Indexer(nn.Module):
         k = self.wk(x)
         return rope(self.k_norm(k).to(k.dtype)[:, None], *rotary)[:, 0]
 
-    def queries(
-        self, x: Tensor, compressed: Tensor, rotary: Rotary, fp8: bool
-    ) -> tuple[Tensor, Tensor]:
-        """With their weights, less the model's constant factor, which changes no ranking."""
+    def forward(
+        self,
+        x: Tensor,
+        compressed: Tensor,
+        rotary: Rotary,
+        fp8: bool,
+        pick: Callable[[Tensor, Tensor], Tensor],
+    ) -> Tensor:
+        """The rows that each token attends to, which `pick` finds from queries and weights.
+
+        The weights lack the model's constant factor, which changes no ranking.
+        """
         q = rope(self.wq_b(compressed).unflatten(1, (self.num_heads, self.head_dim)), *rotary)
         weights = self.weights_proj(x).float()
         if not fp8:
-            return q, weights
+            return pick(q, weights)
         codes, scales = quantized(q)
-        return codes, weights * scales
+        return pick(codes, weights * scales)

@@ -1,13 +1,17 @@
 """A mixture of experts."""
 
+from collections.abc import Mapping
 from typing import Any, Self
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from tileops.functional import gemm, moe, moe_route, quantize_fp8
-from tileops.layers._fixed import FixedBuffers
+from tileops.layers._fixed import FixedBuffers, refuse_codes
+from tileops.layers._linear import Linear
 from tileops.layers._mlp import GatedMLP
+from tileops.layers._plain import forwards_of, has_own_ops, is_plain
 from tileops.layers._quantized import BLOCK, FP8Linear, scale_shape
 from tileops.layers._sizes import check_sizes, check_width
 from tileops_core.checks import FP8, check_choice, check_count
@@ -15,11 +19,14 @@ from tileops_core.dispatch import OPERATORS
 from tileops_core.specs.rows.activation_backward import ACTIVATIONS
 
 _EXPERT_WEIGHTS = ("gate_up_proj", "down_proj")
+_LINEARS = forwards_of(Linear, nn.Linear)
 
 
 def router_logits(x: Tensor, weight: Tensor) -> Tensor:
     """In float32 or wider, since rounded logits tie. `weight` may be wider than `x`."""
     wide = torch.promote_types(x.dtype, torch.float32)
+    if has_own_ops(weight):
+        return F.linear(x.to(weight.dtype), weight).to(wide)
     rounded = weight.to(x.dtype)
     logits = gemm(x, rounded, out_dtype=wide)
     if weight.itemsize > x.itemsize:  # Tensor cores take 16 bits, so add what rounding lost.
@@ -44,6 +51,11 @@ class Router(FixedBuffers):
         self.register_buffer("e_score_correction_bias", bias)
         logits = torch.empty(1, experts, device="meta")
         OPERATORS["moe_route"].spec.infer(logits=logits, bias=None, k=k, **options)
+
+    def reset_parameters(self) -> None:
+        _initialise(self.weight)
+        if self.e_score_correction_bias is not None:
+            self.e_score_correction_bias.zero_()
 
     def forward(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         logits = router_logits(x, self.weight)
@@ -82,6 +94,14 @@ class Experts(FixedBuffers):
     def fp8(self) -> bool:
         return self.down_proj.dtype is FP8
 
+    def reset_parameters(self) -> None:
+        for name in _EXPERT_WEIGHTS:
+            if self.fp8:
+                getattr(self, name).zero_()
+                getattr(self, f"{name}_scale_inv").fill_(1)
+            else:
+                _initialise(getattr(self, name))
+
     def forward(self, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
         scales = (self.gate_up_proj_scale_inv, self.down_proj_scale_inv) if self.fp8 else None
         matrices = self.gate_up_proj, self.down_proj
@@ -97,6 +117,10 @@ class Experts(FixedBuffers):
     def extra_repr(self) -> str:
         count, hidden, width = self.down_proj.shape
         return f"{count} of {hidden}×{width}, activation={self.activation}, fp8={self.fp8}"
+
+    def _load_from_state_dict(self, state: Mapping[str, Any], prefix: str, *rest: Any) -> None:
+        refuse_codes(self, state, prefix, "an MoE made with fp8=True")
+        super()._load_from_state_dict(state, prefix, *rest)
 
     def _hold(self, name: str, codes: Tensor, scales: Tensor) -> None:
         self.register_buffer(name, codes)
@@ -157,6 +181,12 @@ class MoE(nn.Module):
                     empty = FP8Linear(linear.in_features, linear.out_features, False, device)
                     setattr(self.shared_experts, name, empty)
 
+    def reset_parameters(self) -> None:
+        """Initialise the router and all experts as the constructor does, as after `to_empty`."""
+        for module in self.modules():
+            if module is not self and (reset := getattr(module, "reset_parameters", None)):
+                reset()
+
     def forward(self, x: Tensor) -> Tensor:
         """`x` is `[..., hidden_size]`, and so is the result."""
         check_width(x, self.hidden_size)
@@ -169,10 +199,17 @@ class MoE(nn.Module):
 
     def quantize_fp8_(self) -> Self:
         """Quantise the experts in place, on the active backend, as `fp8=True` holds them."""
+        for name, linear in self._shared_linears():
+            if not is_plain(linear, _LINEARS):
+                raise ValueError(
+                    f"shared_experts.{name} has a hook, an adapter or a tensor subclass, which "
+                    "quantising would drop; add it afterwards"
+                )
+        shared = {name: FP8Linear.from_linear(linear) for name, linear in self._shared_linears()}
         if not self.experts.fp8:
             self.experts.quantize_()
-        for name, linear in self._shared_linears():
-            setattr(self.shared_experts, name, FP8Linear.from_linear(linear))
+        for name, quantized in shared.items():
+            setattr(self.shared_experts, name, quantized)
         return self
 
     def _shared_linears(self) -> list[tuple[str, nn.Linear]]:
@@ -181,8 +218,12 @@ class MoE(nn.Module):
 
 
 def _parameter(*shape: int, **factory: Any) -> nn.Parameter:
-    bound = shape[-1] ** -0.5  # As in `torch.nn.Linear`.
-    return nn.Parameter(torch.empty(shape, **factory).uniform_(-bound, bound))
+    return nn.Parameter(_initialise(torch.empty(shape, **factory)))
+
+
+def _initialise(weight: Tensor) -> Tensor:
+    bound = weight.shape[-1] ** -0.5  # As in `torch.nn.Linear`.
+    return nn.init.uniform_(weight, -bound, bound)
 
 
 def _quantized(matrices: Tensor) -> tuple[Tensor, Tensor]:

@@ -87,7 +87,8 @@ class PagedCache(nn.Module, Generic[StepT]):
         allocator, held = self._allocator, [self._find(sequence) for sequence in counts]
         spans, tokens, longest, needed = {}, 0, 0, 0
         for row, ((sequence, count), found) in enumerate(zip(counts.items(), held, strict=True)):
-            check_count(f"the count for sequence {sequence}", count)
+            if type(count) is not int or count < 0:
+                check_count(f"the count for sequence {sequence}", count)
             start = found.next_start()
             spans[sequence] = Span(row, tokens, start, count)
             tokens, longest = tokens + count, max(longest, start + count)
@@ -252,7 +253,8 @@ class PagedCache(nn.Module, Generic[StepT]):
             self.register_buffer(f"_{name}_{layer}", pool, persistent=False)
 
     def _pools(self, name: str) -> tuple[Tensor, ...]:
-        return tuple(getattr(self, f"_{name}_{layer}") for layer in range(self._num_layers))
+        pools: dict[str, Any] = self._buffers  # Ten times quicker than attributes.
+        return tuple([pools[f"_{name}_{layer}"] for layer in range(self._num_layers)])
 
 
 def _check_at_most(name: str, value: int, most: int) -> None:

@@ -46,17 +46,22 @@ class Places:
         max_length: int,
         device: torch.device,
     ) -> Self:
-        slots = [*chain(*map(allocator.slots, holdings, (span.start for span in spans)))]
-        ranges = (range(span.start, span.start + span.count) for span in spans)
-        positions = _indices(chain(*ranges)).to(device)
+        size = allocator.page_size
+        slots: list[int] = []
+        positions: list[int] = []
+        for holding, (_, _, start, count) in zip(holdings, spans, strict=True):
+            for position in range(start, start + count):
+                slots.append(holding.pages[position // size] * size + position % size)
+                positions.append(position)
+        on_device = _indices(positions).to(device)
         # `torch.compile` would make a graph of its own for a width of 1.
         width = max(allocator.pages_for(max_length), 2)
         places = cls(
             slots=_indices(slots).to(device),
-            positions=positions,
-            seen=positions + 1,
-            cu_seqlens=_indices([*(span.token for span in spans), len(slots)]).to(device),
-            kv_len=_indices(holding.length for holding in holdings).to(device),
+            positions=on_device,
+            seen=on_device + 1,
+            cu_seqlens=_indices([span.token for span in spans] + [len(slots)]).to(device),
+            kv_len=_indices([holding.length for holding in holdings]).to(device),
             block_table=_block_table(holdings, width, device),
         )
         # Or each size would cost a graph when it first changes. The import is slow, and
@@ -95,7 +100,7 @@ def _block_table(holdings: Sequence[Holding], width: int, device: torch.device) 
     for holding in holdings:
         pages += holding.pages
     table = torch.full((len(holdings), width), -1, dtype=torch.int32, device=device)
-    counts = _indices(len(holding.pages) for holding in holdings).long()
+    counts = _indices([len(holding.pages) for holding in holdings]).long()
     row_starts = torch.arange(len(holdings), device="cpu") * width
     shifts = (row_starts - counts.cumsum(0) + counts).repeat_interleave(counts)
     entries = shifts + torch.arange(len(pages), device="cpu")

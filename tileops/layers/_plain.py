@@ -11,6 +11,8 @@ from torch._subclasses.fake_tensor import FakeTensor
 from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.nn.modules import module as every_module
 
+from tileops_core.sharding import is_dtensor
+
 Forwards = Mapping[type[nn.Module], object]
 
 # `torch.export` traces with the last two in place of plain tensors.
@@ -38,16 +40,19 @@ def is_plain(module: nn.Module, known: Forwards) -> bool:
 
 def has_hooks(module: nn.Module) -> bool:
     """Of its own or global ones, forward or backward."""
-    return bool(
-        module._forward_hooks
-        or module._forward_pre_hooks
-        or module._backward_hooks
-        or module._backward_pre_hooks
-        or every_module._global_forward_hooks
-        or every_module._global_forward_pre_hooks
-        or every_module._global_backward_hooks
-        or every_module._global_backward_pre_hooks
+    # Only lengths, read through `__dict__`, make `torch.compile` notice a hook that is added later.
+    own = module.__dict__
+    count = (
+        len(own["_forward_hooks"])
+        + len(own["_forward_pre_hooks"])
+        + len(own["_backward_hooks"])
+        + len(own["_backward_pre_hooks"])
+        + len(every_module._global_forward_hooks)
+        + len(every_module._global_forward_pre_hooks)
+        + len(every_module._global_backward_hooks)
+        + len(every_module._global_backward_pre_hooks)
     )
+    return count > 0
 
 
 def has_plain_tensors(module: nn.Module) -> bool:
@@ -60,3 +65,18 @@ def has_plain_tensors(module: nn.Module) -> bool:
 
 def is_plain_tensor(tensor: Tensor) -> bool:
     return type(tensor) in _PLAIN_TENSORS
+
+
+def has_own_ops(tensor: Tensor | None) -> bool:
+    """Whether it is a subclass that redefines PyTorch's functions, which our ops would go around.
+
+    DTensor is not one, as our ops take it.
+    """
+    kind = type(tensor)
+    if tensor is None or kind in _PLAIN_TENSORS or is_dtensor(tensor):
+        return False
+    # A subclass of `Parameter` usually adds only attributes.
+    return not issubclass(kind, nn.Parameter) or any(
+        getattr(kind, name) is not getattr(nn.Parameter, name)
+        for name in ("__torch_function__", "__torch_dispatch__")
+    )

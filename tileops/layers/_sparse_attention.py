@@ -168,7 +168,7 @@ class DeepSeekSparseAttention(MultiHeadLatentAttention):
         x, rotary = x[tokens], (rotary[0][tokens], rotary[1][tokens])
         compressed = self._compressed_queries(x)
         with torch.no_grad():
-            indices = pick(tokens, *self.indexer.queries(x, compressed, rotary, fp8))
+            indices = self.indexer(x, compressed, rotary, fp8, partial(pick, tokens))
         result: Tensor = self.o_proj(mix(*self._queries(compressed, rotary), indices).flatten(1))
         return result
 
@@ -185,7 +185,8 @@ class DeepSeekSparseAttention(MultiHeadLatentAttention):
         return torch.cat([attend(*head) for head in zip(q.split(1, 1), rows, strict=True)], 1)
 
     def _mix_picked(self, rows: Tensor, content: Tensor, place: Tensor, indices: Tensor) -> Tensor:
-        """Expands only the picked rows of a pool. A token's picks come first, and then -1."""
+        """Expands only the picked rows of a pool."""
+        indices = indices.sort(descending=True).values  # Unused places, which hold -1, go last.
         valid, picked = indices >= 0, rows[indices]
         if picked.dtype == torch.uint8:
             picked = unpacked(picked, content.dtype)

@@ -19,7 +19,8 @@ def attend_to_cache(
 ) -> Tensor:
     """What `layer._attend_to_cache` gives."""
     device = x.device.type
-    autocast = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else None
+    lowered = device != "meta" and torch.is_autocast_enabled(device)
+    autocast = torch.get_autocast_dtype(device) if lowered else None
     tensors = [tensor.detach() for tensor in (x, *rotary, *pools)]
     out: Tensor = _attend(tensors, step._handle, layer._handle, autocast, *current_selection())
     refuse_gradients_through(out, (x, *layer.parameters()), "attention over a cache")
