@@ -17,6 +17,9 @@ from tileops_core.plan import record_calls
 
 HIDDEN = 128
 SCHEDULE = [(18, 18), (1, 1), (3, 3), (1, 17), (17, 1)]
+sees_new_hooks = pytest.mark.skipif(
+    torch.__version__ < "2.13", reason="its compiler cannot guard on a module's hooks"
+)
 latent_kinds = pytest.mark.parametrize("kind", ["mla", "dsa"])
 
 
@@ -161,7 +164,9 @@ def test_decode_with_an_adapter_can_be_captured(new_model, captured, device, kin
 
 @pytest.mark.slow
 @latent_kinds
-@pytest.mark.parametrize("change", ["hook", "adapter", "subclass"])
+@pytest.mark.parametrize(
+    "change", [pytest.param("hook", marks=sees_new_hooks), "adapter", "subclass"]
+)
 @torch.no_grad()
 def test_a_change_after_compiling_counts(new_model, serve, kind, change):
     model, x = new_model(kind, indices=[0]), torch.randn(2, 3, HIDDEN)

@@ -8,6 +8,8 @@ from torch._dynamo.testing import CompileCounterWithBackend
 from torch.testing import assert_close
 
 import tileops
+from tileops.functional import attention, write_cache_
+from tileops.layers import PagedKVCache
 
 pytestmark = pytest.mark.slow
 HIDDEN = 128
@@ -81,3 +83,34 @@ def test_inductor_serves_on_kernels(new_model, on_kernels, kind):
     outs = [compiled(part, model.cache.append({a: len(part)})) for part in x.split([20, 1, 1])]
     assert ops() >= {"write_cache_", "sparse_mla" if kind == "dsa" else "attention"}
     model.assert_continues(torch.cat(outs), x)
+
+
+@pytest.mark.parametrize("dynamic", [None, False])
+def test_a_layer_of_ones_own_compiles_once(dynamic):
+    cache, counter = PagedKVCache(4, 4, 1, 8, num_layers=2), CompileCounterWithBackend("aot_eager")
+
+    @torch.compile(backend=counter, fullgraph=True, dynamic=dynamic)
+    def both_ways(qkv, step):
+        q, k, v = qkv + step.positions[:, None, None]
+        pools = (
+            write_cache_(step.keys[1], k, step.slots),
+            write_cache_(step.values[1], v, step.slots),
+        )
+        own = attention(q[None], *pools, kv_len=step.kv_len, block_table=step.block_table)
+        return torch.cat([own[0], step.attend(0, q, k, v)])
+
+    a, qkv = cache.allocate(), torch.randn(6, 3, 1, 1, 8)
+    found = torch.stack([both_ways(token.clone(), cache.append({a: 1})) for token in qkv], 1)
+    q, k, v = (qkv[:, :, 0] + torch.arange(6)[:, None, None, None]).transpose(0, 1)[:, None]
+    assert_close(found, attention(q, k, v, causal=True).expand(2, -1, -1, -1))
+    assert counter.frame_count == 1
+
+
+@pytest.mark.parametrize("kind", ["mla", "dsa"])
+@torch.no_grad()
+def test_a_compiled_prefill_follows_autocast(new_model, kind):
+    model = new_model(kind, indices=[0])
+    layer, cache, x = model.layers[0], model.cache.bfloat16(), model.tokens(20)
+    with torch.autocast("cpu"):
+        runs = layer, torch.compile(layer, backend="aot_eager", fullgraph=True)
+        assert_close(*(run(x, cache.append({cache.allocate(): 20})) for run in runs))

@@ -69,6 +69,14 @@ def test_a_second_try_inside_the_handler(used_model):
     model.assert_continues(found, x)
 
 
+def test_a_second_try_does_not_wait_for_the_garbage_collector(used_model):
+    (model, b), x = used_model("gqa"), torch.randn(8, HIDDEN)
+    cycle = [model.cache.append({b: 8})]
+    cycle.append(cycle)
+    del cycle
+    model.assert_continues(model.serve(x, {b: 8}), x)
+
+
 def test_a_second_try_may_be_smaller_and_needs_no_spare_page(used_model):
     (model, b), x = used_model("gqa"), torch.randn(32, HIDDEN)
     with out_of_memory(model.layers[1].q_proj):

@@ -1,5 +1,6 @@
 """A paged cache's sequences and steps, whatever its pages hold."""
 
+import gc
 import math
 import sys
 from bisect import bisect_left
@@ -206,9 +207,7 @@ class PagedCache(nn.Module, Generic[StepT]):
         """
         if step._places_seen or not step._progress.untouched:
             return False
-        # The traceback of an exception that is being handled keeps the failed step alive.
-        may_run = [] if sys.exception() else [s._progress for s in self._steps if not s._stale]
-        starts = {}
+        starts, replaced = {}, set()
         for sequence, span in step._spans.items():
             if not span.count:
                 continue
@@ -219,15 +218,29 @@ class PagedCache(nn.Module, Generic[StepT]):
             if starts[sequence] < span.start:
                 start, count, dropped = found.unsettled[-2]
                 same = (start, count, span.start) == (starts[sequence], span.count, start + count)
-                if not same or not dropped.untouched or dropped in may_run:
+                if not same or not dropped.untouched:
                     return False
-        if any(sequence not in self._sequences for sequence in step._spans):
+                replaced.add(dropped)
+        if step._spans.keys() - self._sequences.keys() or self._may_yet_run(replaced):
             return False
         for sequence, start in starts.items():
             self.truncate(sequence, start)
         counts = {sequence: span.count for sequence, span in step._spans.items()}
         step.__setstate__(vars(self.append(counts, max_length=step._max_length)))
         return True
+
+    def _may_yet_run(self, records: set[Progress]) -> bool:
+        """Whether the caller still holds a valid step with one of these records."""
+
+        def held() -> bool:
+            return any(step._progress in records and not step._stale for step in self._steps)
+
+        # A traceback holds the step that it passed through: while its exception is being handled,
+        # and often in a reference cycle afterwards.
+        if sys.exception() or not held():
+            return False
+        gc.collect()
+        return held()
 
     def _stored_lengths(self, step: Step, layer: int) -> dict[int, int]:
         """For the step's sequences that lack earlier tokens in `layer`, how many they do have."""
