@@ -1,10 +1,13 @@
 """`Int4Weight` reads checkpoints as they are stored, and `gemm_int4` works under PyTorch."""
 
 import io
+from functools import partial
 
 import numpy as np
 import pytest
 import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 import tileops
 from tileops.functional import gemm_int4
@@ -25,7 +28,7 @@ def words(values, axis, order=range(8)):
 def checkpoint(g_idx):
     """Codes `[K, N]`, zeros and scales, and the `[N, K]` matrix that they stand for."""
     generator, groups = torch.Generator().manual_seed(0), int(g_idx.max()) + 1
-    codes = torch.randint(16, (K, N), generator=generator)
+    codes = torch.randint(16, (len(g_idx), N), generator=generator)
     zeros = torch.randint(16, (groups, N), generator=generator)
     scales = torch.randn(groups, N, generator=generator).half()
     return codes, zeros, scales, ((codes - zeros[g_idx]) * scales[g_idx].float()).T
@@ -36,8 +39,8 @@ def gptq(group_size=64, version=2, shuffled=False):
     if shuffled:
         g_idx = g_idx[torch.randperm(K, generator=torch.Generator().manual_seed(1))]
     codes, zeros, scales, dense = checkpoint(g_idx)
-    stored = (zeros - 1) % 16 if version == 1 else zeros
-    return (words(codes, 0), words(stored, 1), scales, g_idx.int()), dense
+    stored = words(zeros, 1) - (0x11111111 if version == 1 else 0)
+    return (words(codes, 0), stored, scales, g_idx.int()), dense
 
 
 @pytest.mark.parametrize("shuffled", [False, True])
@@ -62,6 +65,52 @@ def test_the_version_decides_the_zero(version, stored, value):
     qweight, qzeros = words(torch.full((K, N), 8), 0), words(torch.full((1, N), stored), 1)
     weight = Int4Weight.from_gptq(qweight, qzeros, torch.ones(1, N), version=version)
     assert torch.equal(gemm_int4(torch.ones(2, K), weight), torch.full((2, N), value * float(K)))
+
+
+@pytest.mark.parametrize(
+    ("word", "options"), [(0x77777777 - 8, {}), (0x7777777F, {"carry": False})]
+)
+def test_a_zero_of_0_in_version_1(word, options):
+    qweight, qzeros = words(torch.zeros(16, 8), 0), torch.tensor([[word]], dtype=torch.int32)
+    weight = Int4Weight.from_gptq(qweight, qzeros, -torch.ones(1, 8), version=1, **options)
+    assert weight.dequantize()[:, 0].tolist() == [0, 8, 8, 8, 8, 8, 8, 8]
+
+
+def without_g_idx(kind, k, size):
+    """A reader that takes `group_size`, and the matrix."""
+    codes, zeros, scales, dense = checkpoint(torch.arange(k) // (k if size == -1 else size))
+    if kind == "awq":
+        tensors = words(codes, 1, AWQ_ORDER), words(zeros, 1, AWQ_ORDER), scales
+        return partial(Int4Weight.from_awq, *tensors), dense
+    return partial(Int4Weight.from_gptq, words(codes, 0), words(zeros, 1), scales, version=2), dense
+
+
+@pytest.mark.parametrize("kind", ["gptq", "awq"])
+def test_a_group_size_is_not_guessed(kind):
+    read, _ = without_g_idx(kind, 192, 128)
+    with pytest.raises(ValueError, match=r"96 columns each, or 128 .*pass the group_size"):
+        read()
+    with pytest.raises(ValueError, match="groups of 64 needs 3 rows of scales, got 2"):
+        read(group_size=64)
+
+
+@settings(derandomize=True, database=None, deadline=None, max_examples=60)
+@given(st.sampled_from(["gptq", "awq"]), st.integers(1, 80), st.sampled_from([-1, 16, 32, 64, 128]))
+def test_a_checkpoint_is_read_right_or_its_group_size_is_asked_for(kind, eighths, size):
+    read, dense = without_g_idx(kind, 8 * eighths, size)
+    assert torch.equal(read(group_size=size).dequantize(torch.float32), dense)
+    if size == -1 or 8 * eighths % size == 0 or 8 * eighths < size:
+        assert torch.equal(read().dequantize(torch.float32), dense)
+    else:
+        with pytest.raises(ValueError, match="pass the group_size"):
+            read()
+
+
+@pytest.mark.parametrize("bits", [0x7FFFFFFF, -1, 0x7F800001])
+def test_any_nan_stays_one_as_a_scale(bits):
+    scales = torch.full((1, 8), bits, dtype=torch.int32).view(torch.float32)
+    tensors = words(torch.ones(16, 8), 0), words(torch.zeros(1, 8), 1), scales
+    assert Int4Weight.from_gptq(*tensors, version=2).dequantize().isnan().all()
 
 
 def test_awq():
@@ -102,7 +151,7 @@ def test_the_stored_form_never_changes():
     assert tensors.keys() == {"codes", "scales", "layout"}
     assert torch.equal(tensors["codes"], expected)
     assert tensors["scales"].tolist() == [[0x3F800003] * 16]
-    assert tensors["layout"].shape == (1, 16, 64, 64, 0)
+    assert tensors["layout"].shape == (2, 16, 64, 64, 0)
 
 
 def test_saving_and_moving():
@@ -114,12 +163,13 @@ def test_saving_and_moving():
     assert torch.equal(Int4Weight._from_tensors(loaded).dequantize(torch.float32), dense)
     assert gemm_int4(torch.empty(3, K, device="meta"), weight.to("meta")).shape == (3, N)
     with pytest.raises(ValueError, match="version"):
-        Int4Weight._from_tensors(loaded | {"layout": torch.empty(2, N, K, 64, 0)})
+        Int4Weight._from_tensors(loaded | {"layout": torch.empty(3, N, K, 64, 0)})
 
 
 @pytest.mark.parametrize(
     ("change", "error", "message"),
     [
+        ({"group_size": 32}, ValueError, "group_size is 32, but g_idx has groups of 64"),
         ({"version": 0}, ValueError, "version must be 1"),
         ({"scales": torch.ones(N, 3)}, ValueError, r"scales must have shape \[3, 24\]"),
         ({"qweight": torch.ones(K, N // 8).int()}, ValueError, "qweight must have shape"),

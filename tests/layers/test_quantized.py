@@ -1,5 +1,7 @@
 """`FP8Linear` and `Int4Linear`, against weights that the tests decode themselves."""
 
+from pathlib import Path
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -8,8 +10,10 @@ from torch import nn
 from torch.testing import assert_close
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from tileops.functional import gemm_sparse24
 from tileops.integrations.transformers import patch, report
-from tileops.layers import FP8Linear, Int4Linear
+from tileops.layers import FP8Linear, Int4Linear, MoE
+from tileops.quant import Sparse24Weight
 
 K, N, GROUP = 256, 192, 128
 FP8 = torch.float8_e4m3fn
@@ -84,6 +88,126 @@ def test_state_dicts_round_trip(kind, assign):
         assert torch.equal(other(x), layer(x))
 
 
+@pytest.mark.parametrize("by_shape", [False, True])
+def test_a_state_dict_filtered_by_a_new_layers_keys_is_whole(by_shape):
+    (layer, dense), new = from_checkpoint("shuffled gptq"), Int4Linear(K, N)
+    wanted = new.state_dict()
+    kept = {name: t for name, t in layer.state_dict().items() if name in wanted}
+    new.load_state_dict(
+        {n: t for n, t in kept.items() if not by_shape or t.shape == wanted[n].shape}
+    )
+    assert torch.equal(new.weight.dequantize(torch.float32), dense)
+
+
+def test_a_released_state_dict_filtered_likewise_is_whole():
+    saved = torch.load(Path(__file__).parents[1] / "stored/v1/layers/int4_linear_act_order.pt")
+    new = Int4Linear(*saved["args"], dtype=torch.bfloat16)
+    new.load_state_dict({n: t for n, t in saved["state_dict"].items() if n in new.state_dict()})
+    assert_close(new(saved["input"]), saved["output"])
+
+
+def test_a_lost_order_is_a_missing_key():
+    state = from_checkpoint("shuffled gptq")[0].state_dict()
+    del state["order"]
+    with pytest.raises(RuntimeError, match=r'Missing key.*"order"'):
+        Int4Linear(K, N).load_state_dict(state)
+
+
+@pytest.mark.parametrize("assign", [False, True])
+@pytest.mark.parametrize("direction", [list, reversed])
+def test_a_state_dict_may_come_a_tensor_at_a_time(direction, assign):
+    layer, dense = from_checkpoint("shuffled gptq")
+    new = Int4Linear(K, N, device="meta" if assign else None)
+    for name, tensor in direction(layer.state_dict().items()):
+        new.load_state_dict({name: tensor}, strict=False, assign=assign)
+    assert torch.equal(new.weight.dequantize(torch.float32), dense)
+
+
+def test_columns_in_order_cost_the_kernel_nothing():
+    new = from_checkpoint("shuffled gptq")[0]
+    new.load_state_dict(from_checkpoint("awq")[0].state_dict())
+    assert new.order is None
+
+
+@pytest.mark.parametrize("kind", ["awq", "shuffled gptq"])
+def test_an_int4_layer_exports(kind):
+    layer, x = from_checkpoint(kind)[0], torch.randn(4, K)
+    assert torch.equal(torch.export.export(layer, (x,)).module()(x), layer(x))
+
+
+E8M0 = [torch.uint8, torch.float8_e8m0fnu]
+
+
+@pytest.mark.parametrize("way", ["from_checkpoint", "copy", "assign"])
+@pytest.mark.parametrize("dtype", E8M0)
+def test_e8m0_scales_are_powers_of_two(dtype, way):
+    stored = torch.tensor([[120, 127], [0, 255]], dtype=torch.uint8).view(dtype)
+    state = {"weight": torch.ones(N, K).to(FP8), "weight_scale_inv": stored}
+    if way == "from_checkpoint":
+        layer = FP8Linear.from_checkpoint(**state)
+    else:
+        layer = FP8Linear(K, N, bias=False)
+        layer.load_state_dict(state, assign=way == "assign")
+    expected = torch.tensor([[2.0**-7, 1], [2.0**-127, torch.nan]])
+    assert_close(layer.weight_scale_inv, expected, rtol=0, atol=0, equal_nan=True)
+    assert_close(layer(torch.ones(1, K))[0, :128], torch.full((128,), 129.0))
+
+
+@pytest.mark.parametrize("assign", [False, True])
+@pytest.mark.parametrize("dtype", E8M0)
+def test_experts_take_e8m0_scales(dtype, assign):
+    layer, x = MoE(128, 128, 2, 1, num_shared_experts=1).quantize_fp8_(), torch.randn(3, 128)
+    state = layer.state_dict()
+    for name in (name for name in state if name.endswith("_scale_inv")):
+        exponents = torch.randint(-13, -10, state[name].shape)
+        state[name].copy_(2.0**exponents)
+        state[name] = (exponents + 127).to(torch.uint8).view(dtype)
+    new = MoE(128, 128, 2, 1, num_shared_experts=1, fp8=True)
+    new.load_state_dict(state, assign=assign)
+    assert torch.equal(new(x), layer(x))
+
+
+def test_pow2_scale_rounds_the_inputs_scales():
+    identity, x = torch.eye(128).to(FP8), torch.full((1, 128), 1.1)
+    layer = FP8Linear.from_checkpoint(identity, torch.ones(1, 1), pow2_scale=True)
+    assert layer(x).unique().tolist() == [1.125]  # 1.1 · 256 rounds to the code 288.
+    scales = FP8Linear.from_linear(nn.Linear(K, N), pow2_scale=True).weight_scale_inv
+    assert (scales.frexp().mantissa == 0.5).all()
+
+
+@pytest.mark.parametrize("value", [torch.nan, torch.inf, -torch.inf])
+@pytest.mark.parametrize("kind", [FP8Linear, Int4Linear, Sparse24Weight])
+def test_a_weight_that_is_not_finite_shows_in_the_result(on_kernels, kind, value):
+    device, ops = on_kernels
+    linear = nn.Linear(K, N, device=device, dtype=torch.bfloat16).requires_grad_(False)
+    linear.weight[:, ::2] = 0
+    linear.weight[3, 5] = value
+    x = torch.ones(10, K, device=device, dtype=torch.bfloat16)
+    if kind is Sparse24Weight:
+        out = gemm_sparse24(x, kind.from_dense(linear.weight))
+    else:
+        out = kind.from_linear(linear)(x)
+    assert ops() and not out[:, 3].isfinite().any() and out[:, 128:].isfinite().all()
+
+
+@pytest.mark.parametrize("autocast", [False, True])
+@pytest.mark.parametrize("kind", [FP8Linear, Int4Linear])
+def test_on_the_meta_device(kind, autocast):
+    x = torch.empty(2, 5, K, device="meta")
+    with torch.autocast("cpu", enabled=autocast):
+        out, expected = (layer(K, N, device="meta")(x) for layer in (kind, nn.Linear))
+    assert (out.shape, out.dtype, out.device) == (expected.shape, expected.dtype, expected.device)
+
+
+@pytest.mark.parametrize("kind", ["fp8", "shuffled gptq"])
+def test_reset_parameters_gives_a_new_layer(kind):
+    layer = from_checkpoint(kind)[0].to("meta").to_empty(device="cpu")
+    for tensor in layer.state_dict().values():
+        tensor.fill_(3)
+    layer.reset_parameters()
+    assert_close(layer.state_dict(), type(layer)(K, N).state_dict(), check_dtype=False)
+
+
 @pytest.mark.parametrize("kind", ["fp8", "shuffled gptq"])
 def test_a_cast_changes_only_the_bias(kind):
     layer = from_checkpoint(kind)[0]
@@ -130,9 +254,8 @@ def test_a_quantised_smollm2_still_answers(missing_toolchain, kind):
     assert "Paris" in tokenizer.decode(model.generate(**prompt, max_new_tokens=7)[0])
 
 
-def later_version():
-    state = Int4Linear(K, N).state_dict()
-    Int4Linear(K, N).load_state_dict(state | {"layout": torch.empty(99, N, K, GROUP, 0)})
+def load_changed(**tensors):
+    Int4Linear(K, N).load_state_dict(Int4Linear(K, N).state_dict() | tensors)
 
 
 CODES = torch.zeros(N, K, dtype=FP8)
@@ -145,7 +268,10 @@ BAD_CALLS = [
     (lambda: FP8Linear.from_linear(nn.ReLU()), TypeError, "torch.nn.Linear, got ReLU"),
     (lambda: Int4Linear(K, N, group_size=24), ValueError, "group_size"),
     (lambda: Int4Linear(K, N).load_state_dict(WIDER), RuntimeError, "size mismatch"),
-    (later_version, ValueError, "version"),
+    (lambda: load_changed(layout=torch.empty(99, N, K, GROUP, 0)), ValueError, "version"),
+    (lambda: load_changed(order=torch.zeros(K).int()), ValueError, "each of 0..255 once"),
+    (lambda: load_changed(scales=torch.ones(2, N)), TypeError, "scales must have dtype"),
+    (lambda: FP8Linear.from_checkpoint(CODES, torch.ones(2, 2).int()), TypeError, "e8m0"),
 ]
 
 

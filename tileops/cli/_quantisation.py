@@ -13,6 +13,7 @@ from tileops_core.specs.int4.packing import check_group_size
 
 # The latent layers read `kv_b_proj` as a matrix, and checkpoints hold the other two unquantised.
 _KEPT = ("kv_b_proj", "weights_proj", "lm_head")
+_FP8_FIELDS = {"fmt": ("e4m3",), "scale_fmt": ("float", "ue8m0")}
 
 
 class Quantisation:
@@ -22,7 +23,14 @@ class Quantisation:
         self._method = str(fields.get("quant_method")).lower()
         self._convert: Callable[[nn.Linear], nn.Module]
         if self._method == "fp8" and tuple(fields.get("weight_block_size") or ()) == BLOCK:
-            self._convert = FP8Linear.from_linear
+            for name, known in _FP8_FIELDS.items():
+                if fields.get(name) not in (None, *known):
+                    raise ValueError(
+                        f"its quantization_config's {name} must be {' or '.join(known)}, "
+                        f"got {fields[name]!r}"
+                    )
+            pow2_scale = fields.get("scale_fmt") == "ue8m0"
+            self._convert = partial(FP8Linear.from_linear, pow2_scale=pow2_scale)
         elif self._method in ("gptq", "awq") and fields.get("bits") == 4:
             size, shuffled = fields.get("group_size", 128), bool(fields.get("desc_act"))
             self._convert = partial(_int4_like, group_size=size, shuffled=shuffled)
@@ -33,7 +41,8 @@ class Quantisation:
             )
 
     def apply(self, model: nn.Module) -> None:
-        for module in list(model.modules()):
+        # Children first, so that shared experts are converted as other linear layers are.
+        for module in reversed(list(model.modules())):
             if isinstance(module, MoE):
                 if self._method != "fp8":
                     raise ValueError(f"TileOPs has FP8 experts, and none for {self._method}")

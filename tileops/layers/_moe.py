@@ -12,7 +12,7 @@ from tileops.layers._fixed import FixedBuffers, refuse_codes
 from tileops.layers._linear import Linear
 from tileops.layers._mlp import GatedMLP
 from tileops.layers._plain import forwards_of, has_own_ops, is_plain
-from tileops.layers._quantized import BLOCK, FP8Linear, scale_shape
+from tileops.layers._quantized import BLOCK, BlockScaled, FP8Linear, scale_shape
 from tileops.layers._sizes import check_sizes, check_width
 from tileops_core.checks import FP8, check_choice, check_count
 from tileops_core.dispatch import OPERATORS
@@ -69,7 +69,7 @@ class Router(FixedBuffers):
         return ", ".join(f"{name}={value}" for name, value in shown.items())
 
 
-class Experts(FixedBuffers):
+class Experts(BlockScaled):
     """Has the parameters of `MixtralExperts`, or as FP8 buffers those of `FP8Experts`."""
 
     gate_up_proj: Tensor

@@ -6,7 +6,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-from tileops_core.checks import FLOATS, INDICES, check_axes, check_dtype, check_shape
+from tileops_core.checks import FLOATS, INDICES, check_axes, check_dtype, check_flag, check_shape
 from tileops_core.specs.int4 import packing
 
 __all__ = ["Int4Weight"]
@@ -33,6 +33,8 @@ class Int4Weight:
     def quantize(cls, w: Tensor, group_size: int = 128) -> Self:
         """Round `w [N, K]` to the nearest of 16 even steps over each group's range.
 
+        A group that holds a NaN or an infinity becomes NaN.
+
         Args:
             group_size: a multiple of 16, or -1 for one group in each row. The last group may
                 be shorter.
@@ -41,15 +43,13 @@ class Int4Weight:
         check_dtype("w", w, FLOATS)
         check_axes("w", w, ("N", "K"))
         n, k = w.shape
-        if group_size == -1:
-            group_size = max(k, 1)
-        packing.check_group_size(group_size, k)
-        group_size = min(group_size, max(k, 1))
+        group_size = _columns_in_group(group_size, k)
         padded = torch.nn.functional.pad(w.detach().float(), (0, -k % group_size))
         groups = padded.reshape(n, padded.shape[1] // group_size, group_size)
         # The range takes in 0, so that the zero point is a code.
         low, high = groups.amin(-1, True).clamp(max=0), groups.amax(-1, True).clamp(min=0)
         scales = packing.storable((high / 15 - low / 15).clamp(min=torch.finfo(torch.float32).tiny))
+        scales = scales.where(scales.isfinite(), torch.nan)
         zeros = (-low / scales).round().nan_to_num().clamp(0, 15)
         values = (groups / scales).round_().add_(zeros).nan_to_num_().clamp_(0, 15)
         values = values.to(torch.uint8).flatten(1)[:, :k]
@@ -64,6 +64,8 @@ class Int4Weight:
         g_idx: Tensor | None = None,
         *,
         version: int,
+        group_size: int | None = None,
+        carry: bool = True,
     ) -> Self:
         """Read a GPTQ checkpoint's tensors.
 
@@ -72,33 +74,49 @@ class Int4Weight:
             qzeros: int32 `[groups, N / 8]`.
             scales: `[groups, N]`.
             g_idx: `[K]`, each column's group. All groups but the last must be of one size.
-            version: 1 for the checkpoint format `gptq`, which stores `zero - 1` (so 15 stands
-                for 0), or 2 for `gptq_v2`.
+            version: 1 for the checkpoint format `gptq`, which stores `zero - 1`, or 2 for
+                `gptq_v2`.
+            group_size: the configuration's. Without it or `g_idx`, K is split evenly, unless a
+                power of two with a shorter last group would fit too; that raises ValueError.
+            carry: in version 1, add `0x11111111` to each word of `qzeros`, as GPTQModel does.
+                False adds 1 to each zero by itself, modulo 16. They differ after a zero of 0.
         """
         if version not in (1, 2):
             raise ValueError(
                 f"version must be 1 (the format 'gptq') or 2 ('gptq_v2'), got {version!r}"
             )
+        check_flag("carry", carry)
         _check_checkpoint(qweight, qzeros, scales, ("K / 8", "N"))
         (groups, n), k = scales.shape, 8 * qweight.shape[0]
         check_shape("qweight", qweight, (k // 8, n), "K / 8, and N as in scales")
         values = packing.nibbles(qweight.T).flatten(1)
-        zeros = (packing.nibbles(qzeros).flatten(1) + (1 if version == 1 else 0)) & 15
+        if version == 2:
+            zeros = packing.nibbles(qzeros).flatten(1)
+        elif carry:
+            zeros = packing.nibbles(qzeros.long() + 0x11111111).flatten(1)
+        else:
+            zeros = (packing.nibbles(qzeros).flatten(1) + 1) & 15
         if g_idx is None:
-            return cls._pack(values, scales, zeros, None, _even_groups(k, groups), scales.dtype)
+            size = _checkpoint_group_size(group_size, k, groups)
+            return cls._pack(values, scales, zeros, None, size, scales.dtype)
         _check_tensors(qweight=qweight, g_idx=g_idx)
-        order, group_size = _sort_into_groups(g_idx, k, groups)
+        order, size = _sort_into_groups(g_idx, k, groups)
+        if group_size is not None and _columns_in_group(group_size, k) != size:
+            raise ValueError(f"group_size is {group_size}, but g_idx has groups of {size}")
         values = values if order is None else values[:, order]
-        return cls._pack(values, scales, zeros, order, group_size, scales.dtype)
+        return cls._pack(values, scales, zeros, order, size, scales.dtype)
 
     @classmethod
-    def from_awq(cls, qweight: Tensor, qzeros: Tensor, scales: Tensor) -> Self:
+    def from_awq(
+        cls, qweight: Tensor, qzeros: Tensor, scales: Tensor, *, group_size: int | None = None
+    ) -> Self:
         """Read the tensors of an AWQ checkpoint in its `gemm` format.
 
         Args:
             qweight: int32 `[K, N / 8]`.
             qzeros: int32 `[groups, N / 8]`.
             scales: `[groups, N]`.
+            group_size: as in `from_gptq`.
         """
         _check_checkpoint(qweight, qzeros, scales, ("K", "N / 8"))
         (groups, n), k = scales.shape, qweight.shape[0]
@@ -106,7 +124,8 @@ class Int4Weight:
         values, zeros = (
             packing.nibbles(words)[..., _AWQ_NIBBLES].flatten(1) for words in (qweight, qzeros)
         )
-        return cls._pack(values.T, scales, zeros, None, _even_groups(k, groups), scales.dtype)
+        size = _checkpoint_group_size(group_size, k, groups)
+        return cls._pack(values.T, scales, zeros, None, size, scales.dtype)
 
     @classmethod
     def _pack(
@@ -127,17 +146,11 @@ class Int4Weight:
     @classmethod
     def _from_tensors(cls, tensors: Mapping[str, Tensor]) -> Self:
         """The inverse of `_tensors`. It copies nothing, and reads no value."""
-        layout = tensors["layout"]
-        if layout.dim() != 5 or layout.shape[0] != packing.VERSION:
-            raise ValueError(
-                f"layout must have shape [{packing.VERSION}, N, K, group_size, 0], which starts "
-                f"with the packing's version, got {list(layout.shape)}; a later version needs a "
-                "later TileOPs"
-            )
-        return cls(tensors["codes"], tensors["scales"], tensors.get("order"), layout)
+        check_layout(tensors["layout"])
+        return cls(tensors["codes"], tensors["scales"], tensors.get("order"), tensors["layout"])
 
     def _tensors(self) -> dict[str, Tensor]:
-        """All that a state dict must hold. Only a weight with shuffled groups has an `order`."""
+        """All that it consists of. Only a weight with shuffled groups has an `order`."""
         tensors = {"codes": self._codes, "scales": self._scales, "layout": self._layout}
         return tensors if self._order is None else {**tensors, "order": self._order}
 
@@ -184,6 +197,14 @@ class Int4Weight:
         )
 
 
+def check_layout(layout: Tensor) -> None:
+    if layout.dim() != 5 or not 1 <= layout.shape[0] <= packing.VERSION:
+        raise ValueError(
+            f"layout must have shape [version, N, K, group_size, 0] with a version up to "
+            f"{packing.VERSION}, got {list(layout.shape)}; a later version needs a later TileOPs"
+        )
+
+
 def _check_tensors(**tensors: Tensor) -> None:
     first = next(iter(tensors))
     for name, tensor in tensors.items():
@@ -209,12 +230,33 @@ def _check_checkpoint(
     check_shape("scales", scales, shape, "groups and N, for qzeros of [groups, N / 8]")
 
 
-def _even_groups(k: int, groups: int) -> int:
+def _columns_in_group(group_size: int, k: int) -> int:
+    """At most K, which -1 stands for."""
+    if group_size == -1:
+        return max(k, 1)
+    packing.check_group_size(group_size, k)
+    return min(group_size, max(k, 1))
+
+
+def _checkpoint_group_size(given: int | None, k: int, groups: int) -> int:
+    if given is not None:
+        size = _columns_in_group(given, k)
+        if (needed := -(-k // size)) != groups:
+            raise ValueError(
+                f"K = {k} in groups of {size} needs {needed} rows of scales, got {groups}"
+            )
+        return size
+    advice = "pass the group_size of the checkpoint's configuration"
     if groups == 0 or k % groups:
+        raise ValueError(f"the {groups} rows of scales do not divide K = {k}; {advice}")
+    even = k // groups
+    power = 1 << (even - 1).bit_length()
+    if groups > 1 and power != even and -(-k // power) == groups:
         raise ValueError(
-            f"scales must have one row for each group, and {groups} groups do not divide K = {k}"
+            f"{groups} groups in K = {k} may have {even} columns each, or {power} with a shorter "
+            f"last one; {advice}"
         )
-    return k // groups
+    return even
 
 
 def _sort_into_groups(g_idx: Tensor, k: int, groups: int) -> tuple[Tensor | None, int]:

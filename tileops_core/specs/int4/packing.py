@@ -17,8 +17,8 @@ from torch.nn.functional import pad
 
 from tileops_core.checks import INDICES, check_count, check_dtype, check_shape
 
-VERSION = 1
-"""State dicts record it. A change to the layout needs a new one."""
+VERSION = 2
+"""State dicts record it. Version 1 is packed alike, but has an `order` only if it is shuffled."""
 TILE_ROWS = 16
 TILE_COLUMNS = 64
 TILE_WORDS = TILE_ROWS * TILE_COLUMNS // 8
@@ -84,7 +84,9 @@ def unpack_codes(codes: Tensor, n: int, k: int) -> Tensor:
 
 def storable(scales: Tensor) -> Tensor:
     """The nearest float32 that leaves room for a zero point. 16-bit scales do not change."""
-    return ((scales.float().view(torch.int32) + 8) & -16).view(torch.float32)
+    rounded = (scales.float().view(torch.int32) + 8) & -16
+    # A GPU's NaN has every bit of its mantissa set, and would round up to -0.
+    return rounded.masked_fill(scales.isnan(), 0x7FC00000).view(torch.float32)
 
 
 def pack_scales(scales: Tensor, zeros: Tensor) -> Tensor:
