@@ -4,6 +4,7 @@ Run `python examples/llama.py`, with the `hf` extra. `TILEOPS_BACKEND` chooses t
 """
 
 from collections.abc import Iterator, Sequence
+from copy import deepcopy
 from typing import Any
 
 import torch
@@ -16,22 +17,45 @@ from tileops.layers import CacheStep, GatedMLP, GroupedQueryAttention, Linear, P
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PAGE_SIZE = 16
+ACTIVATIONS = {"silu": "silu", "relu": "relu", "gelu": "gelu", "gelu_pytorch_tanh": "gelu_tanh"}
+
+
+def check_supported(config: Any) -> None:
+    """Other models have weights of the same names, and would load but compute something else."""
+
+    def require(name: str, value: object, *supported: object) -> None:
+        if value not in supported:
+            raise ValueError(f"{name} must be {' or '.join(map(repr, supported))}, got {value!r}")
+
+    require("model_type", config.model_type, "llama", "mistral")
+    require("rope_type", config.rope_parameters["rope_type"], "default")
+    require("hidden_act", config.hidden_act, *ACTIVATIONS)
+    require("is_causal", getattr(config, "is_causal", True), True)
 
 
 class Block(nn.Module):
     def __init__(self, config: Any, index: int) -> None:
         super().__init__()
+        is_llama = config.model_type == "llama"  # Mistral has a window, and no biases.
+        window = None if is_llama else config.sliding_window
         self.input_layernorm = RMSNorm(config.hidden_size, config.rms_norm_eps)
         self.self_attn = GroupedQueryAttention(
             config.hidden_size,
             config.num_attention_heads,
             config.num_key_value_heads,
             head_dim=config.head_dim,
+            bias=is_llama and config.attention_bias,
+            window=None if window is None else (window - 1, 0),
             rope_theta=config.rope_parameters["rope_theta"],
             layer_idx=index,
         )
         self.post_attention_layernorm = RMSNorm(config.hidden_size, config.rms_norm_eps)
-        self.mlp = GatedMLP(config.hidden_size, config.intermediate_size)
+        self.mlp = GatedMLP(
+            config.hidden_size,
+            config.intermediate_size,
+            activation=ACTIVATIONS[config.hidden_act],
+            bias=is_llama and config.mlp_bias,
+        )
 
     def forward(self, x: Tensor, step: CacheStep | None) -> Tensor:
         x = x + self.self_attn(self.input_layernorm(x), step)
@@ -39,14 +63,13 @@ class Block(nn.Module):
 
 
 class Llama(nn.Module):
-    """Takes a `LlamaConfig` with unscaled rotary frequencies."""
+    """Takes a `LlamaConfig` or a `MistralConfig`, with unscaled rotary frequencies."""
 
     def __init__(self, config: Any) -> None:
         super().__init__()
-        if (kind := config.rope_parameters["rope_type"]) != "default":
-            raise ValueError(f"rope_type must be 'default', got {kind!r}")
+        check_supported(config)
         self.config = config
-        self.embed_tokens = nn.Embedding(config.vocab_size, config.hidden_size)
+        self.embed_tokens = nn.Embedding(config.vocab_size, config.hidden_size, config.pad_token_id)
         self.layers = nn.ModuleList(Block(config, i) for i in range(config.num_hidden_layers))
         self.norm = RMSNorm(config.hidden_size, config.rms_norm_eps)
         self.lm_head = Linear(config.hidden_size, config.vocab_size, bias=False)
@@ -62,16 +85,21 @@ class Llama(nn.Module):
 
 
 def convert(stock: Any) -> Llama:
-    """Copy the weights of a `LlamaForCausalLM`."""
-    model = Llama(stock.config)
+    """Copy the weights of a `LlamaForCausalLM` or a `MistralForCausalLM`."""
+    config = deepcopy(stock.config)
+    # Stock goes by these, which may differ from its configuration.
+    config.eos_token_id = stock.generation_config.eos_token_id
+    config.tie_word_embeddings = stock.lm_head.weight is stock.get_input_embeddings().weight
+    model = Llama(config)
     model.load_state_dict(stock.model.state_dict() | {"lm_head.weight": stock.lm_head.weight})
     return model
 
 
 @torch.no_grad()
 def generate(model: Llama, prompts: Sequence[Sequence[int]], new_tokens: int) -> list[list[int]]:
-    """Continue prompts of any lengths together, greedily, each until its end token."""
+    """Continue prompts of any lengths together, greedily, each until an end token."""
     config, weight = model.config, model.lm_head.weight
+    ends = config.eos_token_id if isinstance(config.eos_token_id, list) else [config.eos_token_id]
     cache = PagedKVCache(
         sum((len(prompt) + new_tokens) // PAGE_SIZE + 1 for prompt in prompts),
         PAGE_SIZE,
@@ -89,7 +117,7 @@ def generate(model: Llama, prompts: Sequence[Sequence[int]], new_tokens: int) ->
         pending = {}
         for sequence, token in chosen.items():
             answers[sequence].append(token)
-            if token == config.eos_token_id:
+            if token in ends:
                 cache.free(sequence)
             else:
                 pending[sequence] = [token]

@@ -7,14 +7,14 @@ from types import SimpleNamespace
 import pytest
 import torch
 import torch.nn.functional as F
-from transformers import LlamaConfig, LlamaForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM
 
 example = SimpleNamespace(**runpy.run_path(str(Path(__file__).parents[2] / "examples/llama.py")))
 
 
-@pytest.fixture
-def stock():
-    config = LlamaConfig(
+def tiny(model_type="llama", **options):
+    config = AutoConfig.for_model(
+        model_type,
         vocab_size=96,
         hidden_size=64,
         intermediate_size=128,
@@ -23,14 +23,60 @@ def stock():
         num_key_value_heads=2,
         head_dim=64,
         eos_token_id=None,
+        **options,
     )
-    model = LlamaForCausalLM(config)
+    model = AutoModelForCausalLM.from_config(config)
     # The default weights are too small, and the norms too plain, to show a mistake.
     for weight in model.parameters():
         values = torch.randn(weight.shape)
         values = 1 + values / 4 if weight.dim() == 1 else values * weight.shape[1] ** -0.5
         weight.data.copy_(values.bfloat16())
     return model
+
+
+@pytest.fixture
+def stock():
+    return tiny()
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"hidden_act": "gelu"},
+        {"attention_bias": True, "mlp_bias": True},
+        {"model_type": "mistral", "sliding_window": 4},
+    ],
+    ids=str,
+)
+def test_a_variant_gives_the_results_of_stock(options):
+    stock, tokens = tiny(**options), torch.randint(96, (1, 12))
+    model = example.convert(stock)
+    torch.testing.assert_close(
+        model.lm_head(model(tokens)), stock(tokens).logits, atol=1e-4, rtol=0
+    )
+    expected = stock.generate(tokens, max_new_tokens=6)[:, 12:]
+    assert example.generate(model, tokens.tolist(), 6) == expected.tolist()
+
+
+def test_weights_are_tied_only_if_stock_has_tied_them(stock):
+    stock.config.tie_word_embeddings = True
+    assert torch.equal(example.convert(stock).embed_tokens.weight, stock.model.embed_tokens.weight)
+
+
+@pytest.mark.parametrize(
+    ("name", "value"), [("model_type", "gemma"), ("model_type", "granite"), ("hidden_act", "relu2")]
+)
+def test_another_model_is_refused(name, value):
+    with pytest.raises(ValueError, match=f"{name} must be .*got '{value}'"):
+        example.convert(tiny(**{name: value}))
+
+
+def test_any_of_several_end_tokens_stops_a_sequence(stock):
+    prompt = torch.tensor([[3, 4, 5]])
+    third = int(stock.generate(prompt, max_new_tokens=3)[0, -1])
+    stock.generation_config.eos_token_id = [95, third]
+    expected = stock.generate(prompt, max_new_tokens=8)[:, 3:]
+    assert example.generate(example.convert(stock), prompt.tolist(), 8) == expected.tolist()
 
 
 def test_it_generates_the_likeliest_tokens(stock, on_kernels):
