@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from tileops_core import autograd
+from tileops_core.flop_counter import register_flops
 from tileops_core.selection import Selection
 from tileops_core.sharding import is_dtensor
 from tileops_core.spec import Options, Spec, Tensors
@@ -73,6 +74,7 @@ def register(
     _LIBRARY.impl(spec.name, real, "CompositeExplicitAutograd")
     op = getattr(torch.ops.tileops, spec.name).default
     torch.library.register_fake(op, fake, lib=_LIBRARY)
+    register_flops(op.overloadpacket, lambda given: spec.flops(**spec.named(*unpack(given)[:2])))
     if not spec.mutates:
         torch.library.register_autograd(op, backward, setup_context=setup_context, lib=_LIBRARY)
 
