@@ -3,9 +3,10 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Annotated, Any, Literal, NamedTuple
 
 import torch
+from msgspec import Meta
 from torch import Tensor
 
 from tileops_core import timing
@@ -19,6 +20,9 @@ DTYPE = torch.bfloat16
 # Rounding to DTYPE alone costs eps / 2, and a misplaced or unwritten value costs about 1.
 ERROR_LIMIT = 4 * torch.finfo(DTYPE).eps
 _OURS = "TileOPs"
+# What a result file may hold. Within these bounds, every rate is finite.
+Figure = Annotated[float, Meta(ge=0, le=1e30)]
+Positive = Annotated[float, Meta(ge=1e-30, le=1e30)]
 
 
 class Job(NamedTuple):
@@ -40,23 +44,23 @@ class Result:
     workload: str
     backend: str
     host: bool
-    floor: float | None
-    floor_unit: str
+    floor: Figure | None
+    floor_unit: Literal["peer", "copy", "TFLOP/s"]
     kernels: list[str] = field(default_factory=list)
     failure: str | None = None
-    error: float | None = None
-    seconds: float | None = None
-    peer_seconds: dict[str, float] = field(default_factory=dict)
+    error: Figure | None = None
+    seconds: Positive | None = None
+    peer_seconds: dict[str, Positive] = field(default_factory=dict)
     peer_failures: dict[str, str] = field(default_factory=dict)
     best_peer: str | None = None
-    ratio: float | None = None
-    speed: float | None = None
+    ratio: Positive | None = None
+    speed: Figure | None = None
     """In `floor_unit`."""
     floor_met: bool | None = None
-    flops: int | None = None
-    nbytes: int | None = None
+    flops: Figure | None = None
+    nbytes: Figure | None = None
     bound: str | None = None
-    roofline_share: float | None = None
+    roofline_share: Figure | None = None
 
 
 def select_jobs(specs: Sequence[Spec], backend: str) -> list[Job]:
@@ -85,11 +89,14 @@ def measure_peaks(device: torch.device) -> Peaks:
 
 def run_job(job: Job, function: Callable[..., Any], device: torch.device, peaks: Peaks) -> Result:
     """Measure `function`, the op's public form. A failure spoils only this result."""
+    from torch._functorch import config
+
     work = job.workload
     floor = work.floor if job.backend == work.backend else None
     result = Result(job.spec.name, work.name, job.backend, work.host, floor, work.floor_unit)
     try:
-        with use_backend(job.backend), torch.no_grad():
+        # With donated buffers, a compiled peer's backward pass could run only once.
+        with use_backend(job.backend), torch.no_grad(), config.patch(donated_buffer=False):
             _measure(job, function, device, result)
     except Exception as error:
         result.failure = _describe(error)

@@ -2,20 +2,27 @@
 
 import hashlib
 import os
+import re
+import shutil
 import tempfile
-import threading
 import warnings
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
+from tileops_core.forks import ProcessLock
+
 FORMAT_VERSION = 1
+DIGEST = re.compile("[0-9a-f]{32}")
+PARTIAL = "partial"
+"""The name of a file that is still being written, alone in a temporary folder."""
 
 Loaded = TypeVar("Loaded")
 _events: Counter[str] = Counter()
 # Compilers keep global state, so one thread builds at a time.
-_building = threading.RLock()
+_building = ProcessLock()
 
 
 class CacheInfo(NamedTuple):
@@ -40,6 +47,10 @@ def cache_dir() -> Path:
     return Path(os.environ.get("TILEOPS_CACHE_DIR") or default).expanduser().absolute()
 
 
+def kernels_dir() -> Path:
+    return cache_dir() / f"kernels-v{FORMAT_VERSION}"
+
+
 def is_writable() -> bool:
     nearest = next(folder for folder in (cache_dir(), *cache_dir().parents) if folder.exists())
     return nearest.is_dir() and os.access(nearest, os.W_OK)
@@ -53,12 +64,12 @@ def cached_build(
     The key must hold everything that decides the file's content. `load` must be done with the
     path when it returns.
     """
-    entry = cache_dir() / f"kernels-v{FORMAT_VERSION}" / digest(key.encode())
+    entry = kernels_dir() / digest(key.encode())
     with _building:
         if path := _find_intact(entry, suffix):
             count_event("disk_hits")
             return load(path)
-        with tempfile.TemporaryDirectory(prefix="tileops-") as scratch:
+        with _scratch_folder() as scratch:
             built = Path(scratch, entry.name + suffix)
             build(built)
             count_event("compiles")
@@ -80,14 +91,49 @@ def _find_intact(entry: Path, suffix: str) -> Path | None:
         return None
 
 
+@contextmanager
+def _scratch_folder(parent: Path | None = None) -> Iterator[Path]:
+    """Unlike a `TemporaryDirectory`, it is not removed when a forked child exits."""
+    owner, folder = os.getpid(), tempfile.mkdtemp(dir=parent)
+    try:
+        yield Path(folder)
+    finally:
+        if os.getpid() == owner:
+            shutil.rmtree(folder, ignore_errors=True)
+
+
+def _replace(path: Path, content: bytes) -> None:
+    """Readers see all of the content or none, even if the disk fills or this process is killed."""
+    with _scratch_folder(path.parent) as scratch:
+        with open(scratch / PARTIAL, "wb") as file:
+            file.write(content)
+            file.flush()
+            os.fsync(file.fileno())  # Some file systems find only now that they are full.
+        if path.is_file():
+            shutil.copymode(path, file.name)
+        os.replace(file.name, path)
+
+
+def is_stream(path: Path) -> bool:
+    """A pipe, a terminal or the like, which is written to and never replaced."""
+    open_already = str(path).startswith(("/dev/std", "/dev/fd/"))
+    return open_already or (path.exists() and not path.is_file())
+
+
+def write_output(path: Path, content: bytes) -> None:
+    """Write a file that the user has named. After an OSError, it still has its last content."""
+    if is_stream(path):
+        with open(path, "ab") as stream:
+            stream.write(content)
+    else:
+        _replace(Path(os.path.realpath(path)), content)  # A link stays a link.
+
+
 def write_whole(path: Path, content: bytes, kind: str) -> None:
-    """Readers see all of the content or none, even if this process is killed."""
+    """Store an entry of the cache, or warn."""
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
-            partial = Path(scratch, "partial")
-            partial.write_bytes(content)
-            partial.replace(path)
+        _replace(path, content)
     except OSError as error:
         warnings.warn(
             f"cannot store {kind} in {cache_dir()} ({error.strerror}), so each process makes "

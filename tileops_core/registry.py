@@ -11,6 +11,7 @@ from typing import Any
 import pluggy
 
 from tileops_core.errors import BackendUnavailableError
+from tileops_core.forks import no_fork
 from tileops_core.plugin import INTERFACE_VERSION, Backend, Hooks, Kernel
 from tileops_core.reference import REFERENCE
 
@@ -122,7 +123,8 @@ class Registry:
             return f"it extends {backend.extends!r}, and no backend of that name has loaded"
         if backend.name not in self._reasons:
             try:
-                self._reasons[backend.name] = backend.probe()
+                with no_fork():
+                    self._reasons[backend.name] = backend.probe()
             except (Exception, SystemExit) as error:
                 self._reasons[backend.name] = f"its probe failed: {error!r}"
         return self._reasons[backend.name]
@@ -130,6 +132,7 @@ class Registry:
     def describe(self) -> list[BackendInfo]:
         return [*map(self._describe, self.backends.values()), *self._absent]
 
+    @no_fork()
     def _describe(self, backend: Backend) -> BackendInfo:
         reason = self.reason(backend)
         try:
@@ -250,6 +253,7 @@ def _check_fields(backend: Backend) -> None:
             raise TypeError(f"Backend.kernels[{op!r}] must be a list: {kernels!r}")
 
 
+@no_fork()
 def _import_kernels(backend: Backend, op: str) -> list[Kernel]:
     kernels = []
     for entry in backend.kernels.get(op, ()):
@@ -269,6 +273,7 @@ def _import_kernels(backend: Backend, op: str) -> list[Kernel]:
 
 
 @cache
+@no_fork()
 def registry() -> Registry:
     return Registry(metadata.entry_points(group="tileops"))
 

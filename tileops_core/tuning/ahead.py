@@ -6,7 +6,6 @@ from contextlib import contextmanager
 from itertools import count
 
 from torch import Tensor
-from tqdm import tqdm
 
 from tileops_core.plugin import INTERFACE_VERSION, Backend, Call, Config, Kernel, Launcher
 from tileops_core.registry import registry
@@ -15,6 +14,7 @@ from tileops_core.selection import use_backend
 from tileops_core.spec import Spec
 from tileops_core.specs import SPECS
 from tileops_core.tuning.pool import POOL, Worker
+from tileops_core.tuning.progress import Progress
 from tileops_core.tuning.worker import Job
 
 _MOST_WORKERS = 16
@@ -75,5 +75,5 @@ def build_all(calls: Iterable[Call], backend: str, seconds: float) -> list[str]:
         return None
 
     builds = POOL.map(build, list(groups.values()), _MOST_WORKERS)
-    results = tqdm(builds, "compiling", len(groups), leave=False)
+    results = Progress(builds, "compiling", len(groups), leave=False)
     return [failure for failure in results if failure]

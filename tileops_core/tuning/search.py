@@ -8,7 +8,6 @@ from functools import partial
 
 import torch
 from torch import Tensor
-from tqdm import tqdm
 
 from tileops_core.plan import Plan
 from tileops_core.plugin import Config
@@ -18,6 +17,7 @@ from tileops_core.timing import GRAPH_CLASSES, device_seconds, host_seconds
 from tileops_core.tuning.agreement import agree, is_telling, rounding_of
 from tileops_core.tuning.pool import POOL, TIMED_OUT, Worker
 from tileops_core.tuning.problem import Problem, storable
+from tileops_core.tuning.progress import Progress
 from tileops_core.tuning.stand_ins import filled, holding
 from tileops_core.tuning.store import Tuning
 from tileops_core.tuning.worker import Job
@@ -105,7 +105,7 @@ class _Search:
         candidates = self._configs[1:]
         label = f"tuning {self._problem.op} on {self._problem.kernel}"
         attempts = POOL.map(attempt, candidates, _MOST_WORKERS)
-        failures = tqdm(attempts, label, len(candidates), leave=False, delay=1)
+        failures = Progress(attempts, label, len(candidates), leave=False, delay=1)
         self._rejected |= {index: why for index, why in enumerate(failures, 1) if why}
 
     def _check(self, index: int, right: Sequence[Tensor]) -> str | None:
