@@ -1,6 +1,7 @@
 """Count the outcomes, show them, and write them as JSON."""
 
 import json
+import sys
 from collections import Counter
 from importlib import metadata
 from pathlib import Path
@@ -9,6 +10,7 @@ from typing import Any
 import pytest
 
 from tileops_conformance.target import Target
+from tileops_core.disk_cache import write_output
 from tileops_core.provenance import commit, versions
 
 FORMAT_VERSION = 1
@@ -56,8 +58,12 @@ class Report:
             session.exitstatus = pytest.ExitCode.TESTS_FAILED
         if self._json_path is not None:
             document = self._document(conforms=session.exitstatus == pytest.ExitCode.OK)
-            self._json_path.parent.mkdir(parents=True, exist_ok=True)
-            self._json_path.write_text(json.dumps(document, indent=1) + "\n")
+            try:
+                self._json_path.parent.mkdir(parents=True, exist_ok=True)
+                write_output(self._json_path, json.dumps(document, indent=1).encode() + b"\n")
+            except OSError as error:
+                print(f"\ncannot write {self._json_path}: {error.strerror}", file=sys.stderr)
+                session.exitstatus = 2  # A refusal, as from the other commands.
 
     def pytest_terminal_summary(self, terminalreporter: Any) -> None:
         if not self._results:

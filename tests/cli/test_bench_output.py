@@ -78,10 +78,13 @@ def test_a_selection_may_leave_a_chart_empty(stored, tmp_path, capsys, workload,
     [
         ("{", "is not a file from `tileops bench --json`"),
         ("[]", "is not a file from"),
-        ('{"format": 1}', "it lacks 'peaks'"),
+        ('{"format": 1}', "missing required field `peaks`"),
         (json.dumps(RUN | {"format": 2}), "has format 2"),
         (json.dumps(RUN | {"results": []}), "holds no result"),
-        (json.dumps(RUN | {"results": [row("add", "w", ratio="fast")]}), "ratio is 'fast'"),
+        (
+            json.dumps(RUN | {"results": [row("add", "w", ratio="fast")]}),
+            "got `str` - at `$.results[0].ratio`",
+        ),
     ],
 )
 def test_a_bad_stored_file_is_named(stored, capsys, content, message):

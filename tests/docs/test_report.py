@@ -55,7 +55,7 @@ def test_a_later_row_replaces_an_earlier_and_the_prose_stays(checkout):
 
 
 def test_two_cards_are_never_mixed(checkout):
-    add_run(checkout / pages.RESULTS, "Another card", {})
+    add_run(checkout / pages.RESULTS, "Another card", {"seconds": 1e-3})
     runs = speed.read_runs(checkout / pages.RESULTS)
     assert len(speed.merged(runs).results) == 1
     assert "without a result" in speed.brief(runs)

@@ -17,9 +17,10 @@ TINY = {
     "vocab_size": 96,
 }
 AWQ = {"quant_method": "awq", "bits": 4, "group_size": 32}
+FP8 = {"quant_method": "fp8", "weight_block_size": [128, 128]}
 SPARSE_FP8 = {
     "model_type": "deepseek_v32",
-    "quantization_config": {"quant_method": "fp8", "weight_block_size": [128, 128]},
+    "quantization_config": FP8,
     "hidden_size": 128,
     "num_key_value_heads": 2,
     "q_lora_rank": 128,
@@ -67,6 +68,12 @@ def test_routers_that_are_linear_layers_stay_unquantised(tmp_path, family):
     assert "gemm_int4" in {call.op for call in calls}
 
 
+@pytest.mark.parametrize(("scale_fmt", "pow2_scale"), [("ue8m0", True), ("float", False)])
+def test_scale_fmt_decides_how_inputs_are_quantised(tmp_path, scale_fmt, pow2_scale):
+    calls = listed_calls(tmp_path, quantization_config=FP8 | {"scale_fmt": scale_fmt})
+    assert {c.options["pow2_scale"] for c in calls if c.op == "quantize_fp8"} == {pow2_scale}
+
+
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_a_configuration_saved_on_windows(tmp_path, encoding):
     assert read_config(saved(tmp_path, encoding) + "/config.json").hidden_size == 64
@@ -92,12 +99,28 @@ def test_each_kind_of_layer_is_kept(tmp_path, changes, layers):
         ({"quantization_config": AWQ | {"bits": 8}}, "interpreter", "awq of 4 bits.*'bits': 8"),
         ({"quantization_config": AWQ | {"group_size": 0}}, "interpreter", "group_size.*got 0"),
         ({"model_type": "mixtral", "quantization_config": AWQ}, "interpreter", "none for awq"),
+        ({"quantization_config": FP8 | {"scale_fmt": "e4m3"}}, "interpreter", "scale_fmt must be"),
+        ({"model_type": "gpt2"}, "interpreter", "laid out as Llama is, and gpt2 has no"),
+        ({"vocab_size": 0}, "interpreter", "vocab_size must be a whole number from 1"),
+        ({"num_key_value_heads": -1}, "interpreter", "num_key_value_heads must be a whole"),
+        ({"num_hidden_layers": 1001}, "interpreter", "num_hidden_layers must be .* to 1,000"),
+        ({"rms_norm_eps": float("nan")}, "interpreter", "rms_norm_eps must be a finite"),
+        ({"rope_parameters": {"rope_theta": "1e4"}}, "interpreter", "rope_theta must be a finite"),
+        ({"hidden_act": "nope"}, "interpreter", "hidden_act must be one of .*silu"),
+        ({"quantization_config": "fp8"}, "interpreter", "quantization_config must be a JSON"),
+        ({"hidden_size": 2**24}, "interpreter", "cannot serve this model.*allocate"),
         ({}, "reference", "nothing to tune"),
     ],
 )
 def test_refusals(tmp_path, capsys, changes, backend, message):
     assert main(["tune", saved(tmp_path, **changes), "--backend", backend]) == 2
     assert re.search(message, capsys.readouterr().err)
+
+
+@pytest.mark.parametrize("option", ["--max-batch", "--max-tokens", "--page-size"])
+def test_a_step_too_large_to_list_is_refused(capsys, option):
+    assert main(["tune", "llama-3-8b", option, "2000000000"]) == 2
+    assert "go up to 1,048,576" in capsys.readouterr().err
 
 
 def test_a_cache_that_cannot_be_written_is_refused_first(tmp_path, monkeypatch, capsys):

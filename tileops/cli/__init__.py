@@ -8,7 +8,7 @@ import torch
 
 from tileops import BackendUnavailableError, UnsupportedError, __version__
 from tileops.cli import _bench, _cache, _conformance, _demo, _info, _tune
-from tileops.cli._common import CommandError
+from tileops.cli._common import CommandError, printable
 
 __all__ = ["main"]
 
@@ -42,5 +42,5 @@ def main(argv: Sequence[str] | None = None) -> int:
         UnsupportedError,
         torch.OutOfMemoryError,
     ) as error:
-        print(f"tileops {arguments.command}: {error}", file=sys.stderr)
+        print(printable(f"tileops {arguments.command}: {error}", keep="\n"), file=sys.stderr)
         return 2

@@ -18,7 +18,9 @@ from tileops.cli._common import (
     choose_backend,
     device_for,
     output_file,
+    printable,
     require_extra,
+    same_file,
     write_json,
 )
 from tileops_core import benchmark
@@ -31,6 +33,7 @@ from tileops_core.specs import SPECS
 from tileops_core.timing import GRAPH_CLASSES
 
 _CHART_SUFFIXES = (".png", ".svg", ".pdf")
+_MAX_PLOTTED = 2000
 _ROW = "{:<46} {:>10} {:>24} {:<18} {:>13} {:>8}  {}"
 
 
@@ -72,16 +75,21 @@ def _chart_file(text: str) -> Path:
 def run(arguments: argparse.Namespace) -> int:
     if arguments.profile:
         return _profile(arguments)
+    for other, option in ((arguments.stored, "--from"), (arguments.json, "--json")):
+        if same_file(arguments.plot, other):
+            raise CommandError(f"--plot would overwrite {other}, which is the file of {option}")
     if arguments.plot:
         require_extra("matplotlib", "plot")
         from tileops.cli import _charts
     done, results = _stored(arguments) if arguments.stored else _measured(arguments)
-    print(done.describe())
+    print(printable(done.describe()))
     print(_ROW.format("workload", "time", "× best peer", "floor", "rate", "roofline", "kernel"))
     for result in results:
         done.results.append(result)
         print(_format(result), flush=True)
-        # After every row, so that a run which is cut short keeps what it has measured.
+        if not arguments.stored:  # A run that is cut short keeps what it has measured.
+            write_json(arguments.json, done.document())
+    if arguments.stored and arguments.json and not same_file(arguments.stored, arguments.json):
         write_json(arguments.json, done.document())
     floors = [result.floor_met for result in done.results if result.floor is not None]
     failures, rows = sum(result.failure is not None for result in done.results), len(done.results)
@@ -118,8 +126,18 @@ def _stored(arguments: argparse.Namespace) -> tuple[Run, Iterator[Result]]:
         ops = " or ".join(arguments.op or ["any op"])
         raise CommandError(f"{arguments.stored} holds no result for {ops}")
     _require_match(arguments.workload, (row.workload for row in offered))
-    results = (row for row in offered if arguments.workload in row.workload)
-    return Run(stored.header, stored.peaks, []), results
+    results = [row for row in offered if arguments.workload in row.workload]
+    if same_file(arguments.stored, arguments.json) and len(results) < len(stored.results):
+        raise CommandError(
+            f"--json would cut {arguments.stored} from {len(stored.results)} results to "
+            f"{len(results)}; give it another file"
+        )
+    if arguments.plot and len(results) > _MAX_PLOTTED:
+        raise CommandError(
+            f"--plot draws up to {_MAX_PLOTTED:,} results, got {len(results):,}; "
+            "choose some with --op or --workload"
+        )
+    return Run(stored.header, stored.peaks, []), iter(results)
 
 
 def _jobs(arguments: argparse.Namespace, backend: Backend) -> list[Job]:
@@ -166,4 +184,4 @@ def _format(result: Result) -> str:
         time, kernels = f"{result.seconds * 1e6:,.1f} µs", ", ".join(result.kernels)
         lines = [_ROW.format(name, time, ratio, floor, rate(result) or "-", share, kernels)]
     lines += [f"  peer {peer} failed: {why}" for peer, why in result.peer_failures.items()]
-    return "\n".join(lines)
+    return "\n".join(map(printable, lines))

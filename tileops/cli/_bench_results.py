@@ -1,16 +1,25 @@
 """The benchmark's result file, and how its figures are written."""
 
 import json
-import math
 from dataclasses import asdict, dataclass, fields
 from pathlib import Path
-from typing import Any, get_args, get_origin
+from typing import Any
+
+import msgspec
 
 from tileops.cli._common import CommandError
-from tileops_core.benchmark import Peaks, Result
+from tileops_core.benchmark import Peaks, Positive, Result
 
 FORMAT_VERSION = 1
 _FLOORS = {"peer": "{:.2f}×", "copy": "{:.2f} copy", "TFLOP/s": "{:.0f} TFLOP/s"}
+# The first of each is set whenever the second is.
+_PAIRED = (
+    ("ratio", "best_peer"),
+    ("best_peer", "ratio"),
+    ("floor", "floor_met"),
+    ("flops", "bound"),
+    ("nbytes", "bound"),
+)
 
 
 @dataclass
@@ -31,36 +40,51 @@ class Run:
         )
 
 
+class _Version(msgspec.Struct):
+    format: int
+
+
+class _Peaks(msgspec.Struct):
+    bytes_per_second: Positive
+    flops_per_second: Positive
+
+
+class _File(msgspec.Struct):
+    peaks: _Peaks
+    card: str
+    results: list[Result]
+
+
 def read_run(path: Path) -> Run:
     try:
-        header = json.loads(path.read_bytes())
-        if (version := header["format"]) != FORMAT_VERSION:
+        document = json.loads(path.read_bytes())
+        if (version := msgspec.convert(document, _Version).format) != FORMAT_VERSION:
             raise CommandError(
-                f"{path} has format {version!r}, and this TileOPs reads format {FORMAT_VERSION}"
+                f"{path} has format {version}, and this TileOPs reads format {FORMAT_VERSION}"
             )
-        peaks = Peaks(*(header["peaks"][name] for name in Peaks._fields))
-        if not all(0 < peak < math.inf for peak in peaks):
-            raise ValueError(f"its peaks are {header['peaks']}")
-        results = [*map(_result, header["results"])]
-        header = {k: v for k, v in header.items() if k not in ("format", "peaks", "results")}
-        return Run({**header, "card": header["card"]}, peaks, results)
+        # Only a check: it makes floats of integers, and a copy must keep them as they are.
+        msgspec.convert(document, _File)
+        peaks = Peaks(*(document["peaks"][name] for name in Peaks._fields))
+        results = [_result(row, index) for index, row in enumerate(document["results"])]
     except OSError as error:
         raise CommandError(f"cannot read {path}: {error.strerror}") from error
-    except (KeyError, TypeError, ValueError) as error:
-        why = f"it lacks {error}" if isinstance(error, KeyError) else error
-        raise CommandError(f"{path} is not a file from `tileops bench --json`: {why}") from error
+    except (ValueError, RecursionError, msgspec.ValidationError) as error:
+        raise CommandError(f"{path} is not a file from `tileops bench --json`: {error}") from error
+    header = {k: v for k, v in document.items() if k not in ("format", "peaks", "results")}
+    return Run(header, peaks, results)
 
 
-def _result(row: dict[str, Any]) -> Result:
-    for field in fields(Result):
-        value, origin = row[field.name], get_origin(field.type)
-        kinds: Any = (origin,) if origin in (list, dict) else get_args(field.type) or (field.type,)
-        number = type(value) in (int, float) and (float in kinds or int in kinds)
-        if not (0 <= value < math.inf if number else isinstance(value, kinds)):
-            raise ValueError(f"a result's {field.name} is {value!r}")
-    if row["floor_unit"] not in _FLOORS:
-        raise ValueError(f"a result's floor_unit is {row['floor_unit']!r}")
-    return Result(**{field.name: row[field.name] for field in fields(Result)})
+def _result(row: dict[str, Any], index: int) -> Result:
+    place = f"at `$.results[{index}]`"
+    names = [field.name for field in fields(Result)]
+    if missing := [name for name in names if name not in row]:
+        raise ValueError(f"`{missing[0]}` is missing {place}")
+    if row["seconds"] is None and row["failure"] is None:
+        raise ValueError(f"`seconds` and `failure` are both null {place}")
+    for name, partner in _PAIRED:
+        if row[name] is None and row[partner] is not None:
+            raise ValueError(f"`{name}` is null, though `{partner}` is not, {place}")
+    return Result(**{name: row[name] for name in names})
 
 
 def in_floor_unit(result: Result, value: float) -> str:

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from io import BytesIO
 from itertools import cycle, product
 from pathlib import Path
 from typing import Any, Protocol
@@ -11,6 +12,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from tileops.cli._bench_results import Run
+from tileops.cli._common import printable, write_file
 from tileops_core.benchmark import Result
 
 _STYLE: dict[str, Any] = {
@@ -41,7 +43,9 @@ def save(path: Path, charts: Sequence[Chart], description: str | None = None) ->
         parts = figure.subfigures(len(charts), height_ratios=heights, squeeze=False)
         for chart, part in zip(charts, parts.flat, strict=True):
             chart.draw(part.subplots())
-        figure.savefig(path, dpi=120, metadata=metadata)
+        picture = BytesIO()
+        figure.savefig(picture, format=path.suffix[1:].lower(), dpi=120, metadata=metadata)
+    write_file(path, picture.getvalue())
 
 
 @dataclass
@@ -78,8 +82,8 @@ class Ratios:
         for index, row in enumerate(rows):
             if index % 2:
                 axes.axhspan(index - 0.5, index + 0.5, color="#f2f2f2", linewidth=0, zorder=0)
-            axes.text(-0.015, index, f"{row.op} {row.workload}", ha="right", **beside)
-            verdict = f"{row.ratio:.2f}× {row.best_peer}" if row.ratio else "FAILED"
+            axes.text(-0.015, index, printable(f"{row.op} {row.workload}"), ha="right", **beside)
+            verdict = f"{row.ratio:.2f}× {printable(row.best_peer)}" if row.ratio else "FAILED"
             if row.floor_met is False:
                 verdict += ", under its floor"
             bad = row.failure or row.floor_met is False
@@ -103,7 +107,7 @@ class Roofline:
             if row.seconds and row.flops and row.nbytes and not row.host:
                 label = f"{row.op} {row.workload}" if one_op else row.op
                 point = row.flops / row.nbytes, row.flops / row.seconds / 1e12
-                points.setdefault(label, []).append(point)
+                points.setdefault(printable(label), []).append(point)
         return points
 
     def draw(self, axes: Axes) -> None:
@@ -139,5 +143,5 @@ class Roofline:
 
 
 def _title(run: Run, subject: str, shown: int, which: str) -> str:
-    title, total = f"{run.header['card']}: {subject}", len(run.results)
+    title, total = f"{printable(run.header['card'])}: {subject}", len(run.results)
     return title if shown == total else f"{title}\nfor the {shown} of {total} workloads {which}"

@@ -3,6 +3,7 @@
 import argparse
 import json
 import os
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from importlib.util import find_spec
 from pathlib import Path
@@ -10,14 +11,26 @@ from typing import Any
 
 import torch
 
+from tileops_core.disk_cache import is_stream, write_output
 from tileops_core.plan import Served
 from tileops_core.plugin import Backend
 from tileops_core.registry import registry
 from tileops_core.selection import current_selection
 
+MAX_LAYERS = 1000
+# Control characters, those that reorder text, and those that XML or UTF-8 cannot hold.
+_UNPRINTABLE = re.compile(
+    r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]"
+)
+
 
 class CommandError(Exception):
     """A refusal, which is printed without a traceback."""
+
+
+def printable(text: object, keep: str = "") -> str:
+    """Text from a file, with an escape sequence for whatever a terminal would obey."""
+    return _UNPRINTABLE.sub(lambda c: c[0] if c[0] in keep else ascii(c[0])[1:-1], str(text))
 
 
 def require_extra(module: str, extra: str) -> None:
@@ -41,22 +54,45 @@ def add_json_option(parser: argparse.ArgumentParser) -> None:
 def positive_int(text: str) -> int:
     if not text.isdecimal() or int(text) == 0:
         raise argparse.ArgumentTypeError(f"needs a whole number above 0, got {text!r}")
+    if int(text) >= 2**31:
+        raise argparse.ArgumentTypeError(f"needs a number below {2**31:,}, got {text}")
     return int(text)
 
 
 def output_file(text: str) -> Path:
     """Checked at the start, so that a typo cannot lose a long run's results."""
     path = Path(text)
-    if path.is_dir() or not path.parent.is_dir():
+    folder = Path(os.path.realpath(path)).parent
+    if path.is_dir() or not folder.is_dir():
         raise argparse.ArgumentTypeError(f"needs a file in a folder that exists, got {text!r}")
-    if not os.access(path if path.exists() else path.parent, os.W_OK):
+    if path.exists() and not os.access(path, os.W_OK):
         raise argparse.ArgumentTypeError(f"needs a file that it may write, got {text!r}")
+    if not is_stream(path) and not os.access(folder, os.W_OK):
+        raise argparse.ArgumentTypeError(f"needs a folder that it may write in, got {text!r}")
     return path
+
+
+def same_file(a: Path | None, b: Path | None) -> bool:
+    """Also through links, and before it exists."""
+    if a is None or b is None:
+        return False
+    if a.exists() and b.exists():
+        return a.samefile(b)
+    return os.path.realpath(a) == os.path.realpath(b)
+
+
+def write_file(path: Path, content: bytes) -> None:
+    try:
+        write_output(path, content)
+    except BrokenPipeError:
+        raise
+    except OSError as error:
+        raise CommandError(f"cannot write {path}: {error.strerror}") from error
 
 
 def write_json(path: Path | None, content: Mapping[str, Any]) -> None:
     if path is not None:
-        path.write_text(json.dumps(content, indent=1) + "\n")
+        write_file(path, json.dumps(content, indent=1).encode() + b"\n")
 
 
 def choose_backend(name: str | None) -> Backend:
@@ -80,7 +116,7 @@ def device_for(backend: Backend) -> torch.device:
 
 
 def print_table(rows: Iterable[Sequence[object]]) -> None:
-    cells = [[str(cell) for cell in row] for row in rows]
+    cells = [[printable(cell) for cell in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     for row in cells:
         print("  ".join(map(str.ljust, row, widths)).rstrip())

@@ -8,6 +8,7 @@ import torch
 
 from tileops import use_backend
 from tileops.cli._common import (
+    MAX_LAYERS,
     CommandError,
     add_backend_option,
     add_json_option,
@@ -64,6 +65,8 @@ def run(arguments: argparse.Namespace) -> int:
         raise CommandError("--random has no tokenizer, so it takes --prompt-tokens and no PROMPT")
     if not arguments.random and (arguments.layers or arguments.prompt_tokens or arguments.phase):
         raise CommandError("--phase, --layers and --prompt-tokens need --random")
+    if (arguments.layers or 0) > MAX_LAYERS:
+        raise CommandError(f"--layers must be at most {MAX_LAYERS:,}, got {arguments.layers:,}")
     require_extra("transformers", "hf")
     backend = choose_backend(arguments.backend)
     device = device_for(backend)

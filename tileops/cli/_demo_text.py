@@ -5,9 +5,14 @@ from typing import Any
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer, TextStreamer
 
-from tileops.cli._common import CommandError, print_served, served_rows
+from tileops.cli._common import CommandError, print_served, printable, served_rows
 from tileops.integrations.transformers import patch, report
 from tileops_core.plan import record_calls
+
+
+class _Streamer(TextStreamer):
+    def on_finalized_text(self, text: str, stream_end: bool = False) -> None:
+        super().on_finalized_text(printable(text, keep="\n\t"), stream_end)
 
 
 def generate(
@@ -31,8 +36,8 @@ def generate(
         )
     else:
         inputs = tokenizer(prompt, return_tensors="pt", return_token_type_ids=False)
-    print(f"\n> {prompt}", flush=True)
-    streamer = TextStreamer(tokenizer, skip_prompt=True, skip_special_tokens=True)
+    print(printable(f"\n> {prompt}", keep="\n\t"), flush=True)
+    streamer = _Streamer(tokenizer, skip_prompt=True, skip_special_tokens=True)
     with record_calls() as calls:
         tokens = model.generate(
             **inputs.to(device), max_new_tokens=new_tokens, do_sample=False, streamer=streamer

@@ -22,7 +22,7 @@ class Quantisation:
     def __init__(self, fields: Mapping[str, Any]) -> None:
         self._method = str(fields.get("quant_method")).lower()
         self._convert: Callable[[nn.Linear], nn.Module]
-        if self._method == "fp8" and tuple(fields.get("weight_block_size") or ()) == BLOCK:
+        if self._method == "fp8" and fields.get("weight_block_size") in (BLOCK, list(BLOCK)):
             for name, known in _FP8_FIELDS.items():
                 if fields.get(name) not in (None, *known):
                     raise ValueError(

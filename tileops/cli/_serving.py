@@ -14,6 +14,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, DynamicCache, StaticC
 from tileops import use_backend
 from tileops.cli._common import CommandError
 from tileops.cli._demo import RANDOM_MODELS
+from tileops.cli._model_config import check_architecture, check_numbers
 from tileops.cli._paged_block import PagedBlock
 from tileops.cli._quantisation import Quantisation
 from tileops.integrations.transformers import patch
@@ -29,12 +30,14 @@ def read_config(model: str) -> Any:
     path = path / "config.json" if path.is_dir() else path
     try:
         if path.is_file() or path.suffix == ".json":
-            config = AutoConfig.for_model(**json.loads(path.read_bytes()))
+            check_numbers(stored := json.loads(path.read_bytes()))
+            config = AutoConfig.for_model(**stored)
         elif model.lower() in RANDOM_MODELS:
             config = AutoConfig.for_model("llama", **RANDOM_MODELS[model.lower()])
         else:
             config = AutoConfig.from_pretrained(model)
         text = config.get_text_config()
+        check_numbers(text.to_dict())
         if fields := getattr(config, "quantization_config", None):
             text.quantization_config = fields
         return _with_fewest_layers(text)
@@ -45,7 +48,9 @@ def read_config(model: str) -> Any:
 def _with_fewest_layers(config: Any) -> Any:
     """Up to the first layer of each kind."""
     with torch.device("meta"):
-        layers = AutoModelForCausalLM.from_config(deepcopy(config)).get_decoder().layers
+        decoder = AutoModelForCausalLM.from_config(deepcopy(config)).get_decoder()
+    check_architecture(config, decoder)
+    layers = decoder.layers
     types = getattr(config, "layer_types", None) or [None] * len(layers)
     kinds = [
         (kind, [weight.shape for weight in layer.parameters()])

@@ -12,6 +12,7 @@ from tileops.cli._common import (
     choose_backend,
     device_for,
     positive_int,
+    printable,
     require_extra,
 )
 from tileops.cli._demo import RANDOM_MODELS
@@ -19,6 +20,7 @@ from tileops_core.disk_cache import cache_dir, is_writable
 
 _DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16}
 _PAGE_SIZE = 16
+_MOST_TOKENS = 1 << 20
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -51,6 +53,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
+    pages = arguments.page_size or [_PAGE_SIZE]
+    limits = arguments.max_batch, arguments.max_tokens
+    if max(*limits, *pages) > _MOST_TOKENS:
+        raise CommandError(f"--max-batch, --max-tokens and --page-size go up to {_MOST_TOKENS:,}")
     require_extra("transformers", "hf")
     from tileops.cli import _serving
     from tileops_core.tuning import ahead
@@ -63,16 +69,16 @@ def run(arguments: argparse.Namespace) -> int:
     start, before = time.monotonic(), cache_info().tunings
     config = _serving.read_config(arguments.model)
     dtype = _DTYPES.get(arguments.dtype or str(config.dtype).removeprefix("torch."), torch.bfloat16)
-    pages = arguments.page_size or [_PAGE_SIZE]
-    server = _serving.Server(config, dtype, device_for(backend), pages)
-    limits = arguments.max_batch, arguments.max_tokens
-
-    calls = server.list_calls(*limits)
+    try:
+        server = _serving.Server(config, dtype, device_for(backend), pages)
+        calls = server.list_calls(*limits)
+    except (RuntimeError, TypeError, ValueError) as error:  # No kernel has run yet.
+        raise CommandError(f"cannot serve this model: {error}") from error
     failures = ahead.build_all(calls, backend.name, arguments.budget)
     with use_backend(backend.name), autotune(budget=arguments.budget):
         server.serve(_serving.steps(*limits, in_between=False), "tuning")
     for failure in failures:
-        print(f"not compiled: {failure}")
+        print(printable(f"not compiled: {failure}", keep="\n"))
     print(
         f"{len(calls)} calls on {backend.name} in {time.monotonic() - start:.0f} s, "
         f"with {cache_info().tunings - before} new tunings; the cache is {cache_dir()}"
