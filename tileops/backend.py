@@ -1,5 +1,6 @@
 """All that a backend plugin imports from TileOPs."""
 
+from tileops_core.bounds import out_of_range
 from tileops_core.disk_cache import cache_dir, cached_build
 from tileops_core.errors import BackendUnavailableError, UnsupportedError
 from tileops_core.plugin import (
@@ -28,4 +29,5 @@ __all__ = [
     "cache_dir",
     "cached_build",
     "hookimpl",
+    "out_of_range",
 ]

@@ -97,10 +97,15 @@ class Check(Flag):
     REPEATABILITY = auto()
     BATCH_INVARIANCE = auto()
     VALUE_CHECK = auto()
+    BOUNDS = auto()
     CONTAINMENT = auto()
     COMPILE_STORM = auto()
     TRACING = auto()
     STREAMS = auto()
+
+
+OUT_OF_RANGE = Check.VALUE_CHECK | Check.BOUNDS
+"""For a call that must fail."""
 
 
 class Known(NamedTuple):
@@ -142,6 +147,9 @@ class Case:
     """The gradient of the outputs' sum is nothing but rounding, and so is not compared."""
     gives_nan: bool = False
     """The outputs must be NaN just where the reference's are. Otherwise NaN always fails."""
+    overflows: bool = False
+    """Plain PyTorch overflows on the way to a result that fits. In place of its error, the
+    tolerance takes that of the exact result with two roundings."""
     hardware: bool = False
     """Too large for a CPU. A `huge` case always is."""
 

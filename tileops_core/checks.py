@@ -67,17 +67,6 @@ def check_count(name: str, value: object, least: int = 0) -> None:
         raise ValueError(f"{name} must be at least {least}, got {value}")
 
 
-def check_within(name: str, values: Tensor | None, low: int, high: int | Tensor) -> None:
-    """For `check_values`: it waits for the device."""
-    if values is None:
-        return
-    highs = torch.as_tensor(high, device=values.device).expand_as(values)
-    for index in ((values < low) | (values > highs)).nonzero()[:1].tolist():
-        raise ValueError(
-            f"{name}{index} must be within {low}..{int(highs[*index])}, got {int(values[*index])}"
-        )
-
-
 def check_choice(name: str, value: object, choices: Collection[str]) -> None:
     if not isinstance(value, str) or value not in choices:
         raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, got {value!r}")

@@ -139,14 +139,33 @@ class InPlaceOperator(Operator):
             for target in self._targets(tensors):
                 autograd.refuse_gradients_through(target, tensors, self.spec.name)
             tensors = tuple(t if t is None else t.detach() for t in tensors)
-        super().run(tensors, options, selection)
+        super().run(tensors if is_compiling() else self._unaliased(tensors), options, selection)
         if not is_compiling():  # A compiled graph counts the changes to its own inputs.
             torch.autograd.graph.increment_version(self._targets(tensors))
         return ()
 
+    def _launch(
+        self, tensors: Tensors, options: Options, selection: Selection
+    ) -> tuple[Tensor, ...]:
+        return super()._launch(self._unaliased(tensors), options, selection)
+
+    def _unaliased(self, tensors: Tensors) -> Tensors:
+        """Copy each input that shares a target's storage, or a kernel might overwrite it first."""
+        copies = list(tensors)
+        for target in self._targets(tensors):
+            for index, source in enumerate(tensors):
+                if source is not None and source is not target and _share_storage(source, target):
+                    copies[index] = source.clone()
+        return tuple(copies)
+
     def _targets(self, tensors: Tensors) -> list[Tensor]:
         named = zip(self._tensor_names, tensors, strict=True)
         return [t for name, t in named if t is not None and name in self.spec.mutates]
+
+
+def _share_storage(a: Tensor, b: Tensor) -> bool:
+    plain = type(a) in _PLAIN_TYPES and type(b) in _PLAIN_TYPES
+    return plain and torch._C._is_alias_of(a, b)  # type: ignore[attr-defined]
 
 
 def run_by_name(selection: Selection, op: str, /, **arguments: Any) -> tuple[Tensor, ...]:

@@ -10,7 +10,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from tileops_core.plugin import Config, Launcher
+from tileops_core.bounds import assert_on_device
+from tileops_core.plugin import Call, Config, Launcher
 from tileops_core.routing import Route
 from tileops_core.spec import Spec, Tensors
 
@@ -52,26 +53,48 @@ class Plan:
         """Takes all of the op's tensors, and then its outputs."""
         self._outputs = [(out.shape, out.stride, out.dtype) for out in call.outputs.values()]
         self._device = call.device
-        self._has_values = any(name in call.tensors for name in spec.checked)
+        self._has_values = _has_values_to_check(spec, call)
+        self._kernel_asserts = kernel.asserts_bounds and call.device.type != "cpu"
 
     def __call__(self, tensors: Tensors) -> tuple[Tensor, ...]:
-        if self._has_values and os.environ.get("TILEOPS_CHECK") == "1":
-            self._check_values(tensors)
-        outputs = []
-        for shape, stride, dtype in self._outputs:
-            outputs.append(torch.empty_strided(shape, stride, dtype=dtype, device=self._device))
+        if self._has_values:
+            strict = os.environ.get("TILEOPS_CHECK") == "1"
+            if strict or not self._kernel_asserts:
+                self._check_values(tensors, strict)
+        outputs = self.allocate_outputs()
         self.launch(*tensors, *outputs)
         for counts in _recorders:
             counts[self._served] += 1
         return tuple(outputs)
 
-    def _check_values(self, tensors: Tensors) -> None:
-        device_type = self._device.type
-        if device_type == "meta" or (
-            device_type == "cuda" and torch.cuda.is_current_stream_capturing()
-        ):
-            return  # There are no values to read yet.
-        self._spec.check_values(**self._spec.named(tensors, tuple(self._call.options.values())))
+    def allocate_outputs(self) -> list[Tensor]:
+        outputs = []
+        for shape, stride, dtype in self._outputs:
+            outputs.append(torch.empty_strided(shape, stride, dtype=dtype, device=self._device))
+        return outputs
+
+    def _check_values(self, tensors: Tensors, strict: bool) -> None:
+        """On the host where that costs no wait, or where the user has asked for it."""
+        spec, device_type = self._spec, self._device.type
+        arguments = spec.named(tensors, tuple(self._call.options.values()))
+        if device_type == "cpu" or (strict and not is_capturing(self._device)):
+            spec.check_values(**arguments)
+            if strict:
+                spec.check_hints(**arguments)
+        elif not self._kernel_asserts:
+            assert_on_device(spec.name, spec.bounds(**arguments))
+
+
+def _has_values_to_check(spec: Spec, call: Call) -> bool:
+    if type(spec).bounds is Spec.bounds or call.device.type == "meta":
+        return False
+    has_results = spec.mutates or any(0 not in out.shape for out in call.outputs.values())
+    return bool(has_results) and any(name in call.tensors for name in spec.checked)
+
+
+def is_capturing(device: torch.device) -> bool:
+    # A type of device without graphs lacks the function.
+    return bool(getattr(torch.get_device_module(device), "is_current_stream_capturing", bool)())
 
 
 def _taking(launch: Launcher, taken: list[int], inputs: int) -> Launcher:

@@ -65,6 +65,9 @@ class Kernel(ABC):
     declined for it, so an op can gain an option without making old kernels wrong."""
     deterministic: bool = False
     """Whether it gives the same bits on every run when `call.deterministic` is set."""
+    asserts_bounds: bool = False
+    """Whether it fails with a device-side assertion of its own for a length or an index out of
+    range. If not, the core queues one before it, at the cost of several small launches."""
 
     def decline(self, call: Call) -> str | None:
         """Say why this kernel cannot serve the call, or None if it can. Compiles nothing."""

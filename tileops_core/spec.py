@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from tileops_core.bounds import Bound, raise_if_outside
 from tileops_core.cases import Case, Workload
 
 Tensors = tuple[Tensor | None, ...]
@@ -45,7 +46,7 @@ class Backward(NamedTuple):
 class Spec:
     """An operator. `infer`'s signature is the operator's: tensors first, then options.
 
-    `reference`, `flops` and `check_values` are called with every argument by keyword.
+    `reference`, `flops` and the checks of values are called with every argument by keyword.
     """
 
     name: str
@@ -53,7 +54,7 @@ class Spec:
     autocast: tuple[str, ...] = ()
     """The tensors that autocast lowers."""
     checked: tuple[str, ...] = ()
-    """The tensors whose values `check_values` reads."""
+    """The lengths and indices: the tensors whose values `bounds` and `flops` read."""
     mutates: tuple[str, ...] = ()
     """The tensors changed in place. Such an op has no outputs; its reference returns these."""
     stacked: tuple[str, ...] = ()
@@ -69,10 +70,19 @@ class Spec:
     reference: Callable[..., tuple[Tensor, ...]]
     """Plain, differentiable PyTorch, in the precision of its inputs."""
     flops: Callable[..., int]
-    check_values: Callable[..., None]
-    """Raise ValueError for a length or an index that is out of range."""
     gradients: Callable[[Backward], Mapping[str, Tensor]] | None = None
     """The gradients by input name, computed by other specs."""
+
+    def bounds(self, **arguments: Any) -> Iterable[Bound]:
+        """The ranges of the `checked` tensors. A value outside is an error on every device."""
+        return ()
+
+    def check_values(self, **arguments: Any) -> None:
+        """Raise ValueError for a bad value. Only a spec with rules beyond `bounds` overrides it."""
+        raise_if_outside(self.bounds(**arguments))
+
+    def check_hints(self, **arguments: Any) -> None:
+        """Raise ValueError for a wrong value that costs only speed, under `TILEOPS_CHECK=1`."""
 
     def without_gradient(self, arguments: Mapping[str, Any]) -> str | None:
         """What to call this kind of call in an error, if it has no backward pass."""

@@ -1,13 +1,15 @@
 """Make a kernel's misuse of memory show."""
 
+import gc
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import wraps
 from typing import Any
 from unittest import mock
 
 import torch
 from torch import Tensor
+from torch.multiprocessing.reductions import StorageWeakRef
 
 _ALLOCATORS = (
     (torch, "empty"),
@@ -17,24 +19,42 @@ _ALLOCATORS = (
 )
 
 
-@contextmanager
-def poisoned_allocations() -> Iterator[None]:
+def poisoned_allocations() -> AbstractContextManager[None]:
     """Set every bit of uninitialised tensors, which makes floats NaN and integers -1."""
+    return _on_each_allocation(lambda tensor: _storage_bytes(tensor).fill_(255))
+
+
+@contextmanager
+def nothing_kept() -> Iterator[None]:
+    """Require that whatever the block allocates is free again at its end."""
+    allocated: list[tuple[StorageWeakRef, int]] = []
+
+    def note(tensor: Tensor) -> None:
+        allocated.append((StorageWeakRef(tensor.untyped_storage()), tensor.nbytes))
+
+    with _on_each_allocation(note):
+        yield
+    gc.collect()
+    kept = sum(size for storage, size in allocated if not storage.expired())
+    assert not kept, f"the launcher keeps {kept} bytes between calls"
+
+
+@contextmanager
+def _on_each_allocation(visit: Callable[[Tensor], object]) -> Iterator[None]:
+    def watched(allocate: Callable[..., Tensor]) -> Callable[..., Tensor]:
+        @wraps(allocate)
+        def allocate_and_visit(*args: Any, **kwargs: Any) -> Tensor:
+            tensor = allocate(*args, **kwargs)
+            if type(tensor) is Tensor and not tensor.is_meta:
+                visit(tensor)
+            return tensor
+
+        return allocate_and_visit
+
     with ExitStack() as patches:
         for owner, name in _ALLOCATORS:
-            patches.enter_context(mock.patch.object(owner, name, _poisoning(getattr(owner, name))))
+            patches.enter_context(mock.patch.object(owner, name, watched(getattr(owner, name))))
         yield
-
-
-def _poisoning(allocate: Callable[..., Tensor]) -> Callable[..., Tensor]:
-    @wraps(allocate)
-    def poisoned(*args: Any, **kwargs: Any) -> Tensor:
-        tensor = allocate(*args, **kwargs)
-        if type(tensor) is Tensor and not tensor.is_meta:
-            _storage_bytes(tensor).fill_(255)
-        return tensor
-
-    return poisoned
 
 
 @contextmanager
@@ -42,9 +62,11 @@ def unchanged(arguments: Mapping[str, Any]) -> Iterator[None]:
     """Require that the block leaves each tensor, and the memory around a view, as it was."""
     storages = {n: _storage_bytes(t) for n, t in arguments.items() if isinstance(t, Tensor)}
     before = {name: storage.clone() for name, storage in storages.items()}
-    yield
-    for name, storage in storages.items():
-        assert torch.equal(storage, before[name]), f"the input {name} was changed"
+    try:
+        yield
+    finally:
+        for name, storage in storages.items():
+            assert torch.equal(storage, before[name]), f"the input {name} was changed"
 
 
 def twin(tensor: Tensor) -> Tensor:

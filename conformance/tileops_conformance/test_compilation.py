@@ -88,6 +88,27 @@ def test_torch_compile(trial: Trial) -> None:
             trial.assert_gradients(arguments, upstream, gradients(run, arguments, upstream))
 
 
+@pytest.mark.tileops_check(Check.STREAMS)
+def test_reduce_overhead(trial: Trial) -> None:
+    """The op's very first call is inside torch.compile's own CUDA graphs, as in `generate`."""
+    if trial.device.type != "cuda":
+        pytest.skip("needs the graphs of torch.cuda")
+    arguments = trial.arguments()
+    trial.route(arguments).require_kernel()
+    tensors = trial.spec.split(trial.expendable(arguments))[0]
+    for name, tensor in zip(trial.spec.tensor_names, tensors, strict=True):
+        if name in trial.spec.mutates:  # Or PyTorch would make no graph.
+            torch._dynamo.mark_static_address(tensor)
+    torch.compiler.reset()
+    OPERATORS[trial.spec.name].plans.clear()
+    compiled = torch.compile(_Model(trial), mode="reduce-overhead", fullgraph=True)
+    for stage in ("the warm-up", "the capture", "a replay"):
+        torch.compiler.cudagraph_mark_step_begin()
+        with torch._inductor.config.patch({"triton.cudagraph_or_error": True}):
+            outputs = [out.clone() for out in compiled(*tensors)]
+        trial.assert_outputs(arguments, outputs, f"in {stage}, ")
+
+
 @pytest.mark.tileops_check(Check.TRACING)
 def test_export(trial: Trial) -> None:
     _run_eagerly(trial)

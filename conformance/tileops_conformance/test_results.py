@@ -2,13 +2,16 @@
 
 import pytest
 
-from tileops_conformance.memory import poisoned_allocations, same_storage_bits, unchanged
+from tileops_conformance.memory import (
+    nothing_kept,
+    poisoned_allocations,
+    same_storage_bits,
+    unchanged,
+)
 from tileops_conformance.trial import Trial, gradients
 from tileops_core.cases import Check
 from tileops_core.dispatch import OPERATORS
 from tileops_core.plan import Plan
-from tileops_core.routing import describe_call, route
-from tileops_core.selection import current_selection
 
 
 @pytest.mark.tileops_check(Check.VALUES)
@@ -58,8 +61,7 @@ def test_in_place(trial: Trial) -> None:
 @pytest.mark.tileops_check(Check.CONFIGS)
 def test_configs(trial: Trial) -> None:
     arguments = trial.arguments()
-    tensors, options = trial.spec.split(arguments)
-    chosen = route(trial.spec, describe_call(trial.spec, tensors, options), current_selection())
+    chosen = trial.route(arguments)
     for config in chosen.require_kernel().configs(chosen.call):
         given = trial.expendable(arguments)
         with unchanged(arguments), poisoned_allocations():
@@ -68,17 +70,10 @@ def test_configs(trial: Trial) -> None:
         trial.assert_outputs(arguments, results, f"with {config}, ")
 
 
-@pytest.mark.tileops_check(Check.CONTAINMENT)
-def test_containment(trial: Trial) -> None:
-    """The values are unspecified, but the call must end, with no fault and no stray write."""
-    arguments = trial.arguments()
-    with unchanged(arguments):
-        trial.run(arguments)
-
-
-@pytest.mark.tileops_check(Check.VALUE_CHECK)
-def test_value_check(trial: Trial, monkeypatch: pytest.MonkeyPatch) -> None:
-    with monkeypatch.context() as patch:
-        patch.setenv("TILEOPS_CHECK", "1")
-        with pytest.raises(ValueError, match="|".join(trial.spec.checked)):
-            trial.run(trial.arguments())
+@pytest.mark.tileops_check(Check.TRACING)
+def test_plan_memory(trial: Trial) -> None:
+    """A launcher outlives its call, and memory from a CUDA graph's pool may not."""
+    arguments = trial.expendable(trial.arguments())
+    with nothing_kept():
+        plan = Plan(trial.spec, trial.route(arguments))
+        plan(trial.spec.split(arguments)[0])

@@ -12,6 +12,8 @@ from tileops_conformance.tolerance import assert_close
 from tileops_core.cases import Case, Excerpt, Inputs
 from tileops_core.checks import FLOATS
 from tileops_core.dispatch import OPERATORS
+from tileops_core.routing import Route, describe_call, route
+from tileops_core.selection import current_selection
 from tileops_core.spec import Spec
 
 Named = dict[str, Any]
@@ -62,6 +64,10 @@ class Trial:
         """The same call, on copies of the tensors that it changes."""
         return {n: twin(x) if n in self.spec.mutates else x for n, x in arguments.items()}
 
+    def route(self, arguments: Named) -> Route:
+        call = describe_call(self.spec, *self.spec.split(arguments))
+        return route(self.spec, call, current_selection())
+
     def run(self, arguments: Named) -> Outputs:
         """The outputs, or what an in-place op makes of copies of its targets."""
         arguments = self.expendable(arguments)
@@ -74,7 +80,8 @@ class Trial:
 
     def assert_outputs(self, arguments: Named, outputs: Outputs, context: str = "") -> None:
         described = self.spec.validate(*self.spec.split(arguments))
-        exact, plain = self.reference(_in_float64(arguments)), self.reference(arguments)
+        exact = self.reference(_in_float64(arguments))
+        plain = [*map(self._rounded, exact)] if self.case.overflows else self.reference(arguments)
         names = self.spec.outputs or self.spec.mutates
         for i, (name, out) in enumerate(zip(names, outputs, strict=True)):
             label = context + name
@@ -111,9 +118,16 @@ class Trial:
 
     def assert_gradients(self, arguments: Named, upstream: Upstream, found: Named) -> None:
         exact = gradients(self.reference, _in_float64(arguments), upstream)
-        plain = gradients(self.reference, arguments, upstream)
+        if self.case.overflows:
+            plain = {name: self._rounded(grad) for name, grad in exact.items()}
+        else:
+            plain = gradients(self.reference, arguments, upstream)
         for name, grad in found.items():
             assert_close(f"the gradient of {name}", grad, exact[name], plain[name], self.dtype)
+
+    def _rounded(self, exact: Tensor) -> Tensor:
+        """Off by two roundings to the trial's dtype, if that had no limit to its range."""
+        return exact.detach() * (1 + torch.finfo(self.dtype).eps)
 
 
 def with_leaves(arguments: Named) -> Named:

@@ -178,10 +178,10 @@ BAD_CALLS = [
 BAD_VALUES = [
     (paged, r"block_table\[1, 1\] must be within 0..3, got 4"),
     (lambda: paged(kv_len=LENGTHS + 3), r"kv_len\[1\] must be within 0..6, got 7"),
-    (lambda: varlen(longest=3), "max_seqlen_q must be at least 4"),
-    (lambda: varlen(cu_k=ENDS.flip(0)), r"cu_seqlens_k must not decrease, got \[6, 2\]"),
+    (lambda: varlen(cu_k=ENDS.flip(0)), r"cu_seqlens_k\[1\] must be within 6..6, got 2"),
     (lambda: varlen(kv_len=LENGTHS), r"kv_len\[0\] must be within 0..2, got 3"),
     (lambda: write_cache_(POOL, T[:2], LENGTHS * 3), r"slots\[1\] must be within -1..11, got 12"),
+    (lambda: write_cache_(POOL, T[:2], LENGTHS * 0), "slots must not repeat, got 0"),
 ]
 
 
@@ -192,11 +192,16 @@ def test_a_bad_call_is_explained(call, error, message):
 
 
 @pytest.mark.parametrize(("call", "message"), BAD_VALUES, ids=[c[1] for c in BAD_VALUES])
-def test_bad_values_raise_only_on_request(monkeypatch, call, message):
-    call()
-    monkeypatch.setenv("TILEOPS_CHECK", "1")
+def test_bad_values_raise(call, message):
     with pytest.raises(ValueError, match=message):
         call()
+
+
+def test_a_wrong_hint_raises_only_on_request(monkeypatch):
+    assert_close(varlen(longest=3), varlen())
+    monkeypatch.setenv("TILEOPS_CHECK", "1")
+    with pytest.raises(ValueError, match="max_seqlen_q must be at least 4"):
+        varlen(longest=3)
 
 
 def test_table_entries_that_hold_no_owned_key_pass_the_check(monkeypatch):

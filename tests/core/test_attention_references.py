@@ -89,7 +89,7 @@ def test_packed_values_and_gradients(seed):
     pick = random.Random(seed)
     cu_q, cu_k = ([*accumulate(pick.randint(0, most) for _ in range(4))] for most in (4, 6))
     q, k, v = randn(cu_q[-1] + 2, 4, 8), randn(cu_k[-1] + 1, 2, 8), randn(cu_k[-1] + 1, 2, 16)
-    kv_len = pick.choice([None, torch.tensor([pick.randint(0, 6) for _ in range(3)])])
+    kv_len = pick.choice([None, torch.tensor([pick.randint(0, b - a) for a, b in pairwise(cu_k)])])
     sequences = [
         (range(*rows), range(*keys)[: None if kv_len is None else kv_len[b]])
         for b, (rows, keys) in enumerate(zip(pairwise(cu_q), pairwise(cu_k), strict=True))
@@ -106,15 +106,14 @@ def test_pages_are_looked_up_row_by_row(seed):
     pick = random.Random(seed)
     page, options = pick.randint(1, 4), {**random_options(pick, 4), "return_lse": True}
     q, k, v = randn(2, 3, 4, 8), randn(5, page, 2, 8), randn(5, page, 2, 16)
-    table = torch.tensor([[pick.randint(-1, 5) for _ in range(3)] for _ in range(2)])
-    paging = {"block_table": table, "kv_len": torch.tensor([99, pick.randint(0, 3 * page)])}
+    table = torch.tensor([[pick.randint(0, 4) for _ in range(3)] for _ in range(2)])
+    paging = {"block_table": table, "kv_len": torch.tensor([3 * page, pick.randint(0, 3 * page)])}
     found = attention(q, k, v, **paging, **options)
     packed = attention_varlen(
         q.flatten(0, 1), k, v, torch.tensor([0, 3, 6]), None, 3, 99, **paging, **options
     )
     del options["return_lse"]
-    # Rows of zeros after the pool stand for the pages outside it, -1 and 5.
-    rows = [torch.cat([t, torch.zeros_like(t[:1])]).flatten(0, 1) for t in (k, v)]
+    rows = [t.flatten(0, 1) for t in (k, v)]
     for b, length in enumerate((3 * page, int(paging["kv_len"][1]))):
         slots = [int(table[b, j // page]) * page + j % page for j in range(length)]
         expected = by_queries(q[b], *rows, [(range(3), slots)], options)
@@ -149,5 +148,5 @@ def test_rope_multiplies_complex_numbers(interleaved, tokens):
 def test_write_cache_puts_each_row_in_its_slot():
     cache = torch.zeros(2, 3, 1)
     values = torch.tensor([[1.0], [2.0], [3.0], [4.0], [5.0]])
-    assert write_cache_(cache, values, torch.tensor([4, -1, 0, 6, 2])) is cache
+    assert write_cache_(cache, values, torch.tensor([4, -1, 0, -1, 2])) is cache
     assert cache[..., 0].tolist() == [[3, 0, 5], [0, 1, 0]]

@@ -88,12 +88,3 @@ BAD_CALLS = [
 def test_a_bad_call_is_explained(mode, call, error, message):
     with mode(), pytest.raises(error, match=message):
         call()
-
-
-def test_lengths_are_checked_only_on_request(monkeypatch):
-    fitting, beyond = torch.tensor([0, 3]), torch.tensor([3, 4])
-    attention(Q, Q, Q, kv_len=beyond)
-    monkeypatch.setenv("TILEOPS_CHECK", "1")
-    attention(Q, Q, Q, kv_len=fitting)
-    with pytest.raises(ValueError, match=r"kv_len\[1\] must be within 0..3, got 4"):
-        attention(Q, Q, Q, kv_len=beyond)

@@ -33,7 +33,7 @@ def attention(
     """Multi-head, grouped-query or multi-query attention. Differentiable, unless paged.
 
     Sequence `b` owns the keys `kv_start[b] <= j < kv_len[b]`. Its query `i < q_len[b]` stands at
-    `p = kv_len[b] - q_len[b] + i`. A query with no key gives 0 and an `lse` of -inf.
+    `p = kv_len[b] - q_len[b] + i`. A query with no key gives 0, and an `lse` of -inf or its sink.
 
     Args:
         q: `[B, Sq, Hq, D]`. `D` and `Dv` are multiples of 8 up to 256.
@@ -46,7 +46,8 @@ def attention(
         sinks: `[Hq]`, one more logit for each head, which has no value.
         q_len, kv_start, kv_len: `[B]`, int32 or int64; `Sq`, 0 and `Sk` by default.
         block_table: `[B, max_pages]`, each sequence's pages in order. `k` and `v` are then
-            `[pages, page, Hkv, D]`, and `kv_len` is required. Unused entries may hold anything.
+            `[pages, page, Hkv, D]`, and `kv_len` is required. An entry that no query reaches
+            may hold anything.
         return_lse: also return the float32 log-sum-exp of the scores, `[B, Hq, Sq]`.
         deterministic: give a sequence the same bits on every run, whatever else is in the batch.
 
@@ -125,7 +126,7 @@ def write_cache_(cache: Tensor, values: Tensor, slots: Tensor) -> Tensor:
     Args:
         cache: `[pages, page, ...]`. Under torch.compile, pass a whole tensor: Inductor may copy
             all of one to write into a slice of it.
-        values: `[T, ...]`, in the cache's dtype, and sharing no memory with the rows written.
+        values: `[T, ...]`, in the cache's dtype.
         slots: `[T]`, each `page_id * page + row`, with no repeats. -1 skips a row.
     """
     _WRITE_CACHE((cache, values, slots), ())

@@ -56,7 +56,7 @@ def moe(
         x: `[T, H]`, as is the result.
         w_gate_up: `[E, 2I, H]`, with the gate first.
         w_down: `[E, H, I]`.
-        ids: `[T, k]`. One outside `0..E-1` is skipped, and a repeated one counts each time.
+        ids: `[T, k]`. An id of -1 or `E` is skipped, and a repeated one counts each time.
         weights: `[T, k]`, in `x`'s dtype or float32. They need not sum to 1.
         activation: `"relu"`, `"silu"`, `"gelu"` or `"gelu_tanh"`.
         w_scales: for `float8_e4m3fn` experts, the float32 scales of `w_gate_up`'s and of

@@ -86,7 +86,7 @@ def topk_indices(
     Args:
         scores: float32 `[T, S]`. `k` may exceed `S`.
         block_table, page_size: `[T, max_pages]` and the rows of a page. Each column is then
-            replaced with its slot, `page_id * page_size + row`, or -1 if its page id is negative.
+            replaced with its slot, `page_id * page_size + row`.
     """
     return _TOPK_INDICES((scores, block_table), (k, page_size))[0]
 

@@ -99,7 +99,7 @@ def cross_entropy(
     Args:
         logits: `[N, C]`, `[C]` or `[N, C, ...]`. As in PyTorch, the classes are dimension 1, so
             flatten a language model's `[B, S, C]` first.
-        target: a class for each row, int32 or int64. One out of range has an infinite loss.
+        target: a class for each row, int32 or int64.
         ignore_index: rows with this target have no loss and no gradient, whatever they hold.
         reduction: `"mean"` over the rows not ignored, which is NaN for none; `"sum"`; or `"none"`.
         out_dtype: `logits`' dtype, which is the default, or float32, the default under autocast.

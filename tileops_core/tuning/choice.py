@@ -4,9 +4,8 @@ import os
 import threading
 from collections.abc import Sequence
 
-import torch
-
 from tileops_core.disk_cache import count_event
+from tileops_core.plan import is_capturing
 from tileops_core.plugin import Config
 from tileops_core.routing import Route
 from tileops_core.spec import Spec, Tensors
@@ -30,7 +29,7 @@ def choose_config(spec: Spec, route: Route, tensors: Tensors) -> Config | None:
     problem, tunings = Problem.of(route), store.user_tunings()
     tuning = tunings.find(problem)
     if _wants_search(route, problem, tuning, tunings):
-        if _capturing(call.device):
+        if is_capturing(call.device):
             return None
         # Here, since it imports a progress bar and starts processes.
         from tileops_core.tuning.search import search
@@ -71,8 +70,3 @@ def _tunes_at_first_use() -> bool:
     if setting not in ("0", "1"):
         raise ValueError(f"TILEOPS_AUTOTUNE must be 0 or 1, got {setting!r}")
     return setting == "1"
-
-
-def _capturing(device: torch.device) -> bool:
-    # A type of device without graphs lacks the function.
-    return bool(getattr(torch.get_device_module(device), "is_current_stream_capturing", bool)())

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from tileops_core.bounds import Bound
 from tileops_core.cases import Case, Workload
-from tileops_core.checks import check_within
 from tileops_core.spec import Output, Spec
 from tileops_core.specs.attention import rules
 from tileops_core.specs.attention.attention_cases import attention_cases
@@ -24,9 +24,8 @@ class Attention(AttentionSpec):
     """Sequence `b` owns the keys `kv_start[b] <= j < kv_len[b]`. Its query `i < q_len[b]` stands
     at position `kv_len[b] - q_len[b] + i`, which `causal` and `window` are measured from.
 
-    A query with no key gives 0, and an `lse` of -inf or its sink. Lengths are clamped to the
-    tensors' sizes. With a `block_table`, key `j` is row `j % page` of page
-    `block_table[b, j // page]`, and a page outside the pool holds zeros.
+    A query with no key gives 0, and an `lse` of -inf or its sink. With a `block_table`, key `j` is
+    row `j % page` of page `block_table[b, j // page]`.
     """
 
     name = "attention"
@@ -54,12 +53,17 @@ class Attention(AttentionSpec):
         rules.check_options(causal, scale, window, softcap, deterministic)
         return rules.forward_outputs(q, v)
 
-    def check_values(self, q: Tensor, k: Tensor, block_table: Tensor | None, **given: Any) -> None:
-        check_within("q_len", given["q_len"], 0, q.shape[1])
-        for name in ("kv_start", "kv_len"):
-            check_within(name, given[name], 0, capacity(k, block_table))
-        if block_table is not None:
-            rules.check_owned_pages(k, block_table, given["kv_start"], given["kv_len"])
+    def bounds(self, **given: Any) -> Iterable[Bound]:
+        q, k, q_len, kv_start, kv_len, table = (given[name] for name in ("q", "k", *self.checked))
+        yield Bound("q_len", q_len, 0, q.shape[1])
+        attends = None if q_len is None else q_len > 0
+        yield Bound("kv_start", kv_start, 0, capacity(k, table), attends)
+        yield Bound("kv_len", kv_len, 0, capacity(k, table), attends)
+        if table is not None:
+            queries = torch.full_like(kv_len, q.shape[1]) if q_len is None else q_len
+            first = rules.first_key_seen(kv_len, queries, given["window"])
+            first = first if kv_start is None else first.maximum(kv_start)
+            yield rules.reached_pages(k, table, first, kv_len)
 
     def reference(self, block_table: Tensor | None, **arguments: Any) -> tuple[Tensor, ...]:
         if block_table is not None:

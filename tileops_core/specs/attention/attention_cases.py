@@ -12,6 +12,7 @@ from torch import Tensor
 
 from tileops_core.cases import (
     HALVES,
+    OUT_OF_RANGE,
     Arguments,
     Case,
     Check,
@@ -167,7 +168,6 @@ def _lengths() -> Iterator[Case]:
     nothing = dense(4, 9, 140, q_len=[0, 9, 9, 9], kv_start=[0, 0, 70, 135], kv_len=[9, 0, 70, 3])
     yield Case("no_keys", "empty_ranges", nothing, known=no_keys(slice(None), slice(None)))
 
-    # Out-of-range lengths are clamped, and NaN awaits a kernel that follows them.
     valid = {"q_len": [20, 20], "kv_start": [0, 0], "kv_len": [70, 70]}
     for name, values, index_dtype in (
         ("kv_len", [71, 2**31 - 1], torch.int32),
@@ -179,9 +179,8 @@ def _lengths() -> Iterator[Case]:
     ):
         lengths: dict[str, Any] = {**valid, name: values}
         arguments = dense(2, 20, 70, causal=True, index_dtype=index_dtype, **lengths)
-        checks = Check.VALUES | Check.VALUE_CHECK
         yield Case(
-            "bad_values", f"{name}_{values[0]}", viewed(arguments, amid_poison, *QKV), checks
+            "bad_values", f"{name}_{values[0]}", viewed(arguments, amid_poison, *QKV), OUT_OF_RANGE
         )
 
 

@@ -10,6 +10,7 @@ import torch
 
 from tileops_core.cases import (
     HALVES,
+    OUT_OF_RANGE,
     Arguments,
     Case,
     Check,
@@ -106,18 +107,25 @@ def _pages() -> Iterator[Case]:
 
 
 def _bad_tables() -> Iterator[Case]:
-    checks = Check.VALUES | Check.VALUE_CHECK
     for name, queries in (("decode", 1), ("prefill", 20)):
         valid = viewed(paged(_plain(queries, [96, 96]), 16), amid_poison, "k", "v")
         # The pool has 14 pages.
         for page_id in (-1, 14, 2**31 - 1, -(2**31)):
             arguments = replaced(valid, "block_table", (slice(None), 2), [page_id] * 2)
-            yield Case("bad_values", f"paged_{name}_page_{page_id}", arguments, checks)
+            yield Case("bad_values", f"paged_{name}_page_{page_id}", arguments, OUT_OF_RANGE)
         too_long = replaced(valid, "kv_len", slice(None), [97, 2**31 - 1])
-        yield Case("bad_values", f"paged_{name}_past_the_table", too_long, checks)
+        yield Case("bad_values", f"paged_{name}_past_the_table", too_long, OUT_OF_RANGE)
+        # A server frees the pages behind a window. The first query here sees from key 48 on.
+        windowed = paged(_plain(queries, [96, 96], window=(48 - queries, 0)), 16)
+        freed = replaced(windowed, "block_table", (slice(None), slice(3)), [-1, 99, 2**31 - 1])
+        yield Case("poison", f"paged_{name}_behind_the_window", freed)
+        edge = replaced(windowed, "block_table", (1, slice(3, 4)), [-1])
+        yield Case("bad_values", f"paged_{name}_first_page_in_the_window", edge, OUT_OF_RANGE)
     # Cut to 32 bits, these would name the pool's first page, which is NaN.
     wide = replaced(paged(_loaded(2, 4), 16), "block_table", (0, slice(2)), [2**32, -(2**32)])
-    yield Case("bad_values", "paged_decode_page_past_32_bits", wide, checks)
+    yield Case("bad_values", "paged_decode_page_past_32_bits", wide, OUT_OF_RANGE)
+    long = replaced(paged(_plain(1, [9, 1500]), 1), "block_table", (1, slice(1499, None)), [-1])
+    yield Case("bad_values", "paged_decode_last_of_many_pages", long, OUT_OF_RANGE)
 
 
 def _views() -> Iterator[Case]:

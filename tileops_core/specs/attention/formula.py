@@ -17,7 +17,7 @@ def reach(causal: bool, window: tuple[int, int] | None, unlimited: int) -> tuple
 
 
 def unpaged(pool: Tensor, block_table: Tensor) -> Tensor:
-    """Each sequence's pages, end to end. A page outside the pool reads as zeros."""
+    """Each sequence's pages, end to end. An unused entry outside the pool reads as zeros."""
     if len(pool) == 0:
         pool = pool.new_zeros(1, *pool.shape[1:])
     inside = block_table.long().clamp(0, len(pool) - 1)

@@ -13,6 +13,7 @@ import torch
 
 from tileops_core.cases import (
     HALVES,
+    OUT_OF_RANGE,
     Arguments,
     Case,
     Check,
@@ -108,6 +109,14 @@ def _options() -> Iterator[Case]:
         return {**ones, "k": k, "v": make.randn(1, 270, 1, 64)}
 
     yield _of_both("extreme", "logits_far_below_0", far_below_0)
+    for queries in (8, 150):
+        for size, dtype in ((1e3, torch.bfloat16), (1e4, torch.float16), (1e5, torch.bfloat16)):
+            huge = viewed(
+                dense(1, queries, 150, causal=True), partial(torch.mul, other=size), "q", "k"
+            )
+            yield Case(
+                "extreme", f"{queries}_queries_of_{size:.0f}", huge, dtypes=(dtype,), overflows=True
+            )
 
 
 def _lengths() -> Iterator[Case]:
@@ -124,7 +133,7 @@ def _lengths() -> Iterator[Case]:
         "kv_len": [71, 2**31 - 1, -(2**31)],
     }
     arguments = viewed(_with_lengths(3, 20, 70, **beyond), amid_poison, *QKV)
-    yield _of_out("bad_values", "lengths", arguments)
+    yield Case("bad_values", "lengths", arguments, OUT_OF_RANGE)
 
 
 def _views() -> Iterator[Case]:

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from tileops_core.bounds import Bound
 from tileops_core.checks import (
     FLOATS,
     INDICES,
@@ -12,7 +13,6 @@ from tileops_core.checks import (
     check_number,
     check_same_dtype,
     check_shape,
-    check_within,
 )
 from tileops_core.spec import Output
 
@@ -110,13 +110,18 @@ def backward_outputs(q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None) -> t
     return *(Output(t.shape, t.dtype) for t in (q, k, v)), dsinks
 
 
-def check_owned_pages(
-    pool: Tensor, block_table: Tensor, kv_start: Tensor | None, kv_len: Tensor
-) -> None:
-    """An entry that holds none of its sequence's keys may be anything."""
+def reached_pages(pool: Tensor, block_table: Tensor, first: Tensor | int, end: Tensor) -> Bound:
+    """The entries that hold the keys `first <= j < end` name pages of the pool. The others may
+    be anything."""
     pages, page = pool.shape[:2]
-    check_within("kv_len", kv_len, 0, block_table.shape[1] * page)
-    first_row = torch.arange(block_table.shape[1], device=pool.device) * page
-    start = torch.zeros_like(kv_len) if kv_start is None else kv_start
-    owned = first_row.maximum(start[:, None]) < (first_row + page).minimum(kv_len[:, None])
-    check_within("block_table", block_table.where(owned, 0), 0, max(pages - 1, 0))
+    start = torch.arange(block_table.shape[1], device=pool.device) * page
+    lowest = first if isinstance(first, int) else first[:, None]
+    reached = start.clamp(min=lowest) < (start + page).clamp(max=end[:, None])
+    return Bound("block_table", block_table, 0, pages - 1, reached)
+
+
+def first_key_seen(kv_len: Tensor, queries: Tensor, window: tuple[int, int] | None) -> Tensor:
+    """For sequences with so many queries. One that has none sees no key before its end."""
+    behind = -1 if window is None else min(window[0], 2**32)
+    first = torch.zeros_like(kv_len) if behind < 0 else kv_len.long() - queries - behind
+    return first.where(queries > 0, kv_len)

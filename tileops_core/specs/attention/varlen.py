@@ -7,8 +7,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from tileops_core.bounds import Bound, ascending
 from tileops_core.cases import Case, Workload
-from tileops_core.checks import INDICES, check_count, check_dtype, check_shape, check_within
+from tileops_core.checks import INDICES, check_count, check_dtype, check_shape
 from tileops_core.spec import Output, Spec
 from tileops_core.specs.attention import rules
 from tileops_core.specs.attention.base import GRADIENTS, AttentionSpec, Extent, capacity, clamped
@@ -21,9 +22,8 @@ class AttentionVarlen(AttentionSpec):
     """`attention` on each sequence's rows, `cu_seqlens[b] <= row < cu_seqlens[b + 1]`.
 
     `kv_len` shortens a sequence's keys. With a `block_table` they are paged instead, and there is
-    no `cu_seqlens_k`. A query outside every sequence has no key. Boundaries are clamped to the
-    tensors; if they decrease, the values are unspecified. `max_seqlen_q` and `max_seqlen_k` are
-    hints, which no result depends on.
+    no `cu_seqlens_k`. A query outside every sequence has no key. `max_seqlen_q` and `max_seqlen_k`
+    are hints, which no result depends on.
     """
 
     name = "attention_varlen"
@@ -69,20 +69,24 @@ class AttentionVarlen(AttentionSpec):
         rules.check_options(causal, scale, window, softcap, deterministic)
         return rules.forward_outputs(q, v)
 
-    def check_values(self, **given: Any) -> None:
-        kv_len, block_table = given["kv_len"], given["block_table"]
-        lengths = {"q": _checked_lengths("cu_seqlens_q", given["cu_seqlens_q"], len(given["q"]))}
-        if block_table is None:
-            room = _checked_lengths("cu_seqlens_k", given["cu_seqlens_k"], len(given["k"]))
-            check_within("kv_len", kv_len, 0, room)
-            lengths["k"] = room if kv_len is None else kv_len
+    def bounds(self, **given: Any) -> Iterable[Bound]:
+        cu_seqlens_q, cu_seqlens_k, kv_len, table = (given[name] for name in self.checked)
+        k, queries = given["k"], cu_seqlens_q.diff()
+        yield ascending("cu_seqlens_q", cu_seqlens_q, len(given["q"]))
+        if table is None:
+            yield ascending("cu_seqlens_k", cu_seqlens_k, len(k))
+            yield Bound("kv_len", kv_len, 0, cu_seqlens_k.diff(), queries > 0)
         else:
-            rules.check_owned_pages(given["k"], block_table, None, kv_len)
-            lengths["k"] = kv_len
-        for side, counts in lengths.items():
+            yield Bound("kv_len", kv_len, 0, capacity(k, table), queries > 0)
+            first = rules.first_key_seen(kv_len, queries, given["window"])
+            yield rules.reached_pages(k, table, first, kv_len)
+
+    def check_hints(self, **given: Any) -> None:
+        keys = "cu_seqlens_k" if given["kv_len"] is None else "kv_len"
+        for side, source in (("q", "cu_seqlens_q"), ("k", keys)):
+            counts = given[source] if source == "kv_len" else given[source].diff()
             hint, longest = given[f"max_seqlen_{side}"], max(counts.tolist(), default=0)
             if hint < longest:
-                source = "kv_len" if counts is kv_len else f"cu_seqlens_{side}"
                 raise ValueError(
                     f"max_seqlen_{side} must be at least {longest}, the longest length in "
                     f"{source}, got {hint}"
@@ -208,11 +212,3 @@ def _formulas(arguments: dict[str, Any]) -> Iterator[tuple[_Span, Formula]]:
             dense[name] = own[:, span.keys]
         yield span, Formula(**arguments | dense)
     yield outside(slice(stop, None))
-
-
-def _checked_lengths(name: str, boundaries: Tensor, total: int) -> Tensor:
-    check_within(name, boundaries, 0, total)
-    lengths = boundaries.diff()
-    for (b,) in (lengths < 0).nonzero()[:1].tolist():
-        raise ValueError(f"{name} must not decrease, got {boundaries[b : b + 2].tolist()} at [{b}]")
-    return lengths

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from tileops_core.cases import (
+    OUT_OF_RANGE,
     Arguments,
     Case,
     Check,
@@ -125,19 +126,20 @@ def _options() -> Iterator[Case]:
 
 
 def _bad_values() -> Iterator[Case]:
-    checks = _TRAINING | Check.VALUE_CHECK
     for name, ends in (
         ("below_0", [-(2**31), -1, 30, 70]),
         ("past_the_end", [0, 30, 71, 2**31 - 1]),
     ):
         arguments = packed(ends, rows=(70, 70), causal=True)
-        yield _plain("bad_values", name, viewed(arguments, amid_poison, *QKV), checks=checks)
+        yield Case("bad_values", name, viewed(arguments, amid_poison, *QKV), OUT_OF_RANGE)
     wide = _loaded([-(2**32) + 9, 30, 2**32 + 40], [0, 30, 70], [30, 40], rows=(70, 70))
-    yield Case("bad_values", "past_32_bits", viewed(wide, amid_poison, *QKV), checks)
+    yield Case("bad_values", "past_32_bits", viewed(wide, amid_poison, *QKV), OUT_OF_RANGE)
     too_long = _loaded([0, 20, 40, 60], [0, 30, 70, 90], [31, 2**32 + 1, -1])
-    yield Case("bad_values", "kv_len", too_long, checks)
+    yield Case("bad_values", "kv_len", too_long, OUT_OF_RANGE)
     decreasing = packed([0, 60, 20, 70], causal=True)
-    yield Case("bad_values", "decreasing", decreasing, Check.VALUE_CHECK | Check.CONTAINMENT)
+    yield Case("bad_values", "decreasing", decreasing, OUT_OF_RANGE)
+    keys_alone = packed([0, 20, 60, 70], [0, 60, 20, 70], causal=True)
+    yield Case("bad_values", "keys_decreasing", keys_alone, OUT_OF_RANGE)
 
 
 def _pages() -> Iterator[Case]:
@@ -159,7 +161,13 @@ def _pages() -> Iterator[Case]:
         ("pages", replaced(valid, "block_table", (slice(None), 2), [-1, 14])),
         ("past_the_table", replaced(valid, "kv_len", slice(None), [97, 2**31 - 1])),
     ):
-        yield Case("bad_values", f"paged_{name}", arguments, Check.VALUES | Check.VALUE_CHECK)
+        yield Case("bad_values", f"paged_{name}", arguments, OUT_OF_RANGE)
+    # A server frees the pages behind a window, and leaves a finished sequence's row as it was.
+    windowed = _mixed([1, 20, 0], [96, 96, 96], 96, 16, window=(28, 0))
+    freed = replaced(windowed, "block_table", (slice(None), slice(3)), [-1, 99, 2**31 - 1])
+    yield Case("poison", "paged_entries_that_no_query_reaches", replaced(freed, "kv_len", 2, [999]))
+    edge = replaced(windowed, "block_table", (1, slice(3, 4)), [-1])
+    yield Case("bad_values", "paged_first_page_in_the_window", edge, OUT_OF_RANGE)
 
 
 def _large() -> Iterator[Case]:

@@ -7,7 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from tileops_core.bounds import Bound
 from tileops_core.cases import (
+    OUT_OF_RANGE,
     Arguments,
     Case,
     Check,
@@ -26,14 +28,13 @@ from tileops_core.checks import (
     check_dtype,
     check_same_dtype,
     check_shape,
-    check_within,
 )
 from tileops_core.spec import Output, Spec, total_bytes
 
 
 class WriteCache(Spec):
-    """`cache[slot // page, slot % page] = values[t]` for `slot = slots[t]`. A slot outside the
-    cache is skipped, and one named twice gets an unspecified mix of its rows."""
+    """`cache[slot // page, slot % page] = values[t]` for `slot = slots[t]`. A slot of -1 is
+    skipped, and no other may repeat."""
 
     name = "write_cache_"
     outputs = ()
@@ -55,8 +56,12 @@ class WriteCache(Spec):
             raise ValueError(f"cache must not be an expanded view, got strides {cache.stride()}")
         return ()
 
-    def check_values(self, cache: Tensor, slots: Tensor, **_: Any) -> None:
-        check_within("slots", slots, -1, cache.shape[0] * cache.shape[1] - 1)
+    def bounds(self, **given: Any) -> Iterable[Bound]:
+        yield Bound("slots", given["slots"], -1, given["cache"].shape[:2].numel() - 1)
+
+    def check_values(self, **given: Any) -> None:
+        super().check_values(**given)
+        slots = given["slots"]
         used, counts = slots[slots >= 0].unique(return_counts=True)
         for slot in used[counts > 1][:1].tolist():
             raise ValueError(f"slots must not repeat, got {slot} more than once")
@@ -113,6 +118,11 @@ def _as_codes(dtype: torch.dtype, random: Tensor) -> Tensor:
     return (random * 100).long().to(torch.uint8).view(dtype)
 
 
+def _rows_last(cache: Tensor) -> Tensor:
+    """A copy in which a page's rows lie next to each other, channel by channel."""
+    return cache.movedim(1, -1).contiguous().movedim(-1, 1)
+
+
 def _cases() -> Iterator[Case]:
     small = _sizes(5, 16, 37, (3, 64))
     exact = Check.IN_PLACE
@@ -130,11 +140,13 @@ def _cases() -> Iterator[Case]:
     yield Case("empty", "no_rows", _sizes(2, 4, 0), exact)
     yield Case("empty", "no_pages", _sizes(0, 4, [-1]), exact)
     for slots, index in (
-        ([8, 3, -2, 2**31 - 1, -(2**31)], torch.int32),
+        ([8, 3], torch.int32),
+        ([-2, 3], torch.int32),
+        ([2**31 - 1, 3, -(2**31)], torch.int32),
         ([2**32 + 1, 3, -(2**32) + 5], torch.int64),
     ):
         arguments = viewed(_sizes(2, 4, slots, index=index), amid_poison, "cache")
-        yield Case("bad_values", f"slot_{slots[0]}", arguments, exact | Check.VALUE_CHECK)
+        yield Case("bad_values", f"slot_{slots[0]}", arguments, OUT_OF_RANGE)
     yield Case("bad_values", "repeated_slot", _sizes(2, 4, [3, 5, 3]), Check.VALUE_CHECK)
     for view in (heads_first, amid_poison, misaligned, every_other):
         for name in ("cache", "values"):
@@ -145,6 +157,8 @@ def _cases() -> Iterator[Case]:
     yield Case("views", "half_of_a_pool", one_half, exact)
     boxed = viewed(_sizes(3, 7, 11, (2, 3, 8)), amid_poison, "cache")
     yield Case("views", "rows_that_do_not_flatten", boxed, exact)
+    crossed = viewed(_sizes(3, 7, 11, (2, 3, 8)), _rows_last, "cache")
+    yield Case("views", "a_page_inside_its_rows", crossed, exact)
     last = 131100 * 16 - 1
     yield Case("huge", "pool", _sizes(131100, 16, [last, 0, last - 17]), exact)
     yield Case("basic", "sizes", small, Check.TRACING, then=[_sizes(7, 9, 20, (4, 32))])

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from tileops_core.bounds import Bound
 from tileops_core.cases import Case, Workload
 from tileops_core.checks import (
     FLOATS,
@@ -29,7 +30,7 @@ _BLOCK = 128
 
 class MoE(Spec):
     """`out[t] = Σ_j weights[t, j] · w_down[e] (activation(gate) · up)`, where `e = ids[t, j]` and
-    `gate, up = w_gate_up[e] x[t]`. An id outside `0..E-1` is skipped, whatever its weight, and a
+    `gate, up = w_gate_up[e] x[t]`. An id of -1 or `E` is skipped, whatever its weight, and a
     repeated one counts each time.
 
     FP8 experts have a scale for each 128 x 128 block. The input of each of their two products is
@@ -38,6 +39,7 @@ class MoE(Spec):
 
     name = "moe"
     autocast = ("x", "w_gate_up", "w_down")
+    checked = ("ids",)
 
     def infer(
         self,
@@ -67,6 +69,9 @@ class MoE(Spec):
         _check_scale("w_scales[1]", down_scale, "w_down", w_down)
         check_choice("activation", activation, ACTIVATIONS)
         return (Output(x.shape, x.dtype),)
+
+    def bounds(self, **given: Any) -> Iterable[Bound]:
+        yield Bound("ids", given["ids"], -1, len(given["w_down"]))
 
     def reference(
         self,

@@ -1,6 +1,7 @@
 """Conformance cases for `moe`."""
 
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 import torch
@@ -8,6 +9,7 @@ from torch import Tensor
 
 from tileops_core.cases import (
     HALVES,
+    OUT_OF_RANGE,
     Arguments,
     Case,
     Check,
@@ -20,6 +22,7 @@ from tileops_core.cases import (
     viewed,
 )
 from tileops_core.checks import FP8
+from tileops_core.specs.attention.inputs import replaced
 
 _TRAINING = Check.VALUES | Check.GRADIENTS
 _MATRICES = ("w_gate_up", "w_down")
@@ -30,12 +33,20 @@ def choices(make: Inputs, tokens: int, k: int, experts: int) -> Tensor:
     return make.randn(tokens, experts, dtype=torch.float32).topk(k).indices
 
 
+def with_marks(ids: Tensor, experts: int) -> Tensor:
+    """Mark the first token's ids as skipped, and every third after them."""
+    return _with_some_replaced(ids, [-1, experts])
+
+
 def with_strays(ids: Tensor, experts: int) -> Tensor:
-    """Replace the first token's ids, and every third after them, with ones that name no expert."""
     limits = torch.iinfo(ids.dtype)
-    strays = ids.new_tensor([-1, experts, limits.max, limits.min, limits.max // 2 + 2])
+    return _with_some_replaced(ids, [-1, experts, limits.max, limits.min, limits.max // 2 + 2])
+
+
+def _with_some_replaced(ids: Tensor, others: list[int]) -> Tensor:
     pair = torch.arange(ids.numel(), device=ids.device).view(ids.shape)
-    return ids.where((pair % 3 > 0) & (pair >= ids.shape[1]), strays[pair % len(strays)])
+    kept = (pair % 3 > 0) & (pair >= ids.shape[1])
+    return ids.where(kept, ids.new_tensor(others)[pair % len(others)])
 
 
 def mixture(
@@ -119,8 +130,14 @@ def moe_cases() -> Iterator[Case]:
     yield Case("ragged", "7857_tokens", large, _TRAINING | Check.REPEATABILITY, hardware=True)
 
     zero = [Known("out", 0.0)]
-    strays = _routed(small, lambda ids: with_strays(ids, 4))
-    yield Case("bad_values", "stray_ids", strays, _TRAINING, known=[Known("out", 0.0, 0)])
+    marked = _routed(small, lambda ids: with_marks(ids, 4))
+    yield Case("no_keys", "skipped_ids", marked, _TRAINING, known=[Known("out", 0.0, 0)])
+    for stray in (-2, 5):
+        last = replaced(small, "ids", (-1, slice(-1, None)), [stray])
+        yield Case("bad_values", f"id_{stray}", last, OUT_OF_RANGE)
+    yield Case(
+        "bad_values", "stray_ids", _routed(small, partial(with_strays, experts=4)), OUT_OF_RANGE
+    )
     unrouted = _routed(small, lambda ids: torch.full_like(ids, -1))
     yield Case("no_keys", "every_id_skipped", unrouted, _TRAINING, known=zero)
     yield Case("poison", "unused_expert_and_weights", _poisoned(small), _TRAINING)
@@ -138,7 +155,7 @@ def moe_cases() -> Iterator[Case]:
 
     lengths = [mixture(tokens) for tokens in (9, 12, 15)]
     yield Case("basic", "sizes", lengths[0], Check.TRACING, then=lengths[1:])
-    yield Case("basic", "replay", small, Check.STREAMS, then=[strays, unrouted, small])
+    yield Case("basic", "replay", small, Check.STREAMS, then=[marked, unrouted, small])
     sweep = [mixture(tokens, experts=16) for tokens in (2, 3, 17, 64, 135)]
     yield Case("basic", "sweep", mixture(1, experts=16), Check.COMPILE_STORM, then=sweep)
     yield from _fp8_cases()
@@ -151,8 +168,10 @@ def _fp8_cases() -> Iterator[Case]:
     yield Case("ragged", "fp8_1000_tokens", in_fp8(mixture(1000, 4, 9, 2304, 384)), hardware=True)
     silent = viewed(small, lambda x: x * (x[:, :1] != x[0, 0]), "x")
     yield Case("extreme", "fp8_zero_token", silent, known=[Known("out", 0.0, 0)])
-    strays = _routed(small, lambda ids: with_strays(ids, 4))
-    yield Case("bad_values", "fp8_stray_ids", strays, known=[Known("out", 0.0, 0)])
+    marked = _routed(small, lambda ids: with_marks(ids, 4))
+    yield Case("no_keys", "fp8_skipped_ids", marked, known=[Known("out", 0.0, 0)])
+    strays = _routed(small, partial(with_strays, experts=4))
+    yield Case("bad_values", "fp8_stray_ids", strays, OUT_OF_RANGE)
     yield Case("views", "fp8", viewed(small, every_other, "x", "gate_up_scale", "down_scale"))
     yield Case("empty", "fp8_no_tokens", in_fp8(mixture(0)))
-    yield Case("basic", "fp8_replay", small, Check.STREAMS, then=[strays])
+    yield Case("basic", "fp8_replay", small, Check.STREAMS, then=[marked])

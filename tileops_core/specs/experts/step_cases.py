@@ -17,7 +17,7 @@ from tileops_core.cases import (
     misaligned,
     viewed,
 )
-from tileops_core.specs.experts.moe_cases import choices, with_strays
+from tileops_core.specs.experts.moe_cases import choices, with_marks
 
 Sizes = Callable[[int, int, int], Arguments]
 """From the tokens, `k` and a row's width."""
@@ -40,14 +40,14 @@ def _common_cases(sizes: Sizes, *tensors: str) -> Iterator[Case]:
 def _unsorted(tokens: int, k: int, width: int, experts: int = 12) -> Arguments:
     return lambda make: {
         "x": make.randn(tokens, width),
-        "ids": with_strays(choices(make, tokens, k, experts), experts),
+        "ids": with_marks(choices(make, tokens, k, experts), experts),
         "experts": experts,
     }
 
 
 def dispatch_cases() -> Iterator[Case]:
     yield from _common_cases(_unsorted, "x", "ids")
-    yield Case("bad_values", "int32", viewed(_unsorted(13, 2, 64), Tensor.int, "ids"))
+    yield Case("basic", "int32", viewed(_unsorted(13, 2, 64), Tensor.int, "ids"))
     same = viewed(_unsorted(64, 64, 8, 64), torch.zeros_like, "ids")
     yield Case("ragged", "4096_equal_ids", same)
     yield Case("ragged", "4103_pairs", _unsorted(373, 11, 8))

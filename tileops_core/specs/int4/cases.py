@@ -12,6 +12,7 @@ from torch import Tensor
 
 from tileops_core.cases import (
     HALVES,
+    OUT_OF_RANGE,
     Arguments,
     Case,
     Check,
@@ -27,7 +28,6 @@ from tileops_core.specs.int4.inputs import product, random_weight
 from tileops_core.specs.int4.packing import TILE_ROWS, pack_codes, pack_scales
 
 _TRAINING = Check.VALUES | Check.GRADIENTS
-_BAD_VALUES = Check.CONTAINMENT | Check.VALUE_CHECK
 
 
 def gemm_int4_cases() -> Iterator[Case]:
@@ -57,7 +57,7 @@ def _formats() -> Iterator[Case]:
     large = viewed(product(3, 72, 256), lambda a: a * 3000, "a")
     yield Case("extreme", "large_activations", large, dtypes=HALVES)
     stray = viewed(product(3, 72, 256, ordered=True), _stray, "order")
-    yield Case("bad_values", "order", stray, _BAD_VALUES)
+    yield Case("bad_values", "order", stray, OUT_OF_RANGE)
 
     yield Case("empty", "no_rows", product(0, 16, 128, bias=True), _TRAINING)
     yield Case("empty", "no_columns", product(8, 0, 128), _TRAINING)
@@ -174,7 +174,7 @@ def dequantize_cases() -> Iterator[Case]:
     ordered = weight(72, 200, ordered=True)
     yield Case("basic", "ordered", ordered, Check.VALUES | Check.TRACING, then=[ordered])
     yield Case("basic", "replay", ordered, Check.STREAMS, then=[ordered] * 2)
-    yield Case("bad_values", "order", viewed(ordered, _stray, "order"), _BAD_VALUES)
+    yield Case("bad_values", "order", viewed(ordered, _stray, "order"), OUT_OF_RANGE)
     yield Case("views", "amid_poison", viewed(ordered, amid_poison, "codes", "scales", "order"))
     yield Case("empty", "no_rows", weight(0, 128))
     sizes = [weight(n, 3 * n, 16 * (n // 50 + 1)) for n in range(1, 301, 37)]

@@ -8,8 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from tileops_core.bounds import Bound
 from tileops_core.cases import Case, Workload
-from tileops_core.checks import FLOATS, check_dtype, check_same_dtype, check_shape, check_within
+from tileops_core.checks import FLOATS, check_dtype, check_same_dtype, check_shape
 from tileops_core.spec import Backward, Output, Spec
 from tileops_core.specs.int4.cases import dequantize_cases, gemm_int4_cases
 from tileops_core.specs.int4.packing import check_packed, dequantize
@@ -22,8 +23,12 @@ WEIGHT = ("codes", "scales", "order", "n", "k", "group_size")
 class _Int4Spec(Spec):
     checked = ("order",)
 
-    def check_values(self, order: Tensor | None, k: int, **_: Any) -> None:
-        check_within("order", order, 0, k - 1)
+    def bounds(self, **given: Any) -> Iterable[Bound]:
+        yield Bound("order", given["order"], 0, given["k"] - 1)
+
+    def check_values(self, **given: Any) -> None:
+        super().check_values(**given)
+        order, k = given["order"], given["k"]
         if order is not None and len(order.unique()) != k:
             raise ValueError(f"order must name each of the {k} columns once, and repeats one")
 

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from tileops_core.bounds import Bound
 from tileops_core.cases import Case, Workload
 from tileops_core.checks import (
     FLOATS,
@@ -15,7 +16,6 @@ from tileops_core.checks import (
     check_dtype,
     check_same_dtype,
     check_shape,
-    check_within,
 )
 from tileops_core.spec import Output, Spec, total_bytes
 from tileops_core.specs.attention import rules
@@ -31,8 +31,7 @@ class IndexScores(Spec):
     """`k_scale[s] * Σ_h weights[t, h] * relu(q[t, h] · k[s])` for `start[t] <= s < end[t]`, and
     -inf elsewhere.
 
-    With a `block_table`, token `t`'s key `s` is row `s % page` of page `block_table[t, s // page]`,
-    and a page outside the pool holds zeros. The bounds are clamped to the keys.
+    With a `block_table`, token `t`'s key `s` is row `s % page` of page `block_table[t, s // page]`.
     """
 
     name = "index_scores"
@@ -70,13 +69,12 @@ class IndexScores(Spec):
         check_token_table(block_table, tokens)
         return (Output((tokens, _capacity(k, block_table)), torch.float32),)
 
-    def check_values(
-        self, k: Tensor, start: Tensor, end: Tensor, block_table: Tensor | None, **_: Any
-    ) -> None:
-        for name, bound in (("start", start), ("end", end)):
-            check_within(name, bound, 0, _capacity(k, block_table))
-        if block_table is not None:
-            rules.check_owned_pages(k, block_table, start, end)
+    def bounds(self, **given: Any) -> Iterable[Bound]:
+        k, start, end, table = (given[name] for name in ("k", *self.checked))
+        yield Bound("start", start, 0, _capacity(k, table))
+        yield Bound("end", end, 0, _capacity(k, table))
+        if table is not None:
+            yield rules.reached_pages(k, table, start, end)
 
     def reference(
         self,

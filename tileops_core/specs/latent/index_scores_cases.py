@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from tileops_core.cases import (
+    OUT_OF_RANGE,
     Case,
     Check,
     Excerpt,
@@ -72,16 +73,13 @@ def _shapes() -> Iterator[Case]:
 
 
 def _bad_values() -> Iterator[Case]:
-    checks = Check.VALUES | Check.VALUE_CHECK
     for name, page in (("dense", None), ("paged", 16)):
         valid = viewed(indexer([0] * 4, [96] * 4, 96, page=page, fp8=True), amid_poison, "k_scale")
         for bound in ("start", "end"):
             arguments = replaced(valid, bound, _ALL, [-1, 97, 2**31 - 1, -(2**31)])
-            yield Case("bad_values", f"{name}_{bound}", arguments, checks)
+            yield Case("bad_values", f"{name}_{bound}", arguments, OUT_OF_RANGE)
     stray = replaced(valid, "block_table", (_ALL, 2), [-1, 26, 2**31 - 1, -(2**31)])  # Of 26 pages.
-    yield Case(
-        "bad_values", "pages", stray, checks, known=[Known("scores", 0.0, (_ALL, slice(32, 48)))]
-    )
+    yield Case("bad_values", "pages", stray, OUT_OF_RANGE)
 
 
 def _views() -> Iterator[Case]:

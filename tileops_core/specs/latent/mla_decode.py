@@ -6,8 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from tileops_core.bounds import Bound
 from tileops_core.cases import Case, Workload
-from tileops_core.checks import check_axes, check_flag, check_same_dtype, check_shape, check_within
+from tileops_core.checks import check_axes, check_flag, check_same_dtype, check_shape
 from tileops_core.spec import Output, Spec, total_bytes
 from tileops_core.specs.attention import rules
 from tileops_core.specs.attention.base import capacity, clamped
@@ -21,8 +22,7 @@ class MLADecode(Spec):
     """`attention` with one key head, whose value is the first `v_dim` channels of its key.
 
     Sequence `b` owns the rows `j < kv_len[b]`, and its query `i` stands at `kv_len[b] - Sq + i`.
-    A query with no key gives 0 and an `lse` of -inf. Lengths are clamped to the cache, and a page
-    outside the pool holds zeros.
+    A query with no key gives 0 and an `lse` of -inf.
     """
 
     name = "mla_decode"
@@ -54,13 +54,11 @@ class MLADecode(Spec):
         check_flag("causal", causal)
         return Output((*q.shape[:3], v_dim), q.dtype), Output(rules.lse_shape(q), torch.float32)
 
-    def check_values(
-        self, cache: Tensor, kv_len: Tensor, block_table: Tensor | None, **_: Any
-    ) -> None:
-        if block_table is None:
-            check_within("kv_len", kv_len, 0, cache.shape[1])
-        else:
-            rules.check_owned_pages(cache, block_table, None, kv_len)
+    def bounds(self, **given: Any) -> Iterable[Bound]:
+        cache, kv_len, table = (given[name] for name in ("cache", *self.checked))
+        yield Bound("kv_len", kv_len, 0, cache.shape[1] * (1 if table is None else table.shape[1]))
+        if table is not None:
+            yield rules.reached_pages(cache, table, 0, kv_len)
 
     def reference(
         self,

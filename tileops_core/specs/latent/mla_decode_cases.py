@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from tileops_core.cases import (
+    OUT_OF_RANGE,
     Case,
     Check,
     Excerpt,
@@ -47,7 +48,7 @@ def _shapes() -> Iterator[Case]:
     yield Case("basic", "int64", wide, dtypes=(torch.float16,))
     # Cut to 32 bits, this would name the pool's first page, which is NaN.
     wide = replaced(wide, "block_table", (0, slice(1)), [2**32])
-    yield Case("bad_values", "page_past_32_bits", wide, dtypes=(torch.float16,))
+    yield Case("bad_values", "page_past_32_bits", wide, OUT_OF_RANGE, (torch.float16,))
     for queries in (1, 3, 16):
         yield Case("ragged", f"w48_{queries}_queries", decode(queries, _RAGGED, 4, 16, SMALL))
     yield Case("ragged", "configs", decode(1, [1, 129, 530]), Check.CONFIGS)
@@ -74,17 +75,16 @@ def _nothing() -> Iterator[Case]:
 
 
 def _bad_values() -> Iterator[Case]:
-    checks = Check.VALUES | Check.VALUE_CHECK
     for heads, page in ((16, 16), (128, 64)):
         valid = viewed(decode(1, [2 * page] * 2, heads, page), amid_poison, "cache")
         for page_id in (-1, 6, 2**31 - 1, -(2**31)):  # The pool has 6 pages.
             arguments = replaced(valid, "block_table", (_ALL, 1), [page_id] * 2)
-            yield Case("bad_values", f"page_{page_id}_of_{page}", arguments, checks)
+            yield Case("bad_values", f"page_{page_id}_of_{page}", arguments, OUT_OF_RANGE)
         arguments = replaced(valid, "kv_len", _ALL, [2 * page + 1, 2**31 - 1])
-        yield Case("bad_values", f"past_the_table_of_{page}", arguments, checks)
+        yield Case("bad_values", f"past_the_table_of_{page}", arguments, OUT_OF_RANGE)
     dense = viewed(decode(1, [40] * 4, page=None), amid_poison, "cache")
     arguments = replaced(dense, "kv_len", _ALL, [41, -1, 2**31 - 1, -(2**31)])
-    yield Case("bad_values", "dense_lengths", arguments, checks)
+    yield Case("bad_values", "dense_lengths", arguments, OUT_OF_RANGE)
 
 
 def _views() -> Iterator[Case]:

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from tileops_core.cases import Case, Workload
-from tileops_core.checks import INDICES, check_axes, check_dtype, check_shape, check_within
+from tileops_core.checks import INDICES, check_axes, check_dtype, check_shape
 from tileops_core.spec import Backward, Output, Spec, total_bytes
 from tileops_core.specs.attention import rules
 from tileops_core.specs.attention.base import run_backward
@@ -55,9 +55,6 @@ class SparseMLA(Spec):
         check_axes("indices", indices, ("token", "k"))
         check_shape("indices", indices, (q.shape[0], indices.shape[1]), "a row for each token")
         return Output((*q.shape[:2], v_dim), q.dtype), Output(rules.lse_shape(q), torch.float32)
-
-    def check_values(self, kv: Tensor, indices: Tensor, **_: Any) -> None:
-        check_within("indices", indices, -1, len(kv) - 1)
 
     def reference(self, **arguments: Any) -> tuple[Tensor, ...]:
         outs, lses = zip(*(formula.forward() for *_, formula in _chunks(**arguments)), strict=True)

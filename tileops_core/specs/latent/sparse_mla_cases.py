@@ -68,7 +68,7 @@ def _shapes() -> Iterator[Case]:
     yield Case("extreme", "huge_logits", sparse(2, 300, 200, scale=40.0))
     # Cut to 32 bits, these would name the first row, which is NaN.
     wide = sparse(3, 99, 40, index_dtype=torch.int64, edit=_set((0, slice(2)), [2**32, -(2**32)]))
-    yield Case("bad_values", "int64", wide, _TRAINING | Check.VALUE_CHECK, (torch.float16,))
+    yield Case("bad_values", "int64", wide, _TRAINING, (torch.float16,))
 
     counted = sparse(2, 400, 296, holes=False, scale=0.0, edit=_set((1, slice(100)), 5))
     yield Case("ragged", "count_rows", counted, known=[Known("lse", math.log(296))])
@@ -98,9 +98,9 @@ def _bad_values() -> Iterator[Case]:
     stray = _set((_ALL, slice(5)), [99, -2, 2**31 - 1, -(2**31), 100])
     for heads in (16, 128):
         arguments = viewed(sparse(2, 99, 70, heads, edit=stray), amid_poison, "kv")
-        yield Case("bad_values", f"{heads}_heads", arguments, _TRAINING | Check.VALUE_CHECK)
+        yield Case("bad_values", f"{heads}_heads", arguments, _TRAINING)
     arguments = sparse(2, 99, 70, pack=True, edit=stray)
-    yield Case("bad_values", "packed", arguments, Check.VALUES | Check.VALUE_CHECK)
+    yield Case("bad_values", "packed", arguments)
 
 
 def _views() -> Iterator[Case]:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from tileops_core.cases import (
+    OUT_OF_RANGE,
     Arguments,
     Case,
     Check,
@@ -119,13 +120,12 @@ def _pages() -> Iterator[Case]:
         yield _Case("ragged", f"pages_of_{page}", scores(5, 1000, 130, _ragged, page))
     yield _Case("basic", "int64", scores(3, 300, 64, page=16, index_dtype=torch.int64))
     tiny = replaced(scores(1, 5, 6, page=2), "block_table", 0, [7, -1, 2])
-    checks = Check.VALUES | Check.VALUE_CHECK
-    yield _Case("bad_values", "missing_page", tiny, checks, known=_columns([14, 15, -1, -1, 4, -1]))
+    yield _Case("bad_values", "missing_page", tiny, OUT_OF_RANGE)
     valid = scores(2, 300, 200, page=16)
     negative = replaced(valid, "block_table", (_ALL, 3), [-2, -(2**31)])
-    yield _Case("bad_values", "negative_pages", negative, checks)
+    yield _Case("bad_values", "negative_pages", negative, OUT_OF_RANGE)
     beyond = replaced(valid, "block_table", (_ALL, 3), [2**27, 2**31 - 1])
-    yield _Case("bad_values", "slots_past_int32", beyond, Check.CONTAINMENT | Check.VALUE_CHECK)
+    yield _Case("bad_values", "slots_past_int32", beyond, OUT_OF_RANGE)
 
 
 def _large() -> Iterator[Case]:

@@ -7,8 +7,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from tileops_core.bounds import Bound
 from tileops_core.cases import Case, Workload
-from tileops_core.checks import check_axes, check_count, check_dtype, check_within
+from tileops_core.checks import check_axes, check_count, check_dtype
 from tileops_core.spec import Output, Spec
 from tileops_core.specs.latent.index_scores import check_token_table
 from tileops_core.specs.latent.topk_cases import topk_cases
@@ -21,8 +22,7 @@ class TopKIndices(Spec):
     picked.
 
     With a `block_table`, column `s` is then replaced with its slot,
-    `block_table[t, s // page_size] * page_size + s % page_size`, or with -1 if that page id is
-    negative. A slot that int32 cannot hold is unspecified.
+    `block_table[t, s // page_size] * page_size + s % page_size`, which int32 must hold.
     """
 
     name = "topk_indices"
@@ -48,12 +48,12 @@ class TopKIndices(Spec):
             raise ValueError(f"block_table and page_size go together, got only {given}")
         return (Output((scores.shape[0], k), torch.int32),)
 
-    def check_values(self, scores: Tensor, block_table: Tensor, page_size: int, **_: Any) -> None:
+    def bounds(self, **given: Any) -> Iterable[Bound]:
         """An entry none of whose scores can be picked may be anything."""
-        pages = block_table.shape[1]
-        live = F.pad(scores > -torch.inf, (0, pages * page_size - scores.shape[1]))
-        used = live.unflatten(1, (pages, page_size)).any(2)
-        check_within("block_table", block_table.where(used, 0), 0, (2**31 - 1) // page_size - 1)
+        scores, table, page = given["scores"], given["block_table"], given["page_size"]
+        live = F.pad(scores > -torch.inf, (0, table.shape[1] * page - scores.shape[1]))
+        used = live.unflatten(1, (table.shape[1], page)).any(2)
+        yield Bound("block_table", table, 0, (2**31 - 1) // page - 1, used)
 
     def reference(
         self, scores: Tensor, block_table: Tensor | None, k: int, page_size: int | None

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from tileops_core.bounds import Bound, ascending
 from tileops_core.cases import Case, Workload
 from tileops_core.checks import (
     FLOATS,
@@ -15,30 +16,17 @@ from tileops_core.checks import (
     check_dtype,
     check_same_dtype,
     check_shape,
-    check_within,
 )
 from tileops_core.spec import Backward, Output, Spec, total_bytes
 from tileops_core.specs.matmul import grouped_gemm_cases
 
 
-class _Grouped(Spec):
-    checked = ("offsets",)
-
-    def check_values(self, a: Tensor, offsets: Tensor, **_: Any) -> None:
-        check_within("offsets", offsets, 0, len(a))
-        for index, (start, end) in enumerate(pairwise(offsets.tolist()), 1):
-            if end < start:
-                raise ValueError(f"offsets[{index}] must be at least the {start} before, got {end}")
-
-
-class GroupedGemm(_Grouped):
-    """`out[t] = a[t] @ b[e].T` for `offsets[e - 1] <= t < offsets[e]`; later rows are 0.
-
-    Offsets that decrease or lie outside `0..T` give unspecified values, and no stray access.
-    """
+class GroupedGemm(Spec):
+    """`out[t] = a[t] @ b[e].T` for `offsets[e - 1] <= t < offsets[e]`; later rows are 0."""
 
     name = "grouped_gemm"
     autocast = ("a", "b")
+    checked = ("offsets",)
 
     def infer(self, a: Tensor, b: Tensor, offsets: Tensor) -> tuple[Output, ...]:
         _check_groups(a, offsets)
@@ -47,6 +35,9 @@ class GroupedGemm(_Grouped):
         check_shape("b", b, (*b.shape[:2], a.shape[1]), "a's K")
         check_shape("offsets", offsets, (b.shape[0],), "an end for each of b's matrices")
         return (Output((a.shape[0], b.shape[1]), a.dtype),)
+
+    def bounds(self, **given: Any) -> Iterable[Bound]:
+        yield ascending("offsets", given["offsets"], len(given["a"]))
 
     def reference(self, a: Tensor, b: Tensor, offsets: Tensor) -> tuple[Tensor, ...]:
         if 0 in (*a.shape, *b.shape):  # Zeros, without a wait for the offsets.
@@ -82,10 +73,11 @@ class GroupedGemm(_Grouped):
         return grouped_gemm_cases.workloads()
 
 
-class GroupedGemmBackward(_Grouped):
+class GroupedGemmBackward(Spec):
     """The gradient of `grouped_gemm`'s `b`: `grad.T @ a` over each group's rows."""
 
     name = "grouped_gemm_backward"
+    checked = ("offsets",)
 
     def infer(self, grad: Tensor, a: Tensor, offsets: Tensor) -> tuple[Output, ...]:
         _check_groups(a, offsets)

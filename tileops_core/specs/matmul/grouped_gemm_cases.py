@@ -12,6 +12,7 @@ from torch import Tensor
 
 from tileops_core.cases import (
     HALVES,
+    OUT_OF_RANGE,
     Arguments,
     Case,
     Check,
@@ -141,7 +142,7 @@ def forward_cases() -> Iterator[Case]:
     yield Case("views", "one_matrix", viewed(many, lambda b: b[:1].expand_as(b), "b"))
 
     for name, bad in _bad_offsets():
-        yield Case("bad_values", name, bad, Check.CONTAINMENT | Check.VALUE_CHECK)
+        yield Case("bad_values", name, bad, OUT_OF_RANGE)
     for groups, rows, n, k in ((128, 8200, 1536, 2048), (256, 300, 520, 1032), (8, 7857, 111, 50)):
         layer = _groups(_uneven(groups, rows), n, k, 70)
         checks = _TRAINING | Check.REPEATABILITY
@@ -163,7 +164,7 @@ def backward_cases() -> Iterator[Case]:
     one_bad = viewed(_then_backward(_groups(_MANY, 72, 40)), spoiled, "grad", "a")
     yield Case("poison", "one_group", one_bad, gives_nan=True)
     for name, bad in _bad_offsets():
-        yield Case("bad_values", name, _then_backward(bad), Check.CONTAINMENT | Check.VALUE_CHECK)
+        yield Case("bad_values", name, _then_backward(bad), Check.CONTAINMENT)
     for name, huge in (("a", _HUGE_A), ("out", _HUGE_B), ("grad", _HUGE_OUT)):
         yield Case("huge", name, _then_backward(huge), excerpts=_last_group)
 

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from tileops_core.bounds import Bound
 from tileops_core.cases import Case, Workload
 from tileops_core.checks import (
     FLOATS,
@@ -14,7 +15,6 @@ from tileops_core.checks import (
     check_count,
     check_dtype,
     check_shape,
-    check_within,
 )
 from tileops_core.spec import Backward, Options, Output, Spec
 from tileops_core.specs.rows.cross_entropy_cases import (
@@ -74,9 +74,9 @@ class CrossEntropy(Spec):
     def flops(self, logits: Tensor, **_: Any) -> int:
         return 4 * logits.numel()
 
-    def check_values(self, logits: Tensor, target: Tensor, ignore_index: int, **_: Any) -> None:
-        classes = _classes_last(logits).shape[-1]
-        check_within("target", target.where(target != ignore_index, 0), 0, classes - 1)
+    def bounds(self, **given: Any) -> Iterable[Bound]:
+        target, classes = given["target"], _classes_last(given["logits"]).shape[-1]
+        yield Bound("target", target, 0, classes - 1, target.long() != given["ignore_index"])
 
     def unsaved(self, options: Options) -> tuple[str, ...]:
         return ("out",)  # So that the caller may scale the loss in place.

@@ -12,9 +12,9 @@ from torch import Tensor
 
 from tileops_core.cases import (
     HALVES,
+    OUT_OF_RANGE,
     Arguments,
     Case,
-    Check,
     Inputs,
     Known,
     Workload,
@@ -61,6 +61,10 @@ def _masked(forward: Arguments) -> Arguments:
     return arguments
 
 
+def _last_past_the_end(target: Tensor) -> Tensor:
+    return torch.cat([target[:-1], target.new_tensor([50257])])
+
+
 def _spoilt(logits: Tensor) -> Tensor:
     logits[0], logits[2, 1], logits[3, -1] = -torch.inf, torch.inf, torch.nan
     return logits
@@ -98,8 +102,9 @@ def _cases() -> Iterator[Case]:
     yield Case("extreme", "all_ignored", nothing, TRAINING, gives_nan=True)
     for name, index in (("past_the_end", 128), ("negative", -1), ("past_int32", 2**32 + 5)):
         bad = viewed(small, partial(torch.full_like, fill_value=index), "target")
-        checks = Check.VALUES | Check.VALUE_CHECK
-        yield Case("bad_values", name, bad, checks, known=[Known("out", math.inf)])
+        yield Case("bad_values", name, bad, OUT_OF_RANGE)
+    one = viewed(_sizes(5, 50257, reduction="none"), _last_past_the_end, "target")
+    yield Case("bad_values", "one_of_many", one, OUT_OF_RANGE)
 
     yield Case("empty", "mean_of_no_rows", _sizes(0, 128), TRAINING, gives_nan=True)
     yield Case("empty", "no_rows", _sizes(0, 128, reduction="none"), TRAINING)

@@ -14,7 +14,6 @@ from tileops_core.checks import (
     check_dtype,
     check_number,
     check_shape,
-    check_within,
 )
 from tileops_core.spec import Output, Spec, total_bytes
 from tileops_core.specs.attention import rules
@@ -55,9 +54,6 @@ class BlockSparseAttention(Spec):
         if scale is not None:
             check_number("scale", scale)
         return rules.forward_outputs(q, v)[:1]
-
-    def check_values(self, k: Tensor, block_indices: Tensor, block_size: int, **_: Any) -> None:
-        check_within("block_indices", block_indices, -1, (k.shape[1] - 1) // block_size)
 
     def reference(
         self,

@@ -73,14 +73,13 @@ def _nothing() -> Iterator[Case]:
 
 
 def _bad_values() -> Iterator[Case]:
-    checks = Check.VALUES | Check.VALUE_CHECK
     stray = _set((..., slice(1, 6)), [10, -2, 2**31 - 1, -(2**31), 2**27])
     arguments = viewed(selected(2, 2, 300, 7, 32, edit=stray), amid_poison, "k", "v")
-    yield Case("bad_values", "int32", arguments, checks)
+    yield Case("bad_values", "int32", arguments)
     # Cut to 32 bits, these would name the first block.
     wide = _set((..., slice(1, 3)), [2**32, -(2**32)])
     arguments = selected(1, 2, 300, 4, 32, index_dtype=torch.int64, edit=wide)
-    yield Case("bad_values", "int64", arguments, checks, (torch.float16,))
+    yield Case("bad_values", "int64", arguments, dtypes=(torch.float16,))
 
 
 def _views() -> Iterator[Case]:

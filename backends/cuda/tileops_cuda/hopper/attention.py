@@ -22,6 +22,7 @@ from tileops_cuda.hopper import pipeline
 from tileops_cuda.hopper.attention_schedule import Schedule, locate, next_item
 from tileops_cuda.hopper.pipeline import CONSUMERS, WARP, WARPGROUP, Ring
 from tileops_portable.attention import softmax as online
+from tileops_portable.attention.bounds import assert_in_range, blocks_per_sequence
 from tileops_portable.attention.forward import BY_ROWS
 from tileops_portable.attention.mask import QueryTile, Reach, query_tile
 from tileops_portable.attention.sequences import QUERIES, Sequences
@@ -214,7 +215,7 @@ def consume(
         online.rescale_output(softmax, output)
         v_ring.wait_full(step)
         T.wgmma_gemm(weights, shared.v[v_ring.slot(step), :, :], output, policy=BY_ROWS)
-        online.finish_softmax(variant, softmax, tile, sinks, lse, corner)
+        online.finish_softmax(variant, softmax, tile, sinks, lse, corner, scales[0])
         pipeline.wait_for_store(consumer)
         pipeline.finish_wgmma(0, output)
         v_ring.release(step)
@@ -232,14 +233,21 @@ def consume(
     T.tma_store_wait(0)
 
 
-def uses_counter(variant: AttentionVariant) -> bool:
-    return variant.ragged_queries or variant.ragged_keys
+@T.macro
+def _prepare(sequences: Sequences, behind: Expr, counter: Buffer) -> None:
+    """A small launch that zeroes the counter and checks the lengths, while the main one starts."""
+    blocks = T.meta_var(T.max(sequences.count, 1) * blocks_per_sequence(sequences))
+    with T.Kernel(blocks, threads=WARPGROUP) as block:
+        T.pdl_trigger()
+        if block == 0:
+            counter[0] = 0
+        assert_in_range(sequences.variant.op, sequences, behind, block, blocks)
 
 
 def hopper_attention(variant: AttentionVariant, tiling: Tiling) -> Any:
     Q, K, V, Out, Lse = variant.tensors(None, None)
     Sinks, QBounds, KBounds, KVLen, Table = variant.side_tensors()
-    Counter = optional(1, "int32" if uses_counter(variant) else None)
+    Counter = optional(1, "int32" if variant.ragged else None)
     width, v_width, block_n, stages, _, consumers = tiling
     threads = WARPGROUP * (1 + consumers)
     q_width = width if tiling.narrow else max(width, v_width)
@@ -267,9 +275,8 @@ def hopper_attention(variant: AttentionVariant, tiling: Tiling) -> Any:
         T.annotate_pass_configs({**pipeline.PASS_CONFIGS, "tl.enable_fast_math": True})
         sequences = Sequences(variant, q, k, (q_bounds, k_bounds, kv_len, block_table))
         schedule = Schedule(sequences, q, tiling.block_m, section_heads)
-        if uses_counter(variant):
-            with T.Kernel(1, threads=1):
-                counter[0] = 0
+        if variant.ragged:
+            _prepare(sequences, behind, counter)
         with T.Kernel(blocks, threads=threads, prelude=pipeline.PRELUDE) as block:
             assume_aligned(out)
             q_shared = T.alloc_shared((tiling.block_m, q_width), variant.dtype)
@@ -299,7 +306,7 @@ def hopper_attention(variant: AttentionVariant, tiling: Tiling) -> Any:
             if thread < WARPGROUP:
                 pipeline.give_up_registers(consumers)
                 if thread < WARP:
-                    tensors = (q, k, v, counter if uses_counter(variant) else None)
+                    tensors = (q, k, v, counter if variant.ragged else None)
                     produce(
                         tiling,
                         shared,

@@ -23,8 +23,7 @@ from tileops_cuda.hopper.pipeline import CONSUMERS, WARP, WARPGROUP, Ring
 from tileops_portable.attention import gradients
 from tileops_portable.attention.forward import BY_ROWS
 from tileops_portable.attention.gradients import DELTA, LSE
-from tileops_portable.attention.mask import mask_queries
-from tileops_portable.attention.softmax import Scales
+from tileops_portable.attention.softmax import LARGE, Scales
 from tileops_portable.attention.variant import AttentionVariant
 from tileops_portable.language import Buffer, Expr, opaque
 
@@ -99,6 +98,13 @@ def _wait_for_queries(consumer: Consumer, step: Expr, row: Expr) -> None:
         transfers.zero_unused_rows(inputs.grad, (ring.slot(step),), 0, live, consumer.index)
 
 
+def _any_large_lse(stats: Buffer, slot: Expr) -> Expr:
+    """Each lane looks at two, where `any_large` would look at sixteen."""
+    lane = T.get_thread_binding() % WARP
+    sizes = [T.abs(stats[slot, LSE, 2 * lane + i]) for i in range(BLOCK_M // WARP)]
+    return opaque(T.any_sync(T.max(*sizes) >= LARGE)) != 0
+
+
 @T.macro
 def _start_dq(consumer: Consumer, swapped: Buffer, step: Expr, q_sums: Buffer) -> None:
     slot = consumer.swap_ring.slot(step)
@@ -133,9 +139,10 @@ def _differentiate_scores(
     if not tight:
         T.wgmma_gemm(inputs.v, grad, dots, False, True, BY_ROWS, True)
     T.copy(inputs.stats[slot, LSE, :], statistic)
+    large = _any_large_lse(inputs.stats, slot)
     pipeline.finish_wgmma(0 if tight else 1, weights)
     gradients.recompute_weights(variant, weights, slopes, statistic, 1, consumer.scales)
-    mask_queries(consumer.work.tile, weights, row)
+    gradients.cap_and_mask(consumer.work.tile, weights, row, large)
     T.copy(weights, rounded_weights)
     T.wgmma_gemm(rounded_weights, grad, v_sums, policy=BY_ROWS)
     if tight:
@@ -250,9 +257,10 @@ def walk_by_columns(consumer: Consumer, k_sums: Buffer, v_sums: Buffer) -> None:
         T.wgmma_gemm(inputs.k, inputs.q[slot, :, :], weights, False, True, _BY_COLUMNS, True)
         T.wgmma_gemm(inputs.v, inputs.grad[slot, :, :], dots, False, True, _BY_COLUMNS, True)
         T.copy(inputs.stats[slot, LSE, :], statistic)
+        large = _any_large_lse(inputs.stats, slot)
         _finish_half(1, weights)
         gradients.recompute_weights(variant, weights, slopes, statistic, 1, consumer.scales)
-        mask_queries(work.tile, weights, row)
+        gradients.cap_and_mask(work.tile, weights, row, large)
         swap_ring.wait_empty(step)
         T.copy(weights, shared_weights)
         T.copy(inputs.stats[slot, DELTA, :], statistic)

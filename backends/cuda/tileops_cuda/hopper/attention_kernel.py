@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import torch
 
 from tileops.backend import Call, Config, Launcher
-from tileops_cuda.hopper.attention import Tiling, hopper_attention, uses_counter
+from tileops_cuda.hopper.attention import Tiling, hopper_attention
 from tileops_cuda.hopper.pipeline import needs_hopper
 from tileops_portable.attention.problem import PIECE, AttentionKernel, AttentionProblem, packed
 from tileops_portable.operands import with_scratch
@@ -64,7 +64,7 @@ class HopperAttention(AttentionKernel):
         piece = math.gcd(problem.page, config["block_n"]) if variant.paged else 1
         tiling = Tiling(*widths, config["block_n"], config["stages"], piece, config["consumers"])
         program = target.load(hopper_attention, variant=variant, tiling=tiling)
-        counter = (1,) if uses_counter(variant) else None
+        counter = (1,) if variant.ragged else None
         program = with_scratch(program, 10, counter, call.device, torch.int32)
         blocks = min(problem.slots(tiling.block_m) * problem.heads, target.processors)
         return problem.forward_launcher(self, program, blocks, config["section_heads"])

@@ -31,6 +31,7 @@ def next_item(block: Expr, blocks: Expr, turn: Expr, counter: Buffer) -> Expr:
         place = T.if_then_else(turn % 2 == 0, block, blocks - 1 - block)
         item[0] = turn * blocks + place
     else:
+        T.pdl_sync()  # The launch before this one zeroes the counter.
         item[0] = 0
         if T.get_thread_binding() == 0:
             item[0] = T.atomic_add(counter[0], 1, return_prev=True)

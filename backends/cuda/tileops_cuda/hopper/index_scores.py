@@ -22,6 +22,7 @@ from tileops_cuda.hopper.pipeline import CONSUMERS, SWIZZLE_BYTES, WARP, WARPGRO
 from tileops_portable.indexer.problem import (
     ScoresVariant,
     Share,
+    assert_bounds,
     find_share,
     launch_in_chunks,
     twice_relu,
@@ -218,6 +219,7 @@ def hopper_index_scores(variant: ScoresVariant, stages: int) -> Any:
     ) -> None:
         T.annotate_pass_configs(pipeline.PASS_CONFIGS)
         with T.Kernel(items, threads=pipeline.THREADS, prelude=pipeline.PRELUDE) as item:
+            T.pdl_trigger()
             q_shared = T.alloc_shared((COLUMNS, width), variant.dtype)
             k_shared = T.alloc_shared((stages, BLOCK_N, width), variant.dtype)
             T.annotate_layout({t: make_swizzled_layout(t) for t in (q_shared, k_shared)})
@@ -235,6 +237,11 @@ def hopper_index_scores(variant: ScoresVariant, stages: int) -> Any:
             else:
                 pipeline.take_registers()
                 consume(variant, share, shared, (weights, start, end, k_scale, scores))
+
+        # This launch overlaps the last wave of the one above, and must not end before it.
+        with T.Kernel(T.ceildiv(start.shape[0], WARPGROUP), threads=WARPGROUP) as block:
+            assert_bounds(start, end, scores.shape[1], block * WARPGROUP, WARPGROUP)
+            T.pdl_sync()
 
     return program
 

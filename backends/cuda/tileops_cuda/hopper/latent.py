@@ -147,7 +147,7 @@ def score(
         T.copy(scores, shared.weights)
         T.copy(softmax.rescale, shared.rescale)
         if block + 1 == tile.blocks:
-            shares.finish_rows(split, share, softmax, queries)
+            shares.finish_rows(split, share, softmax, queries, scale)
             T.copy(softmax.rescale, shared.factors)
         T.fence_proxy_async()
         shared.weights_ring.commit(step)
@@ -303,6 +303,6 @@ def hopper_latent_attention(variant: LatentVariant, by_tma: bool) -> Any:
                 shares.for_each_share(
                     split, worker, lambda share: accumulate(shared, share, count, split)
                 )
-        merge_shares(split, overlap=True)
+        merge_shares(variant.op, split, overlap=True)
 
     return program

@@ -13,7 +13,6 @@ from dataclasses import dataclass
 from typing import Any
 
 import tilelang.language as T
-import torch
 
 from tileops.backend import Call, Config, Launcher
 from tileops_cuda.hopper import pipeline
@@ -21,11 +20,11 @@ from tileops_cuda.hopper.pipeline import BARRIER_BYTES, CONSUMERS, WARP, WARPGRO
 from tileops_cuda.int4 import instructions as ptx
 from tileops_cuda.int4.kernel import MANY_TOKENS
 from tileops_portable.gemm.parts import ALIGN, GemmVariant, add_up_slices
+from tileops_portable.gemm.problem import with_partials
 from tileops_portable.int4.kernel import Int4Product
 from tileops_portable.int4.problem import Int4Problem
 from tileops_portable.int4.weights import TILE_COLUMNS, TILE_ROWS, TILE_WORDS, product_signature
 from tileops_portable.language import Buffer, Expr, divide, in_vectors, opaque, quotient, strided
-from tileops_portable.operands import scratch, with_scratch
 from tileops_portable.target import ceil_div
 
 _ROWS = 64 * CONSUMERS
@@ -212,12 +211,8 @@ class HopperGemmInt4(Int4Product):
         )
         slices = config["slices"]
         blocks = min(_items(problem, tokens) * slices, target.processors)
-        if slices > 1:
-            split = with_scratch(program, 5, (slices, problem.m, problem.n), problem.device)
-            return lambda *arguments: split(*arguments, blocks)
-        # The number of slices is read from this tensor's shape.
-        unused = scratch((1, 1, ALIGN), torch.float32, problem.device)
-        return lambda *arguments: program(*arguments[:5], unused, arguments[5], blocks)
+        split = with_partials(program, 5, (slices, problem.m, problem.n), problem.device)
+        return lambda *arguments: split(*arguments, blocks)
 
 
 def _items(problem: Int4Problem, tokens: int) -> int:

@@ -44,7 +44,7 @@ int fibres;
 Place scheduler;
 const Kernel *running;
 const TVMFFIAny *running_arguments;
-const char *failure;
+const char *failure, *reported;
 pthread_mutex_t busy = PTHREAD_MUTEX_INITIALIZER;
 
 [[noreturn, gnu::noipa]] void jump(Place &to) { __builtin_longjmp(to.words, 1); }
@@ -225,13 +225,15 @@ void fail(const char *reason) {
   jump(scheduler);
 }
 
+void report(const char *reason) { reported = reason; }
+
 int launch(const Kernel &kernel, const TVMFFIAny *arguments) {
   pthread_mutex_lock(&busy);
   running = &kernel;
   running_arguments = arguments;
-  failure = nullptr;
+  failure = reported = nullptr;
   run_grid();
-  const char *reason = failure;
+  const char *reason = failure ? failure : reported;
   pthread_mutex_unlock(&busy);
   if (!reason) return 0;
   char message[256];

@@ -21,6 +21,8 @@ uint64_t exchange(uint64_t value, int source);
 void multiply(const void *a, const void *b, void *sums, bool bfloat16);
 // Ends the launch with a Python exception.
 [[noreturn]] void fail(const char *reason);
+// The same exception, but only once the launch has ended: a GPU's other lanes would go on too.
+void report(const char *reason);
 
 struct Kernel {
   const char *name;

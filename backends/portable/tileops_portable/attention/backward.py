@@ -14,9 +14,9 @@ import tilelang.language as T
 from tileops_portable.attention import gradients, transfers
 from tileops_portable.attention.forward import BY_ROWS
 from tileops_portable.attention.gradients import DELTA, LSE, STAT_ROWS
-from tileops_portable.attention.mask import Reach, key_tile, mask_keys, mask_queries, query_tile
+from tileops_portable.attention.mask import Reach, key_tile, mask_keys, query_tile
 from tileops_portable.attention.sequences import KEYS, QUERIES, Sequences, Span
-from tileops_portable.attention.softmax import Scales, clear_padding
+from tileops_portable.attention.softmax import Scales, any_large, clear_padding
 from tileops_portable.attention.variant import AttentionVariant, tile_width
 from tileops_portable.language import Buffer, Expr, assume_aligned, divide, opaque, warp_size
 
@@ -54,7 +54,8 @@ def key_gradients(problem: _Problem, dk: Buffer, dv: Buffer) -> None:
         v_shared = None if dk is None else T.alloc_shared((owned, v_width), variant.dtype)
         q_shared = T.alloc_shared((walked, width), variant.dtype)
         grad_shared = T.alloc_shared((walked, v_width), variant.dtype)
-        lse = T.alloc_shared((walked,), "float32")
+        lse_shared = T.alloc_shared((walked,), "float32")
+        lse = T.alloc_fragment((walked,), "float32")
         delta = T.alloc_shared((walked,), "float32")
         weights = T.alloc_fragment((owned, walked), "float32")
         rounded = T.alloc_fragment((owned, walked), variant.dtype)
@@ -91,7 +92,7 @@ def key_gradients(problem: _Problem, dk: Buffer, dv: Buffer) -> None:
                 transfers.start_loading(q, (span.batch, row, head), q_shared)
                 transfers.start_loading(grad, (span.batch, row, head), grad_shared)
                 for i in T.Parallel(walked):
-                    lse[i] = stats[head, LSE, first_stat + offset + i]
+                    lse_shared[i] = stats[head, LSE, first_stat + offset + i]
                     delta[i] = stats[head, DELTA, first_stat + offset + i]
                 transfers.finish_loading()
                 if variant.ragged_queries:
@@ -101,8 +102,9 @@ def key_gradients(problem: _Problem, dk: Buffer, dv: Buffer) -> None:
                 T.gemm(
                     k_shared[:, 0:width], q_shared, weights, False, True, BY_ROWS, clear_accum=True
                 )
+                T.copy(lse_shared, lse)
                 gradients.recompute_weights(variant, weights, slopes, lse, 1, problem.scales)
-                mask_queries(tile, weights, row)
+                gradients.cap_and_mask(tile, weights, row, any_large(lse))
                 if dv is not None:
                     T.copy(weights, rounded)
                     T.gemm(rounded, grad_shared, v_sums, policy=BY_ROWS)
@@ -156,6 +158,7 @@ def query_gradients(problem: _Problem, dq: Buffer) -> None:
         for i in T.Parallel(owned):
             lse[i] = stats[head, LSE, _first_stat(problem, span, slot, row) + i]
             delta[i] = stats[head, DELTA, _first_stat(problem, span, slot, row) + i]
+        large = any_large(lse)
         T.clear(sums)
         for block in T.serial(tile.blocks):
             key = opaque(tile.first_key + block * walked)
@@ -171,6 +174,8 @@ def query_gradients(problem: _Problem, dq: Buffer) -> None:
             T.gemm(q_shared, k_shared, weights, False, True, BY_ROWS, clear_accum=True)
             T.gemm(grad_shared, v_shared, dots, False, True, BY_ROWS, clear_accum=True)
             gradients.recompute_weights(variant, weights, slopes, lse, 0, problem.scales)
+            if large:
+                gradients.cap_weights(weights)
             mask_keys(tile, weights, key, T.float32(0), None)
             gradients.score_gradients(variant, weights, slopes, dots, delta, 0)
             T.copy(dots, rounded)

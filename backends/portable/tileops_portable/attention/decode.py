@@ -39,7 +39,7 @@ def attend(
     source = KeySource(split.sequences, share.span, k, v, kv_head)
     walk_keys(source, share.tile, q_shared, split.block_n, scales, softmax, output, queries)
     transfers.finish_loading()  # A share with no block has not waited for its loads.
-    shares.finish_rows(split, share, softmax, queries)
+    shares.finish_rows(split, share, softmax, queries, scales[0])
     online.rescale_output(softmax, output)
     online.clear_padding(variant, share.tile, output, queries)
     shares.store_share(split, share, output)
@@ -94,6 +94,6 @@ def flash_decode(
                 shares.find_worker(split, item, block_m),
                 lambda share: attend(split, share, (q, k, v), block_m, (scale_log2, cap_scale)),
             )
-        merge_shares(split, overlap)
+        merge_shares(variant.op, split, overlap)
 
     return program

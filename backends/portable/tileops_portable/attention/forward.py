@@ -13,6 +13,7 @@ import tilelang.language as T
 
 from tileops_portable.attention import softmax as online
 from tileops_portable.attention import transfers
+from tileops_portable.attention.bounds import assert_in_range
 from tileops_portable.attention.mask import QueryTile, query_tile
 from tileops_portable.attention.sequences import QUERIES, Sequences
 from tileops_portable.attention.softmax import Scales, Softmax
@@ -119,9 +120,10 @@ def flash_attention(
                 transfers.start_loading(q, corner, q_shared)
                 source = KeySource(sequences, span, k, v, kv_head)
                 walk_keys(source, tile, q_shared, block_n, (scale_log2, cap_scale), softmax, output)
-                online.finish_softmax(variant, softmax, tile, sinks, lse, corner)
+                online.finish_softmax(variant, softmax, tile, sinks, lse, corner, scale_log2)
                 online.rescale_output(softmax, output)
                 online.clear_padding(variant, tile, output)
                 transfers.store_tile(output, q_shared, out, corner, tile.owned_rows)
+            assert_in_range(variant.op, sequences, behind, item, slots * heads)
 
     return program

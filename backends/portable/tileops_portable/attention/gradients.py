@@ -3,12 +3,16 @@
 With weights `p = exp(score - lse)`, a score's gradient is `p * (grad·v - delta)`, where `delta`
 is `grad·out` less the lse's own gradient. A first launch writes both statistics, with each
 sequence padded to whole tiles. Padding has an lse of +inf, and so weights of 0.
+
+A huge lse is too coarse in float32 to give back its row's largest weight, which is nearly always 1.
+So it is lowered by more than its rounding errors, and the weights are capped at 1.
 """
 
 import tilelang.language as T
 
+from tileops_portable.attention.mask import KeyTile, hides_any_query, mask_queries
 from tileops_portable.attention.sequences import QUERIES, Sequences, Span
-from tileops_portable.attention.softmax import Scales
+from tileops_portable.attention.softmax import LARGE, Scales
 from tileops_portable.attention.variant import AttentionVariant, like
 from tileops_portable.language import (
     LOG2_E,
@@ -25,6 +29,8 @@ from tileops_portable.language import (
 
 STAT_ROWS = 64
 _CHUNK = 32
+_LSE_ERROR = 2.0**-21
+"""The most that all roundings between a row's largest score and its lse add up to, relatively."""
 LSE, DELTA, SINK = PLANES = range(3)
 """The planes of the statistics: the lse in base 2, delta, and the row's share of `dsinks`."""
 
@@ -44,6 +50,16 @@ def backward_signature(
         optional(q.shape[2], variant.sinks),
         strided("stats", (None, len(PLANES), in_vectors("stat_tiles", STAT_ROWS)), "float32"),
     )
+
+
+def lse_in_base_2(lse: Expr) -> Expr:
+    """Where this is `LARGE`, the weights that come from it must be `capped`."""
+    scaled = lse * LOG2_E
+    return T.if_then_else(T.abs(scaled) >= 2 * LARGE, scaled - T.abs(scaled) * _LSE_ERROR, scaled)
+
+
+def capped(weight: Expr) -> Expr:
+    return T.if_then_else(weight > 1, T.float32(1), weight)  # T.min would drop NaN.
 
 
 def first_stat(sequences: Sequences, span: Span) -> Expr:
@@ -89,7 +105,7 @@ def write_statistics(
             attends = T.And(live, finite)
             index = slot * STAT_ROWS + i
             stats[head, LSE, index] = T.if_then_else(
-                attends, row_lse * LOG2_E, T.infinity("float32")
+                attends, lse_in_base_2(row_lse), T.infinity("float32")
             )
             stats[head, DELTA, index] = T.if_then_else(attends, delta, T.float32(0))
             if sequences.variant.sinks is not None:
@@ -129,6 +145,21 @@ def recompute_weights(
             scores[i, j] = T.tanh(scores[i, j] * scales[1])
             slopes[i, j] = 1 - scores[i, j] * scores[i, j]
         scores[i, j] = T.exp2(scores[i, j] * scales[0] - lse[j if axis else i])
+
+
+@T.macro
+def cap_weights(weights: Buffer) -> None:
+    for i, j in T.Parallel(*weights.shape):
+        weights[i, j] = capped(weights[i, j])
+
+
+@T.macro
+def cap_and_mask(tile: KeyTile, weights: Buffer, row: Expr, large: Expr) -> None:
+    """For `[key, query]` weights. `large` says whether any lse is. Both steps are rare, and share
+    one branch, since each branch costs every block time."""
+    if T.Or(large, hides_any_query(tile, weights.shape, row)):
+        cap_weights(weights)
+        mask_queries(tile, weights, row)
 
 
 @T.macro

@@ -86,14 +86,19 @@ def key_tile(span: Span, reach: Reach, key: Expr, rows: int, block_m: int) -> Ke
     return KeyTile(owned_rows, live_start, live_end, opaque(first // block_m), blocks, low, high)
 
 
+def hides_any_query(tile: KeyTile, shape: tuple[int, int], row: Expr) -> Expr:
+    """Of a block of `[key, query]` pairs whose first query is `row`. Most blocks hide none."""
+    keys, queries = shape
+    crossed = T.Or(row < tile.low + keys - 1, row + queries > tile.high)
+    return T.Or(crossed, tile.live_end - tile.live_start < keys)
+
+
 @T.macro
 def mask_queries(tile: KeyTile, weights: Buffer, row: Expr) -> None:
-    """Zero the hidden pairs of `[key, query]` weights whose first query is `row`."""
+    """Zero the hidden pairs of such a block."""
     keys, queries = weights.shape
-    crossed = T.Or(row < tile.low + keys - 1, row + queries > tile.high)
-    if T.Or(crossed, tile.live_end - tile.live_start < keys):
-        for j, i in T.Parallel(keys, queries):
-            live = T.And(j >= tile.live_start, j < tile.live_end)
-            start = T.if_then_else(live, tile.low + j - row, queries)
-            seen = T.And(i >= start, i < tile.high + j - row)
-            weights[j, i] = T.if_then_else(seen, weights[j, i], T.float32(0))
+    for j, i in T.Parallel(keys, queries):
+        live = T.And(j >= tile.live_start, j < tile.live_end)
+        start = T.if_then_else(live, tile.low + j - row, queries)
+        seen = T.And(i >= start, i < tile.high + j - row)
+        weights[j, i] = T.if_then_else(seen, weights[j, i], T.float32(0))

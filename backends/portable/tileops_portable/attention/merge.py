@@ -9,6 +9,7 @@ from functools import reduce
 
 import tilelang.language as T
 
+from tileops_portable.attention.bounds import assert_in_range
 from tileops_portable.attention.shares import LSE_COLUMNS, Split, partial_slot
 from tileops_portable.attention.softmax import conclude
 from tileops_portable.attention.transfers import Corner
@@ -20,16 +21,17 @@ _WAVE = 384
 
 
 @T.macro
-def merge_shares(split: Split, overlap: bool) -> None:
-    """With `overlap`, this launch starts early, and waits on the device for the one before."""
+def merge_shares(op: str, split: Split, overlap: bool) -> None:
+    """With `overlap`, this launch starts early, and waits on the device for the one before. That
+    is idle time, in which it checks the call's lengths and pages."""
     if split.workers > 4 * split.sequences.count:
-        _merge(split, 1, 16, 4, overlap)
+        _merge(op, split, 1, 16, 4, overlap)
     else:
-        _merge(split, 8, 1, 2, overlap)
+        _merge(op, split, 8, 1, 2, overlap)
 
 
 @T.macro
-def _merge(split: Split, rows: int, ways: int, in_flight: int, overlap: bool) -> None:
+def _merge(op: str, split: Split, rows: int, ways: int, in_flight: int, overlap: bool) -> None:
     """A block takes `rows` heads of one query at a time, and `ways` groups of threads take each
     one's shares in turn."""
     batches, queries, heads, _ = split.out.shape
@@ -39,6 +41,7 @@ def _merge(split: Split, rows: int, ways: int, in_flight: int, overlap: bool) ->
     with T.Kernel(batches * per_sequence, threads=threads) as item:
         assume_aligned(split.partials, split.out)
         stride = opaque(per_sequence)
+        assert_in_range(op, split.sequences, split.reach[0], item, batches * stride)
         batch = divide(item, stride)
         first_tile = opaque(item - batch * stride)
         live_queries = split.sequences.span(batch).queries.end

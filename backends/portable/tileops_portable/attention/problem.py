@@ -109,6 +109,7 @@ class AttentionKernel(TileKernel):
     """A forward kernel for padded batches. `packed` makes it one for `attention_varlen`."""
 
     arguments: tuple[str, ...] = ("q", "k", "v", "sinks", *PADDED, "block_table", *OPTIONS)
+    asserts_bounds = True
 
     def decline(self, call: Call) -> str | None:
         problem = AttentionProblem(call)
@@ -119,6 +120,7 @@ class AttentionKernel(TileKernel):
 
 class AttentionBackwardKernel(AttentionKernel):
     arguments = ("grad", "q", "k", "v", "out", "lse", "grad_lse", "sinks", *PADDED, *OPTIONS)
+    asserts_bounds = False
 
 
 def packed(kernel: type[AttentionKernel]) -> type[AttentionKernel]:

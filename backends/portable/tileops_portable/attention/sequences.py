@@ -41,7 +41,7 @@ class Sequences:
         self.variant = variant
         self.q_bounds, self.k_bounds, self.kv_len, self.block_table = lengths
         self.count = self.q_bounds.shape[0] - 1 if variant.varlen else q.shape[0]
-        self.page = k.shape[1]
+        self.pages, self.page = k.shape[:2]
         capacity = self.block_table.shape[1] * self.page if variant.paged else k.shape[1]
         self.sizes = (q.shape[1], capacity)
 

@@ -229,9 +229,11 @@ def start_loading_rows(share: Share, q: Buffer, shared: Buffer, team: Team | Non
 
 
 @T.macro
-def finish_rows(split: Split, share: Share, softmax: Softmax, queries: Buffer) -> None:
+def finish_rows(
+    split: Split, share: Share, softmax: Softmax, queries: Buffer, scale_log2: Expr
+) -> None:
     """Write the share's lse; `rescale` becomes the factor that normalises its output."""
-    worker, batch, rows = share.worker, share.span.batch, softmax.shift.shape[0]
+    worker, batch, rows = share.worker, share.span.batch, softmax.peak.shape[0]
     total = T.alloc_fragment((rows,), "float32")
     T.reduce_sum(softmax.lane_totals, total, dim=1)
     for i in T.Parallel(rows):
@@ -240,7 +242,7 @@ def finish_rows(split: Split, share: Share, softmax: Softmax, queries: Buffer) -
             # The merge adds the sink of a sequence that was cut; here it gets no weight.
             sink = T.if_then_else(share.whole, T.cast(sink, "float32"), T.min_value("float32") / 2)
         live = queries[i] < share.tile.live_rows
-        factor, row_lse = conclude(softmax.shift[i], total[i], live, sink)
+        factor, row_lse = conclude(softmax.peak[i] * scale_log2, total[i], live, sink)
         softmax.rescale[i] = factor
         total[i] = row_lse
     if share.whole:

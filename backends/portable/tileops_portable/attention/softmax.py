@@ -6,10 +6,12 @@ import tilelang.language as T
 
 from tileops_portable.attention.mask import QueryTile, mask_keys
 from tileops_portable.attention.variant import AttentionVariant
-from tileops_portable.language import LOG2_E, Buffer, Expr, warp_size
+from tileops_portable.language import LOG2_E, Buffer, Expr, opaque, warp_size
 
 Scales = tuple[Expr, Expr]
 """What multiplies a score in the exponent, in base 2; and with a softcap, inside the tanh."""
+LARGE = 2.0**10
+"""From this size on, the rounding of a scaled score to float32 would show in its exponential."""
 
 
 @dataclass(frozen=True)
@@ -17,9 +19,7 @@ class Softmax:
     """A softmax taken one block of keys at a time, in base 2."""
 
     peak: Buffer
-    """The largest score so far, unscaled."""
-    shift: Buffer
-    """The scaled peak that the weights so far are relative to; 0 while there is no key."""
+    """The unscaled score that the weights so far are relative to: the largest, or nearly."""
     rescale: Buffer
     """What the output so far must be multiplied by, after the latest step."""
     lane_peaks: Buffer
@@ -35,17 +35,15 @@ def _lanes() -> int:
 @T.macro
 def alloc_softmax(rows: int) -> Softmax:
     peak = T.alloc_fragment((rows,), "float32")
-    shift = T.alloc_fragment((rows,), "float32")
     rescale = T.alloc_fragment((rows,), "float32")
     lane_peaks = T.alloc_fragment((rows, _lanes()), "float32")
     lane_totals = T.alloc_fragment((rows, _lanes()), "float32")
-    return Softmax(peak, shift, rescale, lane_peaks, lane_totals)
+    return Softmax(peak, rescale, lane_peaks, lane_totals)
 
 
 @T.macro
 def reset_softmax(softmax: Softmax) -> None:
-    T.fill(softmax.peak, -T.infinity("float32"))
-    T.clear(softmax.shift)
+    T.fill(softmax.peak, T.min_value("float32"))  # Finite, so that a row with no key has no NaN.
     T.clear(softmax.lane_totals)
 
 
@@ -54,6 +52,18 @@ def apply_softcap(variant: AttentionVariant, scores: Buffer, scales: Scales) -> 
     if variant.softcap:
         for i, j in T.Parallel(*scores.shape):
             scores[i, j] = T.tanh(scores[i, j] * scales[1])
+
+
+@T.macro
+def any_large(values: Buffer) -> Expr:
+    """Whether any of the values that this thread holds is `LARGE`, or perhaps a neighbour's."""
+    found = T.alloc_local((1,), "int32")
+    found[0] = 0
+    for i in T.Parallel(values.shape[0]):
+        if T.abs(values[i]) >= LARGE:
+            found[0] = 1
+    # A branch that might split a warp would cost NVIDIA's compiler registers.
+    return opaque(T.any_sync(found[0] != 0) if warp_size() == 32 else found[0]) != 0
 
 
 @T.macro
@@ -72,9 +82,10 @@ def softmax_step(
     apply_softcap(variant, scores, scales)
     mask_keys(tile, scores, key, -T.infinity("float32"), queries)
     scale_log2 = scales[0]
-    peak, shift, rescale = softmax.peak, softmax.shift, softmax.rescale
+    peak, rescale = softmax.peak, softmax.rescale
     lane_peaks, lane_totals = softmax.lane_peaks, softmax.lane_totals
     rows, columns = scores.shape
+    shift = T.alloc_fragment((rows,), "float32")
     T.fill(lane_peaks, -T.infinity("float32"))
     for i, lane in T.Parallel(rows, _lanes()):
         for group in T.unroll(columns // _lanes()):
@@ -82,12 +93,18 @@ def softmax_step(
     T.copy(peak, rescale)
     T.reduce_max(lane_peaks, peak, dim=1, clear=False)
     for i in T.Parallel(rows):
-        empty = peak[i] == -T.infinity("float32")
-        previous = T.if_then_else(rescale[i] == -T.infinity("float32"), rescale[i], shift[i])
-        shift[i] = T.if_then_else(empty, T.float32(0), peak[i] * scale_log2)
+        previous = rescale[i]
         if slack > 0:
-            shift[i] = T.if_then_else(shift[i] - previous < slack, previous, shift[i])
-        rescale[i] = T.exp2(previous - shift[i])
+            peak[i] = T.if_then_else((peak[i] - previous) * scale_log2 < slack, previous, peak[i])
+        rescale[i] = T.exp2((previous - peak[i]) * scale_log2)
+        shift[i] = peak[i] * scale_log2
+    # One fused multiply-add both scales and shifts a score, unless the shift is too large for
+    # that to be exact. Then the peak is subtracted first, which costs an instruction more.
+    if any_large(shift):
+        for i, j in T.Parallel(rows, columns):
+            scores[i, j] -= T.if_then_else(T.abs(shift[i]) >= LARGE, peak[i], T.float32(0))
+        for i in T.Parallel(rows):
+            shift[i] = T.if_then_else(T.abs(shift[i]) >= LARGE, T.float32(0), shift[i])
     for i, j in T.Parallel(rows, columns):
         scores[i, j] = T.exp2(scores[i, j] * scale_log2 - shift[i])
     for i, lane in T.Parallel(rows, _lanes()):
@@ -124,16 +141,17 @@ def finish_softmax(
     sinks: Buffer,
     lse: Buffer,
     corner: tuple[Expr, Expr, Expr],
+    scale_log2: Expr,
 ) -> None:
     """Write the lse of the tile at `(batch, row, head)`; `rescale` becomes the factor that
     normalises its output."""
     batch, row, head = corner
-    total = T.alloc_fragment(softmax.shift.shape, "float32")
-    row_lse = T.alloc_fragment(softmax.shift.shape, "float32")
+    total = T.alloc_fragment(softmax.peak.shape, "float32")
+    row_lse = T.alloc_fragment(softmax.peak.shape, "float32")
     T.reduce_sum(softmax.lane_totals, total, dim=1)
     sink = None if variant.sinks is None else sinks[head]
     for i in T.Parallel(total.shape[0]):
-        factor, value = conclude(softmax.shift[i], total[i], i < tile.live_rows, sink)
+        factor, value = conclude(softmax.peak[i] * scale_log2, total[i], i < tile.live_rows, sink)
         softmax.rescale[i] = factor
         row_lse[i] = value
     for i in T.Parallel(total.shape[0]):

@@ -42,6 +42,15 @@ class AttentionVariant(NamedTuple):
     def ragged_keys(self) -> bool:
         return self.k_bounds is not None or self.kv_len is not None
 
+    @property
+    def ragged(self) -> bool:
+        """Whether any length lies on the device."""
+        return self.ragged_queries or self.ragged_keys
+
+    @property
+    def op(self) -> str:
+        return "attention_varlen" if self.varlen else "attention"
+
     def tensors(self, dim: int | None, v_dim: int | None) -> tuple[Buffer, ...]:
         """The types of `q`, `k`, `v`, `out` and `lse`. A head size of None is a run-time value."""
         dims = dim or in_vectors("dim", ALIGN), v_dim or in_vectors("v_dim", ALIGN)

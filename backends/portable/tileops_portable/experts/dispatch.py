@@ -6,16 +6,20 @@ and then stores it for each of the token's choices.
 
 import math
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import tilelang.language as T
 import torch
 
 from tileops.backend import Call, Config, Launcher, TensorMeta
+from tileops_portable.assertions import require_each, within
 from tileops_portable.experts.pairs import AT_ONCE, PairKernel, piece_of
 from tileops_portable.experts.sort import WORD, sort_pairs
 from tileops_portable.language import (
     QUICK_PROVER,
+    Buffer,
+    Expr,
     assume_aligned,
     in_vectors,
     opaque,
@@ -28,6 +32,11 @@ from tileops_portable.rows.tiling import RowTile, alloc_rows
 from tileops_portable.target import Target, ceil_div, dtype_name
 
 _FEW_SORTERS, _MANY_SORTERS = 128, 1024
+
+
+def _names_an_expert(ids: Buffer, experts: Expr, first: Expr, last: Expr, thread: Expr) -> Expr:
+    """Or is one of the two marks of a skipped pair."""
+    return T.Or(first + thread > last, within(ids[first + thread], -1, experts))
 
 
 def dispatch(
@@ -65,6 +74,10 @@ def dispatch(
             token, start = piece_of(block, pieces, tile)
             for i, j in T.Parallel(*tile.shape):
                 values[i, j] = x[token, start + j]
+            if start == 0:
+                for step in T.serial(T.ceildiv(k, lanes)):
+                    first, last = token * k + step * lanes, token * k + k - 1
+                    require_each(partial(_names_an_expert, ids, experts, first, last), "moe", "ids")
             if overlap:
                 T.pdl_sync()
             live = opaque(offsets[experts - 1])

@@ -45,6 +45,7 @@ class Moe(PairKernel):
         *("x", "w_gate_up", "w_down", "ids", "weights"),
         *("gate_up_scale", "down_scale", "activation"),
     )
+    asserts_bounds = True
     pairs = "ids"
     grouped: ClassVar[type[GroupedGemm]] = GroupedGemm
 

@@ -69,6 +69,7 @@ def _contiguous(shape: tuple[int, int], dtype: torch.dtype) -> TensorMeta:
 
 class GroupedGemm(TileKernel):
     name = "tiled_grouped_gemm"
+    asserts_bounds = True
     arguments: tuple[str, ...] = ("a", "b", "offsets")
 
     def configs(self, call: Call) -> Sequence[Config]:

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import tilelang.language as T
 
+from tileops_portable.assertions import require_once, within
 from tileops_portable.gemm.parts import ALIGN, locate_tile
 from tileops_portable.language import (
     QUICK_PROVER,
@@ -171,6 +172,7 @@ def list_tiles(offsets: Buffer, listing: Buffer, out: Buffer, block_m: int) -> N
                         listing[3 + (place + tile) * LISTED] = end
             if block == groups - 1:
                 listing[0] = place + own
+            require_once(within(offsets[block], first, rows), "grouped_gemm", "offsets")
         else:
             top = opaque(clamped(offsets, groups - 1, rows) + block - groups)
             for turn in T.serial(T.ceildiv(rows - top, _CLEARING_BLOCKS)):

@@ -27,7 +27,8 @@ def with_partials(
     slices, m, n = shape
     if slices > 1:
         return with_scratch(program, after, (slices, m, round_up(n, ALIGN)), device)
-    unused = scratch((1, 1, ALIGN), torch.float32, device)
+    # It has no elements: a plan that held device memory would break torch.compile's CUDA graphs.
+    unused = scratch((1, 0, ALIGN), torch.float32, device)
     return lambda *arguments: program(*arguments[:after], unused, *arguments[after:])
 
 

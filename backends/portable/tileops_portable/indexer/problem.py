@@ -5,12 +5,14 @@ tokens wants, and writes -inf over the rest, so a chunk past every bound costs o
 """
 
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple
 
 import tilelang.language as T
 import torch
 
 from tileops.backend import Call, Launcher
+from tileops_portable.assertions import require_each, within
 from tileops_portable.language import (
     VECTOR_BYTES,
     Buffer,
@@ -70,6 +72,8 @@ class Share:
     high: Expr
     first_key: Expr
     blocks: Expr
+    wanted: tuple[Expr, Expr]
+    """From the first of its keys that a token wants, to the end of the last."""
 
 
 @T.macro
@@ -96,7 +100,17 @@ def find_share(
     some = wanted[0] < wanted[1]
     first_key = opaque(T.if_then_else(some, wanted[0] // block_n * block_n, low))
     blocks = opaque(T.if_then_else(some, T.ceildiv(wanted[1] - first_key, block_n), 0))
-    return Share(token, low, high, first_key, blocks)
+    return Share(token, low, high, first_key, blocks, (opaque(wanted[0]), opaque(wanted[1])))
+
+
+def assert_bounds(start: Buffer, end: Buffer, keys: Expr, first: Expr, tokens: int) -> None:
+    """Of so many tokens from the `first`, a thread for each. A token past the last reads 0."""
+    for name, bounds in (("start", start), ("end", end)):
+        require_each(partial(_in_range, bounds, keys, first, tokens), "index_scores", name)
+
+
+def _in_range(bounds: Buffer, keys: Expr, first: Expr, tokens: int, t: Expr) -> Expr:
+    return T.Or(t >= tokens, within(bounds[first + t], 0, keys))
 
 
 def unwanted(share: Share, block_n: int) -> tuple[tuple[Expr, Expr], ...]:
@@ -112,6 +126,7 @@ def twice_relu(x: Expr) -> Expr:
 class ScoresKernel(TileKernel):
     arguments = ("q", "k", "weights", "start", "end", "k_scale", "block_table")
     dtypes = (*HALF_DTYPES, torch.float8_e4m3fn)
+    asserts_bounds = True
     fewest_heads: int
 
     def decline(self, call: Call) -> str | None:

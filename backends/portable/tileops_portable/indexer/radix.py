@@ -15,6 +15,7 @@ from typing import Any
 
 import tilelang.language as T
 
+from tileops_portable.assertions import require, within
 from tileops_portable.language import (
     QUICK_PROVER,
     Buffer,
@@ -194,6 +195,8 @@ class _Result:
     """Takes the picked scores."""
     block_table: Buffer | None
     page: Expr
+    last_page: Expr
+    """The last whose slots int32 holds."""
     first: Expr
     k: Expr
 
@@ -209,7 +212,8 @@ def _put(line: _Line, result: _Result, place: Expr, column: Expr | None) -> None
         index = quotient(column, result.page)
         entry = result.block_table[line.row, index]
         slot = (T.cast(entry, "int32") - index) * result.page + column
-        result.indices[at] = T.if_then_else(entry < 0, -1, slot)
+        result.indices[at] = slot
+        require(within(entry, 0, result.last_page), "topk_indices", "block_table")
     if result.kept is not None:
         result.kept[at] = (
             -T.infinity("float32") if column is None else line.scores[line.row, column]
@@ -350,6 +354,7 @@ def radix_topk(table_dtype: str | None, keeps_scores: bool, tile: RowTile) -> An
                 kept if keeps_scores else None,
                 None if table_dtype is None else block_table,
                 page,
+                divide(2**31 - 1, page) - 1,
                 opaque(part * k),
                 k,
             )

@@ -16,12 +16,14 @@ from typing import Any
 import tilelang.language as T
 
 from tileops.backend import Call, Config, Launcher
+from tileops_portable.assertions import require
 from tileops_portable.attention.variant import tile_width
 from tileops_portable.indexer.problem import (
     MAX_HEADS,
     ScoresKernel,
     ScoresVariant,
     Share,
+    assert_bounds,
     find_share,
     launch_in_chunks,
     twice_relu,
@@ -58,6 +60,8 @@ class _Keys:
     places: Buffer
     values: Buffer
     scales: Buffer
+    strays: Buffer
+    """Counts the wanted keys whose page is outside the pool."""
 
 
 def _in_vectors(values: Buffer, shared: Buffer) -> Buffer:
@@ -83,7 +87,7 @@ def _look_up(keys: _Keys, key: Expr) -> None:
 
 
 @T.macro
-def _share_places(keys: _Keys) -> None:
+def _share_places(keys: _Keys, key: Expr, wanted: tuple[Expr, Expr]) -> None:
     if keys.block_table is not None:
         pages = keys.k.shape[0]
         for i in T.Parallel(keys.page.shape[0]):
@@ -91,6 +95,8 @@ def _share_places(keys: _Keys) -> None:
             good = T.And(keys.page[i] >= 0, keys.page[i] < T.cast(pages, keys.page.dtype))
             keys.places[i, 0] = T.if_then_else(good, T.cast(keys.page[i], "int32"), pages)
             keys.places[i, 1] = keys.row[i]
+            read = T.And(key + i >= wanted[0], key + i < wanted[1])
+            keys.strays[i] += T.cast(T.And(read, T.Not(good)), "int32")
 
 
 def _place(keys: _Keys, key: Expr, i: Expr) -> tuple[Expr, Expr]:
@@ -150,6 +156,7 @@ def index_scores(
             places = T.alloc_shared((block_n, 2), "int32")
             page = T.alloc_fragment((block_n,), page_dtype)
             row = T.alloc_fragment((block_n,), "int32")
+            strays = T.alloc_fragment((block_n,), "int32")
             values = T.alloc_fragment((block_n, width), variant.dtype)
             scales = T.alloc_fragment((block_n,), "float32")
             halves = T.alloc_fragment((tile_tokens * heads,), "float32")
@@ -164,7 +171,8 @@ def index_scores(
                 k_scale if variant.scaled else None,
                 None if variant.block_table is None else block_table,
             )
-            keys = _Keys(k, *side, token, page, row, places, values, scales)
+            keys = _Keys(k, *side, token, page, row, places, values, scales, strays)
+            T.clear(strays)
             T.assume(token >= 0)
             _exclude(scores, share, tile_tokens, block_n)
             if share.blocks > 0:
@@ -176,7 +184,7 @@ def index_scores(
                 for t in T.Parallel(tile_tokens):
                     bounds[t, 0] = clamped(start, token + t, scores.shape[1])
                     bounds[t, 1] = clamped(end, token + t, scores.shape[1])
-                _share_places(keys)
+                _share_places(keys, share.first_key, share.wanted)
                 _fetch(keys, share.first_key)
                 _look_up(keys, share.first_key + block_n)
 
@@ -186,7 +194,7 @@ def index_scores(
                 T.copy(values, k_shared)
                 if variant.scaled:
                     T.copy(scales, scales_shared)
-                _share_places(keys)
+                _share_places(keys, key + block_n, share.wanted)
                 if wgmma:
                     T.fence_proxy_async()
                 T.sync_threads()
@@ -206,6 +214,12 @@ def index_scores(
                         inside, score, -T.infinity("float32")
                     )
                 T.sync_threads()
+
+            if share.low == 0:
+                assert_bounds(start, end, scores.shape[1], token, tile_tokens)
+            if variant.block_table is not None:
+                for i in T.Parallel(block_n):
+                    require(strays[i] == 0, "index_scores", "block_table")
 
     return program
 

@@ -29,6 +29,7 @@ class TopKIndices(TileKernel):
     name = "radix_topk"
     arguments = ("scores", "block_table", "k", "page_size")
     dtypes = (torch.float32,)
+    asserts_bounds = True
 
     def decline(self, call: Call) -> str | None:
         largest = max(call.options["k"], call.options["page_size"] or 0)

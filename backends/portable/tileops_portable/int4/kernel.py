@@ -23,6 +23,7 @@ class Int4Product(TileKernel):
     """A kernel of `gemm_int4`, less its program."""
 
     arguments = ("a", "codes", "scales", "order", "bias", "n", "k", "group_size")
+    asserts_bounds = True
 
     @abstractmethod
     def program(self, problem: Int4Problem, config: Config) -> Launcher:
@@ -85,6 +86,7 @@ class TiledGemmInt4(Int4Product):
 class DequantizeInt4(TileKernel):
     name = "dequantize_int4"
     arguments = ("codes", "scales", "order", "n", "k", "group_size", "dtype")
+    asserts_bounds = True
 
     def decline(self, call: Call) -> str | None:
         if (dtype := call.options["dtype"]) not in self.dtypes:

@@ -9,6 +9,7 @@ from typing import Any
 
 import tilelang.language as T
 
+from tileops_portable.assertions import require_each, within
 from tileops_portable.int4.weights import (
     GROUP_STEP,
     TILE_COLUMNS,
@@ -21,6 +22,8 @@ from tileops_portable.int4.weights import (
 )
 from tileops_portable.language import (
     QUICK_PROVER,
+    Buffer,
+    Expr,
     assume_aligned,
     divide,
     opaque,
@@ -82,6 +85,11 @@ def tiled_gemm_int4(
     return program
 
 
+def _assert_order(op: str, order: Buffer, first: Expr) -> None:
+    """An entry past the last reads 0, which is in range."""
+    require_each(lambda j: within(order[first + j], 0, order.shape[0] - 1), op, "order")
+
+
 def reorder_columns(dtype: str, order_dtype: str) -> Any:
     """`out[:, j] = a[:, order[j]]`, and zeros in the columns that pad `out`."""
     A, Out = (strided(name, (None, None), dtype) for name in ("a", "out"))
@@ -96,6 +104,8 @@ def reorder_columns(dtype: str, order_dtype: str) -> Any:
             for j in T.Parallel(COLUMNS_AT_ONCE):
                 source = T.if_then_else(first + j < order.shape[0], order[first + j], -1)
                 out[row, first + j] = a[row, source]
+            if row == 0:
+                _assert_order("gemm_int4", order, first)
 
     return program
 
@@ -120,6 +130,8 @@ def dequantize_int4(dtype: str, order_dtype: str | None) -> Any:
             T.copy(codes[tile, strip * words.shape[1]], words)
             for s, i in T.Parallel(*groups.shape):
                 groups[s, i] = scales[quotient(first + s * GROUP_STEP, group_size), row + i]
+            if False if order_dtype is None else tile == 0:
+                _assert_order("dequantize_int4", order, first)
             for j in T.Parallel(COLUMNS_AT_ONCE):
                 if first + j < out.shape[1]:
                     place = first + j if order_dtype is None else order[first + j]

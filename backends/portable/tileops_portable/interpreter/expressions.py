@@ -46,6 +46,7 @@ _FUNCTIONS: dict[str, Callable[..., Array]] = {
     "tirx.shift_left": operator.lshift,
     "tirx.shift_right": operator.rshift,
     "tirx.tanh": np.tanh,
+    "tl.any_sync": lambda lanes, vote: np.int32(np.any(vote)),
 }
 _ON_BITS = ("tirx.bitwise", "tirx.popcount", "tirx.shift")
 

@@ -7,7 +7,7 @@ import torch
 
 from tileops_portable.interpreter.expressions import Expressions, Node, Scope
 from tileops_portable.interpreter.memory import numpy_dtype, share_with_numpy
-from tileops_portable.interpreter.statements import Statements
+from tileops_portable.interpreter.statements import FAILURES, Statements
 
 
 class InterpretedProgram:
@@ -22,12 +22,14 @@ class InterpretedProgram:
         ]
 
     def __call__(self, *arguments: Any) -> None:
-        scope: Scope = {}
+        scope: Scope = {FAILURES: []}
         for parameter, argument in zip(self._parameters, arguments, strict=True):
             parameter.bind(scope, argument)
         # Both sides of a select are computed, and the unused one may well be inf or NaN.
         with np.errstate(all="ignore"):
             self._body(scope)
+        if scope[FAILURES]:
+            raise RuntimeError(f"a device-side assertion failed: {scope[FAILURES][0]}")
 
 
 class _ScalarParameter:

@@ -1,12 +1,14 @@
 """Turn TileLang's statements and tile operators into Python closures."""
 
 from collections.abc import Callable
+from functools import reduce
 from operator import itemgetter
 from typing import Any
 
 import numpy as np
 from tilelang import tvm
 
+from tileops_portable.assertions import FAIL
 from tileops_portable.interpreter.expressions import (
     Evaluator,
     Expressions,
@@ -18,7 +20,15 @@ from tileops_portable.interpreter.memory import Array, numpy_dtype, scatter, uni
 
 Runner = Callable[[Scope], object]
 
-_REDUCTIONS: dict[str, np.ufunc] = {"sum": np.add, "max": np.fmax, "min": np.fmin}
+FAILURES = -1
+"""The slot of a scope that lists its failed assertions."""
+
+_REDUCTIONS: dict[str, np.ufunc] = {
+    "sum": np.add,
+    "max": np.fmax,
+    "min": np.fmin,
+    "absmax": np.fmax,
+}
 
 
 class Statements:
@@ -144,6 +154,7 @@ class Statements:
     def _evaluate(self, node: Node) -> Runner:
         handlers: dict[str, Any] = {
             "tirx.assume": self._assume,
+            "tirx.call_extern": self._call_extern,
             "tirx.ptx_commit_group": _already_done,
             "tirx.ptx_wait_group": _already_done,
             "tirx.tvm_storage_sync": _already_done,
@@ -161,6 +172,18 @@ class Statements:
             raise unsupported(name)
         runner: Runner = handlers[name](*node.value.args)
         return runner
+
+    def _call_extern(self, function: Node, *arguments: Node) -> Runner:
+        """The program goes on after a failed assertion, as a GPU's other threads would."""
+        if function.value != FAIL:
+            raise unsupported(f"the function {function.value}")
+        message, guards = str(arguments[0].value), [*self._guards]
+
+        def run(scope: Scope) -> None:
+            if np.any(reduce(np.logical_and, [guard(scope) for guard in guards], True)):
+                scope[FAILURES].append(message)
+
+        return run
 
     def _assume(self, condition: Node) -> Runner:
         holds = self._value(condition)
@@ -220,10 +243,11 @@ class Statements:
     ) -> Runner:
         read, write = map(self._expressions.region, (source, destination))
         combine, axis, keep = _REDUCTIONS[kind.value], dim.value, not clear.value
+        prepare = np.abs if kind.value == "absmax" else np.asarray
 
         def run(scope: Scope) -> None:
             region = write(scope)
-            result = combine.reduce(read(scope).read(), axis=axis).reshape(region.shape)
+            result = combine.reduce(prepare(read(scope).read()), axis=axis).reshape(region.shape)
             region.write(combine(result, region.read()) if keep else result)
 
         return run
@@ -235,7 +259,8 @@ def _already_done(*arguments: Node) -> Runner:
 
 
 def _matrix(tile: Array, transposed: bool) -> Array:
-    matrix = tile.astype(np.float32).reshape(tile.shape[-2:])
+    """In float64, so that a product has the same bits in any tile and transposed, as on a GPU."""
+    matrix = tile.astype(np.float64).reshape(tile.shape[-2:])
     return matrix.T if transposed else matrix
 
 

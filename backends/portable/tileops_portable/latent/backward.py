@@ -17,6 +17,7 @@ import tilelang.language as T
 
 from tileops.backend import Call, Config, Launcher
 from tileops_portable.attention import transfers
+from tileops_portable.attention.gradients import capped, lse_in_base_2
 from tileops_portable.language import (
     LOG2_E,
     Buffer,
@@ -116,7 +117,7 @@ def _row_statistics(
             products[h, d] += T.cast(grad[at], "float32") * T.cast(out[at], "float32")
     T.reduce_sum(products, totals, dim=1)
     for h in T.Parallel(heads):
-        shifts[h] = lse[head + h, token] * LOG2_E
+        shifts[h] = lse_in_base_2(lse[head + h, token])
         deltas[h] = totals[h] if grad_lse is None else totals[h] - grad_lse[head + h, token]
     return shifts, deltas
 
@@ -218,7 +219,7 @@ def sparse_mla_backward(
                 T.gemm(grad_shared, kv_shared[:, 0:v_width], dots, False, True, clear_accum=True)
                 for h, j in T.Parallel(heads, rows):
                     live = T.And(places[block % 2, j] < count, head + h < all_heads)
-                    weight = T.exp2(scores[h, j] * (scale * LOG2_E) - shifts[h])
+                    weight = capped(T.exp2(scores[h, j] * (scale * LOG2_E) - shifts[h]))
                     scores[h, j] = T.if_then_else(live, weight, 0)
                     dots[h, j] = T.if_then_else(live, weight * (dots[h, j] - deltas[h]), 0)
                 T.copy(scores, weights)

@@ -65,6 +65,8 @@ class LatentProblem:
 
 
 class LatentKernel(TileKernel):
+    asserts_bounds = True
+
     def decline(self, call: Call) -> str | None:
         problem = LatentProblem(call)
         if problem.variant.dim > MAX_WIDTH or problem.variant.v_dim > _MAX_V_DIM:

@@ -98,7 +98,7 @@ def attend(
             T.sync_threads()
             scale_rows(output, factors)
             T.gemm(weights, k_shared[slot, :, 0:v_width], output, policy=BY_COLUMNS)
-    shares.finish_rows(split, share, softmax, queries)
+    shares.finish_rows(split, share, softmax, queries, scale)
     T.sync_threads()
     T.copy(softmax.rescale, factors)
     T.sync_threads()
@@ -146,6 +146,6 @@ def latent_attention(
                 shares.find_worker(split, item, block_m),
                 lambda share: attend(split, share, q, keys, block_m, slots, scale_log2),
             )
-        merge_shares(split, overlap)
+        merge_shares(variant.op, split, overlap)
 
     return program

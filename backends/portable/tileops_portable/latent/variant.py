@@ -35,6 +35,10 @@ class LatentVariant(NamedTuple):
         return self.kv_len is None
 
     @property
+    def op(self) -> str:
+        return "sparse_mla" if self.sparse else "mla_decode"
+
+    @property
     def widths(self) -> tuple[int, int]:
         return round_up(self.dim, PANEL), round_up(self.v_dim, PANEL)
 

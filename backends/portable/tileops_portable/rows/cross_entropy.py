@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import tilelang.language as T
 
 from tileops.backend import Call, Config, Launcher, TensorMeta
+from tileops_portable.assertions import require
 from tileops_portable.language import (
     QUICK_PROVER,
     Buffer,
@@ -133,8 +134,7 @@ def cross_entropy(variant: Variant, streamed: bool, reduced: bool) -> Any:
             T.reduce_sum(sums, total, dim=1)
             for i in T.Parallel(rows):
                 counts = _counts(target, block * rows + i, ignored)
-                logit = T.if_then_else(column[i] >= 0, picked[i], -T.infinity("float32"))
-                loss = T.if_then_else(counts, peak[i] - logit + log(total[i]), T.float32(0))
+                loss = T.if_then_else(counts, peak[i] - picked[i] + log(total[i]), T.float32(0))
                 lse[block * rows + i] = T.if_then_else(
                     counts, peak[i] + log(total[i]), T.float32(0)
                 )
@@ -142,6 +142,7 @@ def cross_entropy(variant: Variant, streamed: bool, reduced: bool) -> Any:
                     losses[block * rows + i] = loss
                 else:
                     out[block * rows + i] = loss
+                require(T.Or(column[i] >= 0, T.Not(counts)), "cross_entropy", "target")
         if reduced:
             _add_up(losses, target, out, counted, ignored, mean)
 
@@ -228,6 +229,7 @@ class _LossKernel(RowKernel):
 class CrossEntropy(_LossKernel):
     name = "row_cross_entropy"
     arguments = ("logits", "target", "ignore_index", "reduction", "out_dtype")
+    asserts_bounds = True
 
     def configs(self, call: Call) -> Sequence[Config]:
         return [RowTile.fitting(self.rows(call), 4, 256)._asdict()]

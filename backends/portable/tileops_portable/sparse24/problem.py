@@ -3,12 +3,10 @@
 import math
 from typing import Any
 
-import torch
-
 from tileops.backend import Call, Launcher
 from tileops_portable.gemm.parts import ALIGN, GemmVariant
-from tileops_portable.gemm.problem import through_padded
-from tileops_portable.operands import adapted, reader, scratch, with_scratch
+from tileops_portable.gemm.problem import through_padded, with_partials
+from tileops_portable.operands import adapted, reader
 from tileops_portable.target import ceil_div, dtype_name, round_up
 
 # A slice of K shorter than this costs more to add up than it saves.
@@ -51,10 +49,7 @@ class SparseProblem:
             reader(tensors.get("bias")),
             reader(self._call.outputs["out"], shape, ALIGN) if shape == padded_shape else None,
         )
-        if slices > 1:
-            program = with_scratch(program, len(adapters), (slices, *padded_shape), device)
-        else:  # The number of slices is read from this tensor's shape.
-            constants = (scratch((1, 1, ALIGN), torch.float32, device), *constants)
+        program = with_partials(program, len(adapters), (slices, *shape), device)
         launch = adapted(program, adapters, *constants)
         if shape == padded_shape:
             return launch

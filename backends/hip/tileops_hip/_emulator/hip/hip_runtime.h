@@ -18,6 +18,7 @@
 #define __syncthreads tileops_emulator::barrier
 #define __builtin_amdgcn_wavefrontsize() tileops_emulator::kWave
 #define __builtin_assume(fact) ((fact) ? void() : tileops_emulator::fail("a vector is misaligned"))
+#define __assert_fail(message, ...) tileops_emulator::report(message)
 
 #define VECTORS(name, T)                                                                           \
   struct name##1 { T x; };                                                                         \
