@@ -26,14 +26,11 @@ def linear_attention(
     Each head computes `S_t = exp(log_decay_t) * S_{t-1} + k_tᵀ v_t` and
     `out_t = scale * q_t S_t`. To continue a sequence, pass the returned state to the next call.
 
-    Kernels add up the state in float32, and round it to `q`'s dtype to multiply by it. So with
-    float16 and more than one token, its entries must stay below 65504.
-
     Args:
         q, k: `[B, S, H, D]`. `D` and `Dv` are multiples of 8 up to 256.
         v: `[B, S, H, Dv]`.
         log_decay: `[B, S, H]`, in float32 or `q`'s dtype; None for no decay. It may be as steep
-            as -inf, which forgets the state.
+            as -inf, which forgets the state. At the first token, it also forgets a NaN in `state`.
         scale: `D ** -0.5` by default.
         state: float32 `[B, H, D, Dv]`, the state before the first token; None for zeros.
         return_state: also return the state after the last token, in float32 (float64 if `q` is).

@@ -104,7 +104,8 @@ class LinearAttentionBackward(Spec):
     ) -> tuple[Tensor, ...]:
         dq, dk, dv, dlog_decay = map(torch.zeros_like, (q, k, v, q[..., 0]))
         tokens, pull = recurrence.tokens_of(q, k, v, log_decay), grad_state.to(q.dtype)
-        for t, before, after in recurrence.backwards(tokens, recurrence.first_state(k, v, state)):
+        first = recurrence.first_state(k, v, log_decay, state)
+        for t, before, after in recurrence.backwards(tokens, first):
             token, row = tokens[t], recurrence.scale_of(q, scale) * grad[:, t, :, None]
             pull = pull + token.q.mT * row
             dq[:, t] = (row @ after.mT)[:, :, 0]

@@ -29,6 +29,7 @@ Call = Callable[..., Arguments]
 _ALL = slice(None)
 _TENSORS = (*QKV, "log_decay", "beta", "state")
 _TRAINING = Check.VALUES | Check.GRADIENTS
+_FLOAT16_OVERFLOWS: dict[str, Any] = {"dtypes": (torch.float16,), "overflows": True}
 
 
 def linear_attention_cases() -> Iterator[Case]:
@@ -50,6 +51,19 @@ def linear_attention_cases() -> Iterator[Case]:
         counting = edited(counting, name, ..., 1.0)
     known = [Known("out", _positions), Known("final_state", 200.0)]
     yield Case("ragged", "count_tokens", counting, known=known)
+
+    # The state reaches 133,120, and the outputs 1,065.
+    piling = recurrent(1, 130, decay=None, state=False)
+    for name, value in (("q", 1e-3), ("k", 32.0), ("v", 32.0)):
+        piling = edited(piling, name, ..., value)
+    yield Case("extreme", "state_grows_past_float16", piling, **_FLOAT16_OVERFLOWS)
+    scores = _scaled(recurrent(1, 130, state=False), q=300.0, k=300.0, v=1e-3)
+    yield Case("extreme", "scores_past_float16", scores, **_FLOAT16_OVERFLOWS)
+    # `dq` is as large as the state, so only a small scale keeps it in range.
+    large = _scaled(recurrent(1, 130, scale=2.0**-10), state=1e5)
+    yield Case("extreme", "grad_state_past_float16", large, Check.GRADIENTS, **_FLOAT16_OVERFLOWS)
+    forgotten = _forgetting_nan(recurrent(2, 1190, 1, 16, 24, decay=0.003))
+    yield Case("poison", "forgotten_state_segments", forgotten, _TRAINING)
 
 
 def gated_delta_rule_cases() -> Iterator[Case]:
@@ -78,7 +92,7 @@ def _positions(given: dict[str, Any]) -> Tensor:
 
 
 def _shared(call: Call, checks: Check) -> Iterator[Case]:
-    for group in (_shapes, _decays, _views, _large, _sequences):
+    for group in (_shapes, _decays, _ranges, _views, _large, _sequences):
         yield from group(call, checks)
 
 
@@ -109,6 +123,26 @@ def _decays(call: Call, checks: Check) -> Iterator[Case]:
     # The gradient of log_decay is e^-20 of the terms that a careless formula would subtract.
     yield Case("extreme", "every_decay_20", edited(call(1, 130), "log_decay", ..., -20.0), checks)
     yield Case("extreme", "uneven_decays", call(1, 130, decay=5.0), checks)
+
+
+def _scaled(base: Arguments, **factors: float) -> Arguments:
+    return lambda make: {n: x * factors[n] if n in factors else x for n, x in base(make).items()}
+
+
+def _forgetting_nan(base: Arguments) -> Arguments:
+    return edited(edited(base, "state", ..., torch.nan), "log_decay", (_ALL, 0), -torch.inf)
+
+
+def _ranges(call: Call, checks: Check) -> Iterator[Case]:
+    for length in (1, 130):
+        yield Case("poison", f"forgotten_state_{length}", _forgetting_nan(call(1, length)), checks)
+        large = _scaled(call(1, length), state=1e5, q=1e-3)
+        yield Case("extreme", f"state_past_float16_{length}", large, **_FLOAT16_OVERFLOWS)
+    tiny = _scaled(call(1, 130), state=1e-8, v=0.0, q=1e4)
+    yield Case("extreme", "state_below_float16", tiny, **_FLOAT16_OVERFLOWS)
+    # Beside such a state, the values that follow a reset would be lost in float16.
+    reset = edited(_scaled(call(1, 20), state=1e7, q=1e-3), "log_decay", (_ALL, 9), -torch.inf)
+    yield Case("extreme", "reset_after_a_huge_state", reset, **_FLOAT16_OVERFLOWS)
 
 
 def _fused(base: Arguments) -> Arguments:

@@ -74,9 +74,12 @@ def tokens_of(
     return [Token(*parts) for parts in zip(*vectors, betas, strict=True)]
 
 
-def first_state(k: Tensor, v: Tensor, state: Tensor | None) -> Tensor:
-    shape = (k.shape[0], k.shape[2], k.shape[3], v.shape[3])
-    return k.new_zeros(shape) if state is None else state.to(k.dtype)
+def first_state(k: Tensor, v: Tensor, log_decay: Tensor | None, state: Tensor | None) -> Tensor:
+    if state is None:
+        return k.new_zeros(k.shape[0], k.shape[2], k.shape[3], v.shape[3])
+    if log_decay is not None and log_decay.shape[1]:  # A factor of 0 would keep a NaN.
+        state = state.masked_fill(log_decay[:, 0, :, None, None].float().exp() == 0, 0)
+    return state.to(k.dtype)
 
 
 def scale_of(q: Tensor, scale: float | None) -> float:
@@ -92,7 +95,7 @@ def forward(
     scale: float | None,
     beta: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
-    state, rows = first_state(k, v, state), [v[:, :0]]
+    state, rows = first_state(k, v, log_decay, state), [v[:, :0]]
     for token in tokens_of(q, k, v, log_decay, beta):
         state = token.advance(state)
         rows.append((token.q @ state).transpose(1, 2))

@@ -14,7 +14,7 @@ from tileops_portable.attention import transfers
 from tileops_portable.attention.forward import BY_ROWS
 from tileops_portable.language import Buffer, Expr, assume_aligned, warp_size
 from tileops_portable.subquadratic.decays import LOG, PLANES, SINCE_START, UNTIL_END, decays_type
-from tileops_portable.subquadratic.scan import history_type
+from tileops_portable.subquadratic.scan import history_type, history_units_type
 from tileops_portable.subquadratic.tiles import (
     PANEL,
     gate_type,
@@ -23,6 +23,7 @@ from tileops_portable.subquadratic.tiles import (
     start_loading,
     total,
 )
+from tileops_portable.subquadratic.units import from_units, needs_units
 
 _BAND = 16
 
@@ -50,13 +51,15 @@ def _sum_rows(terms: Buffer, table: Buffer, sums: Buffer) -> None:
 
 
 @T.macro
-def _add_readings(left: Buffer, state: Buffer, right: Buffer, terms: Buffer) -> None:
-    """Row `i` of `terms` then adds up to `left_i state right_i` more."""
+def _add_readings(
+    keys: Buffer, state: Buffer, units: Buffer | None, values: Buffer, terms: Buffer
+) -> None:
+    """Row `i` of `terms` then adds up to `keys_i state values_i` more."""
     rows, lanes = map(int, terms.shape)
     readings = T.alloc_fragment((rows, PANEL), "float32")
-    T.gemm(left, state, readings, policy=BY_ROWS, clear_accum=True)
-    for i, c in T.Parallel(rows, PANEL):
-        readings[i, c] *= T.cast(right[i, c], "float32")
+    T.gemm(values, state, readings, transpose_B=True, policy=BY_ROWS, clear_accum=True)
+    for i, d in T.Parallel(rows, PANEL):
+        readings[i, d] *= from_units(T.cast(keys[i, d], "float32"), units, d)
     for i, lane in T.Parallel(rows, lanes):
         for group in T.unroll(PANEL // lanes):
             terms[i, lane] += readings[i, group * lanes + lane]
@@ -65,6 +68,7 @@ def _add_readings(left: Buffer, state: Buffer, right: Buffer, terms: Buffer) -> 
 def decay_gradient(dtype: str, decay_dtype: str, chunk: int) -> Any:
     Q, K, V, Grad = sequence_types(dtype, "q k", "v grad")
     States, Pulls = history_type("states", dtype), history_type("pulls", dtype)
+    StateUnits, PullUnits = (history_units_type(n, dtype) for n in ("all_states", "all_pulls"))
     Decays, Result = decays_type(chunk), gate_type("result", decay_dtype)
     lanes = warp_size() // 4  # The width of a tensor-core tile.
 
@@ -76,7 +80,9 @@ def decay_gradient(dtype: str, decay_dtype: str, chunk: int) -> Any:
         grad: Grad,
         decays: Decays,
         states: States,
+        all_state_units: StateUnits,
         pulls: Pulls,
+        all_pull_units: PullUnits,
         result: Result,
         scale: T.float32,
     ) -> None:
@@ -91,6 +97,8 @@ def decay_gradient(dtype: str, decay_dtype: str, chunk: int) -> Any:
             grad_shared = T.alloc_shared((chunk, PANEL), dtype)
             state = T.alloc_shared((PANEL, PANEL), dtype)
             pull = T.alloc_shared((PANEL, PANEL), dtype)
+            state_units = T.alloc_shared((PANEL,), "float32") if needs_units(dtype) else None
+            pull_units = T.alloc_shared((PANEL,), "float32") if needs_units(dtype) else None
             table = T.alloc_shared((chunk, PANEL + 1), "float32")
             factors = T.alloc_shared((len(PLANES) * chunk,), "float32")
             entering = T.alloc_shared((chunk,), "float32")
@@ -115,6 +123,10 @@ def decay_gradient(dtype: str, decay_dtype: str, chunk: int) -> Any:
             for panel in T.serial(T.ceildiv(q.shape[3], PANEL)):
                 start_loading(q, (batch, row, head, panel * PANEL), q_shared)
                 start_loading(k, (batch, row, head, panel * PANEL), k_shared)
+                if needs_units(dtype):
+                    for d in T.Parallel(PANEL):
+                        state_units[d] = all_state_units[record, panel * PANEL + d, head, 0]
+                        pull_units[d] = all_pull_units[record, panel * PANEL + d, head, 0]
                 for v_panel in T.serial(T.ceildiv(v.shape[3], PANEL)):
                     start_loading(v, (batch, row, head, v_panel * PANEL), v_shared)
                     start_loading(grad, (batch, row, head, v_panel * PANEL), grad_shared)
@@ -126,12 +138,13 @@ def decay_gradient(dtype: str, decay_dtype: str, chunk: int) -> Any:
                         T.gemm(q_shared, k_shared, scores, False, True)
                     if panel == 0:
                         T.gemm(grad_shared, v_shared, dots, False, True)
-                    _add_readings(q_shared, state, grad_shared, entering_terms)
-                    _add_readings(k_shared, pull, v_shared, leaving_terms)
+                    _add_readings(q_shared, state, state_units, grad_shared, entering_terms)
+                    _add_readings(k_shared, pull, pull_units, v_shared, leaving_terms)
                     for band in T.unroll(PANEL // _BAND):
                         for d, c in T.Parallel(_BAND, PANEL):
-                            held = T.cast(state[band * _BAND + d, c], "float32")
-                            pulled = T.cast(pull[band * _BAND + d, c], "float32")
+                            at = band * _BAND + d
+                            held = from_units(T.cast(state[at, c], "float32"), state_units, at)
+                            pulled = from_units(T.cast(pull[at, c], "float32"), pull_units, at)
                             passing_terms[d, c] += held * pulled
                     T.sync_threads()
             _sum_rows(entering_terms, table, entering)

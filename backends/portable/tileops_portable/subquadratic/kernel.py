@@ -16,6 +16,7 @@ from tileops_portable.subquadratic.scan import chunked_scan
 from tileops_portable.subquadratic.segments import segment_states
 from tileops_portable.subquadratic.step import recurrent_step
 from tileops_portable.subquadratic.tiles import PANEL
+from tileops_portable.subquadratic.units import needs_units
 from tileops_portable.subquadratic.walk import Tiling
 from tileops_portable.target import TileKernel, ceil_div, dtype_name, optional_dtype, round_up
 
@@ -111,8 +112,9 @@ class _Chunked(TileKernel):
     def _scan(
         self, call: Call, config: Config, keys: str, scales: tuple[float, float], backwards: int = 0
     ) -> Launcher:
-        """`chunked_scan` on its tensors, of which `first` and `history` may be None. `keys` names
-        a tensor as wide as its keys, and `scales` are those of reading and of writing."""
+        """`chunked_scan` on its tensors. `first` may be None, and so may `history`, which is the
+        states and their units. `keys` names a tensor as wide as its keys, and `scales` are those of
+        reading and of writing."""
         target, delta = self.target_of(call.device), "beta" in call.tensors
         batches, length, heads, dim = call.tensors[keys].shape
         tiling = Tiling(*(config[name] for name in Tiling._fields))
@@ -128,14 +130,16 @@ class _Chunked(TileKernel):
             q, k, v, decays, mixes, first, out, last, history = tensors
             # A program takes a tensor of the right type even where a flag says not to touch it.
             resumes, records = int(first is not None), int(history is not None)
-            first, history = first if resumes else last, history if records or delta else out
+            first = first if resumes else last
+            if not records:
+                history = (None, None) if delta else (out, last if needs_units(dtype) else None)
             if carry is not None:
                 starts = scratch((sequences, *last.shape[1:]), torch.float32, call.device)
                 totals = scratch((sequences, heads), torch.float32, call.device)
                 carry(k, v, decays, first, starts, totals, scales[1], resumes, backwards, span)
                 first, resumes = starts, 1
             options = (*scales, resumes, records, backwards, span)
-            scan(q, k, v, decays, mixes, first, out, last, history, *options)
+            scan(q, k, v, decays, mixes, first, out, last, *history, *options)
 
         return launch
 
@@ -185,7 +189,7 @@ class LinearAttentionBackward(_Chunked):
         add_up = self._decays(call, chunk)
         for_q = self._scan(call, config, "v", (scale, 1.0))
         for_k, for_v = (self._scan(call, config, keys, (1.0, scale), backwards=1) for keys in "vk")
-        history = (batches * ceil_div(length, chunk), dim, heads, v_dim)
+        rows = (batches * ceil_div(length, chunk), dim, heads)
         finish = None
         if call.options["decay_gradient"]:
             finish = self.target_of(device).load(
@@ -195,15 +199,20 @@ class LinearAttentionBackward(_Chunked):
                 chunk=chunk,
             )
 
+        def history() -> tuple[Tensor, Tensor | None]:
+            scaled = needs_units(dtype_name(dtype))
+            units = scratch((*rows, 1), torch.float32, device) if scaled else None
+            return scratch((*rows, v_dim), dtype, device), units
+
         def launch(*tensors: Tensor) -> None:
             grad, grad_state, q, k, v, log_decay, state, dq, dk, dv, dlog_decay, dstate = tensors
             decays = add_up(log_decay)
-            states, pulls = (scratch(history, dtype, device) if finish else None for _ in range(2))
+            states, pulls = (history(), history()) if finish else (None, None)
             unused = scratch((batches, heads, v_dim, dim), torch.float32, device)
             for_q(grad, v, k, decays, None, _transposed(state), dq, unused, states)
             for_k(v, grad, q, decays, None, _transposed(grad_state), dk, unused, pulls)
             for_v(k, q, grad, decays, None, grad_state, dv, dstate, None)
-            if finish is not None:
-                finish(q, k, v, grad, decays, states, pulls, dlog_decay, scale)
+            if finish and states and pulls:
+                finish(q, k, v, grad, decays, *states, *pulls, dlog_decay, scale)
 
         return adapted(launch, _readers(call, self.arguments))

@@ -78,6 +78,8 @@ def segment_states(dtype: str, width: int, tiling: Tiling) -> Any:
             if resumes > 0:
                 for d, c in T.Parallel(_ROWS, PANEL):
                     sums[d, c] = first[batch, head, row + d, column + c]
+                if walking.forgets(decays, batch, head, 0, backwards):
+                    T.clear(sums)
             for segment in T.serial(segments):
                 sequence = opaque(batch * segments + segment)
                 if segment > 0:

@@ -100,7 +100,7 @@ def recurrent_step(dtype: str, decay_dtype: str | None, beta_dtype: str | None, 
             if decay_dtype is not None:
                 decay = T.exp2(T.cast(log_decay[batch, 0, head], "float32") * LOG2_E)
                 for d, c in T.Parallel(width, _COLUMNS):
-                    state[d, c] *= decay
+                    state[d, c] = T.if_then_else(decay == 0, T.float32(0), state[d, c] * decay)
             if beta_dtype is not None:
                 strength = T.cast(beta[batch, 0, head], "float32")
                 _read(key, state, reading)

@@ -55,14 +55,3 @@ def start_loading(
             shared[i, d] = tensor[batch, row + i, head, channel + d]
         else:
             shared[slot, i, d] = tensor[batch, row + i, head, channel + d]
-
-
-@T.macro
-def in_two_parts(exact: Buffer, dtype: str) -> tuple[Buffer, Buffer]:
-    """A float32 fragment rounded, and what that leaves. Their sum has twice the bits of either."""
-    high = T.alloc_fragment(exact.shape, dtype)
-    low = T.alloc_fragment(exact.shape, dtype)
-    for i, j in T.Parallel(*exact.shape):
-        high[i, j] = exact[i, j]
-        low[i, j] = exact[i, j] - T.cast(high[i, j], "float32")
-    return high, low

@@ -8,7 +8,8 @@ import tilelang.language as T
 from tileops_portable.attention import transfers
 from tileops_portable.language import Buffer, Expr, opaque
 from tileops_portable.subquadratic.decays import PLANES, SINCE_START, UNTIL_END
-from tileops_portable.subquadratic.tiles import in_two_parts, split, start_loading
+from tileops_portable.subquadratic.tiles import split, start_loading
+from tileops_portable.subquadratic.units import divide_rows, in_two_parts, multiply_rows, units_of
 
 _PADDING = 8  # Spreads a column of values over the banks of shared memory.
 
@@ -133,6 +134,12 @@ def wait_for_chunk(
             _start_loading_chunk(tensors, walk, turn + 1, slots)
 
 
+def forgets(decays: Buffer, batch: Expr, head: Expr, index: Expr, backwards: Expr) -> Expr:
+    """Whether that chunk's first token forgets the state. A factor of 0 would keep a NaN in it."""
+    chunk = decays.shape[3] // len(PLANES)
+    return T.And(backwards == 0, decays[batch, head, index, SINCE_START * chunk] == 0)
+
+
 def whole_decay(slots: Operands, slot: Expr) -> Expr:
     return slots.decays[slot, (SINCE_START + 1) * slots.k.shape[1] - 1]
 
@@ -150,5 +157,11 @@ def add_chunk(
     whole = whole_decay(slots, slot)
     for c, d in T.Parallel(*state.shape):
         state[c, d] *= whole
-    for part in (faded,) if slots.mixes is None else in_two_parts(faded, slots.k.dtype):
-        T.gemm(part, slots.k[slot, :, :], state, policy=T.GemmWarpPolicy.FullRow)
+    if slots.mixes is None:
+        T.gemm(faded, slots.k[slot, :, :], state, policy=T.GemmWarpPolicy.FullRow)
+    else:  # The delta rule's corrections are as large as the state that they undo.
+        units = units_of(faded, slots.k.dtype)
+        divide_rows(state, units)
+        for part in in_two_parts(faded, units, slots.k.dtype):
+            T.gemm(part, slots.k[slot, :, :], state, policy=T.GemmWarpPolicy.FullRow)
+        multiply_rows(state, units)
