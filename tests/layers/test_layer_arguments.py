@@ -77,3 +77,30 @@ def test_attend_takes_tensors():
     cache, k = layers.PagedKVCache(1, 4, 1, 8), torch.ones(1, 1, 8)
     with pytest.raises(TypeError, match="q must be a tensor, got list"):
         cache.append({cache.allocate(): 1}).attend(0, k.tolist(), k, k)
+
+
+BAD_VALUES = [
+    ("kv_len", [3, 4]),
+    ("kv_len", [-1, 3]),
+    ("kv_start", [0, 4]),
+    ("kv_start", [-1, 0]),
+    ("cu_seqlens", [0, 5, 3]),
+    ("cu_seqlens", [0, 3, 7]),
+    ("cu_seqlens", [-1, 3, 6]),
+]
+
+
+@pytest.mark.parametrize(("name", "values"), BAD_VALUES)
+def test_a_length_out_of_range_is_an_error(new_model, kind, name, values):
+    with pytest.raises(ValueError, match=rf"^{name}\[\d\] must be within"):
+        new_model(kind).layers[0](torch.randn(2, 3, HIDDEN), **{name: torch.tensor(values)})
+
+
+@pytest.mark.parametrize(("name", "good"), [("kv_len", [3, 2]), ("cu_seqlens", [0, 2, 6])])
+@torch.no_grad()
+def test_a_compiled_sparse_layer_checks_its_lengths(new_model, name, good):
+    layer, x, good = new_model("dsa").layers[0], torch.randn(2, 3, HIDDEN), torch.tensor(good)
+    compiled = torch.compile(layer, backend="aot_eager", fullgraph=True)
+    assert_close(compiled(x, **{name: good}), layer(x, **{name: good}))
+    with pytest.raises(RuntimeError, match=f"{name} has a value out of range"):
+        compiled(x, **{name: good + 1})

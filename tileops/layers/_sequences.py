@@ -1,14 +1,20 @@
 """How the tokens that an attention layer is given divide into sequences."""
 
+import math
+import os
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.compiler import is_compiling
+from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
 from tileops.functional import attention, attention_varlen
 from tileops.layers._sizes import check_tensor
 from tileops.layers._step import Step
+from tileops_core.bounds import Bound, ascending, assert_on_device, raise_if_outside
 from tileops_core.checks import INDICES, check_dtype
+from tileops_core.plan import is_capturing
 from tileops_core.specs.attention.rules import check_lengths
 
 
@@ -51,6 +57,8 @@ class Sequences(NamedTuple):
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Tensor:
         start, end, cu = self
+        if any(given is not None for given in self) and _can_read(q):
+            raise_if_outside(self._ranges(q.shape[:-2]))  # The ops would name other arguments.
         out: Tensor
         if cu is None:
             out = attention(q, k, v, q_len=end, kv_start=start, kv_len=end, **options)
@@ -61,6 +69,10 @@ class Sequences(NamedTuple):
 
     def causal_bounds(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """With `x`'s tokens flattened, the first that each sees and the one after its last."""
+        if _can_read(x):  # No op sees these tensors, so none would check them.
+            raise_if_outside(self._ranges(x.shape[:-1]))
+        else:
+            assert_on_device("layers.DeepSeekSparseAttention", self._ranges(x.shape[:-1]))
         token = torch.arange(x.numel() // x.shape[-1], device=x.device)
         if self.cu_seqlens is not None:
             cu = self.cu_seqlens.long().contiguous()
@@ -71,5 +83,19 @@ class Sequences(NamedTuple):
         if self.kv_len is not None:
             end = end.where(token - start < self.kv_len[:, None], 0)
         if self.kv_start is not None:
-            start = start + self.kv_start[:, None].clamp(0, x.shape[1])
+            start = start + self.kv_start[:, None]
         return start.flatten().int(), end.flatten().int()
+
+    def _ranges(self, tokens: torch.Size) -> list[Bound]:
+        """For tokens of shape `[B, S]` or `[T]`."""
+        if self.cu_seqlens is not None:
+            return [ascending("cu_seqlens", self.cu_seqlens, math.prod(tokens))]
+        given = {"kv_start": self.kv_start, "kv_len": self.kv_len}
+        return [Bound(name, values, 0, tokens[1]) for name, values in given.items()]
+
+
+def _can_read(x: Tensor) -> bool:
+    """Whether the host reads values on `x`'s device: where that costs no wait, or on request."""
+    if is_compiling() or is_in_torch_dispatch_mode() or x.is_meta:
+        return False
+    return x.is_cpu or (os.environ.get("TILEOPS_CHECK") == "1" and not is_capturing(x.device))
