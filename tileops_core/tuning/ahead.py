@@ -31,17 +31,19 @@ class _Listing(Kernel):
 
     def launcher(self, call: Call, config: Config) -> Launcher:
         self._calls.append(call)
+        # A finite score would make `topk_indices` check a page that its sequence may not have.
+        blank = float("-inf") if call.op == "index_scores" else 0
 
         def launch(*tensors: Tensor) -> None:
             for out in tensors[self._inputs :]:
-                out.zero_()
+                out.fill_(blank)
 
         return launch
 
 
 @contextmanager
 def rehearsal() -> Iterator[list[Call]]:
-    """Inside the block, every op gives zeros and its call is listed."""
+    """Inside the block, every op gives zeros (or -inf for scores) and its call is listed."""
     calls: list[Call] = []
     name = f"rehearsal-{next(_REHEARSALS)}"
     kernels = {op: [_Listing(spec, calls)] for op, spec in SPECS.items()}
