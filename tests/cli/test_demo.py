@@ -2,6 +2,7 @@
 
 import json
 from collections import Counter
+from functools import wraps
 
 import pytest
 from torch.fx.experimental.proxy_tensor import make_fx
@@ -59,9 +60,8 @@ def test_a_random_model_agrees_with_stock(random_demo, capsys, backend, layers):
 )
 def test_slightly_wrong_attention_disagrees(random_demo, monkeypatch, phase, fault):
     attention = _attention.attention
-    monkeypatch.setattr(
-        _attention, "attention", lambda q, k, v, **o: attention(q, k, v, **o | fault(q, k))
-    )
+    wrong = wraps(attention)(lambda q, k, v, **o: attention(q, k, v, **o | fault(q, k)))
+    monkeypatch.setattr(_attention, "attention", wrong)
     status, found = random_demo("--backend", "reference", "--phase", phase)
     assert (status, found[phase]["agrees"]) == (1, False)
     assert "failure" not in found[phase] and found.keys() & _demo_phases.PHASES.keys() == {phase}

@@ -56,7 +56,8 @@ def clear_cut_tokens(model):
 def test_float32_on_the_reference(tiny_model, tokens, family, changes):
     model = patch(tiny_model(family, **changes))
     found = report(model)
-    assert not found.left and {"moe", "moe_route"} <= set(found.replaced.values())
+    assert found.left.keys() == {"model.rotary_emb", "loss"}
+    assert {"moe", "moe_route"} <= set(found.replaced.values())
     expected = outcome(tiny_model(family, **changes), tokens)
     assert_close(outcome(model, tokens), expected, atol=1e-4, rtol=1e-4)
 
@@ -115,14 +116,14 @@ def test_it_pickles_and_saves_as_a_stock_model(tiny_model, tokens, tmp_path, fam
 
 
 def test_it_says_that_it_left_the_experts_of_gpt_oss(tiny_model):
-    with pytest.warns(UserWarning, match="GptOssExperts has biases and a clamped") as warned:
+    with pytest.warns(UserWarning, match="GptOssExperts: it has biases and a clamped") as warned:
         model = patch(tiny_model("gpt_oss"))
-    assert len(warned) == 1
-    assert "left in PyTorch (2): GptOssExperts has biases" in str(report(model))
+    assert sum("GptOssExperts" in str(each.message) for each in warned) == 1
+    assert "left in PyTorch (2): GptOssExperts: it has biases" in str(report(model))
 
 
 def test_experts_with_another_activation_are_left(tiny_model, tokens):
     model = tiny_model("mixtral", hidden_act="relu2")
     expected = model(tokens).logits
-    with pytest.warns(UserWarning, match="MixtralExperts has the activation ReLUSquared"):
+    with pytest.warns(UserWarning, match="MixtralExperts: it has the activation ReLUSquared"):
         assert_close(patch(model)(tokens).logits, expected, atol=1e-4, rtol=1e-4)

@@ -1,21 +1,21 @@
-"""What `patch` keeps, what it leaves alone, and what it refuses."""
+"""What `patch` keeps, what it leaves alone, and what `report` says of it."""
 
 import copy
+import functools
 import pickle
 
 import pytest
 import torch
 from torch import nn
-from transformers import AutoModelForCausalLM, BloomConfig, BloomForCausalLM
-from transformers.masking_utils import create_causal_mask, create_chunked_causal_mask
+from transformers import AutoModelForCausalLM, AutoModelForSeq2SeqLM, BloomConfig, BloomForCausalLM
 from transformers.models.llama.modeling_llama import LlamaMLP, LlamaRMSNorm
 
+from benchmarks.architectures import tiny
 from tileops import UnsupportedError, layers
 from tileops.integrations.transformers import _attention, patch, report
 from tileops_core.plan import record_calls
 
-BOUNDS = torch.tensor([0, 14, 28, 42])
-PADDED = torch.tensor([[0] + [1] * 13] * 3)
+ALWAYS_LEFT = {"model.rotary_emb", "loss"}
 
 
 def test_state_dict_and_ties_are_kept(tiny_model):
@@ -51,8 +51,9 @@ def test_a_saved_model_loads_stock_or_by_implementation_name(tiny_model, tokens,
 def test_no_lengths_are_passed_without_padding(tiny_model, tokens, monkeypatch, family):
     seen, attention = [], _attention.attention
 
+    @functools.wraps(attention)
     def spy(*tensors, **options):
-        seen.extend(options[name] for name in ("q_len", "kv_start", "kv_len"))
+        seen.extend(options.get(name) for name in ("q_len", "kv_start", "kv_len"))
         return attention(*tensors, **options)
 
     monkeypatch.setattr(_attention, "attention", spy)
@@ -79,7 +80,7 @@ def test_unknown_modules_are_left_and_reported(tiny_model, tokens):
     wrapped.forward = lambda x: -nn.Linear.forward(wrapped, x)
     expected = model(tokens).logits
     found = report(patch(model))
-    assert set(found.left) == {"lm_head", "model.norm", "model.layers.0.mlp.up_proj"}
+    assert set(found.left) == {"lm_head", "model.norm", "model.layers.0.mlp.up_proj", *ALWAYS_LEFT}
     assert "left in PyTorch (1): ClampedRMSNorm" in str(found)
     assert "attention, 13 gemm modules, 2 gated_activation modules, 4 rms_norm" in str(found)
     torch.testing.assert_close(model(tokens).logits, expected, atol=1e-4, rtol=1e-4)
@@ -114,7 +115,8 @@ def test_layer_norms_move(tiny_model, tokens):
     with record_calls() as calls:
         actual = patch(model)(tokens).logits
     assert sum(count for served, count in calls.items() if served.op == "layer_norm") == 5
-    assert type(model.model.norm) is layers.LayerNorm and not report(model).left
+    assert isinstance(model.model.norm, layers.LayerNorm)
+    assert report(model).left.keys() == ALWAYS_LEFT
     torch.testing.assert_close(actual, expected, atol=1e-4, rtol=1e-4)
 
 
@@ -135,52 +137,7 @@ def test_norms_keep_their_rule_for_mixed_dtypes(tiny_model, family, dtypes):
     torch.testing.assert_close(patch(model).model.norm(x), expected, atol=0, rtol=1e-2)
 
 
-@pytest.mark.parametrize(
-    ("inputs", "message"),
-    [
-        ({"attention_mask": torch.tensor([[1] * 5 + [0] + [1] * 8] * 3)}, "holes"),
-        ({"attention_mask": torch.zeros(3, 1, 14, 14)}, "ready-made mask"),
-        ({"cu_seq_lens_q": BOUNDS}, "without the other"),
-        (
-            {"cu_seq_lens_q": BOUNDS, "cu_seq_lens_k": BOUNDS, "attention_mask": PADDED},
-            "with an attention_mask",
-        ),
-        ({"position_bias": torch.zeros(14, 14)}, "position_bias"),
-        ({"output_attentions": True}, "output_attentions"),
-    ],
-)
-@pytest.mark.parametrize("family", ["llama", "mistral"])
-def test_what_cannot_be_served_raises(tiny_model, tokens, family, inputs, message):
-    with pytest.raises(UnsupportedError, match=message):
-        patch(tiny_model(family))(tokens, **inputs)
-
-
-def test_a_compiled_model_also_refuses_holes(tiny_model, tokens):
-    torch.compiler.reset()
-    model = torch.compile(patch(tiny_model("llama")), fullgraph=True, backend="aot_eager")
-    with torch.no_grad(), pytest.raises(RuntimeError, match="holes"):
-        model(tokens, attention_mask=torch.tensor([[1, 0] * 7] * 3))
-
-
-def test_other_patterns_raise(tiny_model):
-    config = patch(tiny_model("llama")).config
-    arguments = (config, torch.zeros(1, 8, 64), None, None)
-    with pytest.raises(UnsupportedError, match="pattern"):
-        create_causal_mask(*arguments, or_mask_function=lambda b, h, q, k: k == 5)
-    image = torch.tensor([[-1, -1, 0, 0, 0, -1, -1, -1]])
-    with pytest.raises(UnsupportedError, match="pattern"):
-        create_causal_mask(*arguments, block_sequence_ids=image)
-    config.attention_chunk_size = 4
-    with pytest.raises(UnsupportedError, match="pattern"):
-        create_chunked_causal_mask(*arguments)
-
-
-def test_dropout_raises_in_training(tiny_model, tokens):
-    with pytest.raises(UnsupportedError, match="dropout"):
-        patch(tiny_model("llama", attention_dropout=0.1)).train()(tokens)
-
-
-def test_the_advised_way_out_trains(tiny_model, tokens):
+def test_attention_can_be_moved_back(tiny_model, tokens):
     stock, model = tiny_model("qwen3"), patch(tiny_model("qwen3"))
     model.set_attn_implementation("eager")
     for each in (stock, model):
@@ -192,3 +149,52 @@ def test_the_advised_way_out_trains(tiny_model, tokens):
 def test_only_a_transformers_model_is_taken():
     with pytest.raises(TypeError, match="PreTrainedModel, got Linear"):
         patch(nn.Linear(2, 2))
+
+
+def test_a_wrapper_is_taken(tiny_model):
+    wrapper = nn.ModuleDict({"policy": tiny_model("llama"), "value_head": nn.Linear(64, 1)})
+    found = report(patch(wrapper, strict=True))
+    assert {"attention", "policy.lm_head", "value_head"} <= found.replaced.keys()
+
+
+def test_a_strict_refusal_leaves_the_model_as_it_was(tiny_model):
+    model = tiny_model("gpt_oss")
+    with pytest.raises(UnsupportedError, match="GptOssExperts: it has biases"):
+        patch(model, strict=True)
+    assert report(model).replaced == {} and model.config._attn_implementation == "eager"
+
+
+def test_patching_again_repeats_no_warning(tiny_model, recwarn):
+    model = patch(tiny_model("gpt_oss"))
+    first, found = len(recwarn), report(model)
+    assert report(patch(model)) == found and len(recwarn) == first > 0
+
+
+def test_report_does_not_claim_the_attention_of_t5():
+    found = report(patch(tiny.tiny_model(tiny.tiny_config("t5"), AutoModelForSeq2SeqLM)))
+    assert "attention" not in found.replaced and "position_bias" in found.left["attention"]
+
+
+def test_report_lists_rotation_loss_and_recurrences():
+    found = report(patch(tiny.tiny_model(tiny.tiny_config("qwen3_next"))))
+    assert "rotation" in found.left["model.rotary_emb"] and "loss" in found.left
+    assert "recurrence" in found.left["model.layers.0.linear_attn"]
+    assert "attention" not in report(patch(tiny.tiny_model(tiny.tiny_config("mamba")))).replaced
+
+
+def test_report_does_not_take_a_container_for_a_norm(tiny_model):
+    class PreNormBlock(nn.Sequential):
+        pass
+
+    model = tiny_model("llama")
+    model.model.norm = PreNormBlock(model.model.norm)
+    assert report(patch(model)).left.keys() == ALWAYS_LEFT
+
+
+@pytest.mark.parametrize("family", ["bloom", "mpt", "roformer", "xglm", "gpt_neo"])
+def test_loading_by_name_leaves_attention_of_its_own(tokens, family):
+    config = tiny.tiny_config(family)
+    with pytest.warns(UserWarning, match="attention code of its own"):
+        model = tiny.tiny_model(config, attn_implementation="tileops")
+    assert "attention" in report(model).left
+    torch.testing.assert_close(model(tokens).logits, tiny.tiny_model(config)(tokens).logits)

@@ -7,13 +7,15 @@ import torch
 import torch.nn.functional as F
 from transformers import DataCollatorWithFlattening
 
-from tileops.integrations.transformers import _mask, patch
+from benchmarks.architectures import tiny
+from tileops import UnsupportedError
+from tileops.integrations.transformers import patch
 
 FAMILIES = ["llama", "mistral", "qwen3", "gemma2", "gemma3_text", "gpt_oss"]
 KERNEL_BACKENDS = [("interpreter", "cpu"), pytest.param("cuda", "cuda", marks=pytest.mark.gpu)]
 # Of the sequences in the three rows of `tokens`.
 LENGTHS = [9, 1, 4, 14, 2, 12]
-FORMS = ["position_ids", "position_ids with a cache", "cu_seq_lens"]
+FORMS = ["position_ids", "position_ids with a cache", "position_ids with ones", "cu_seq_lens"]
 
 
 def outcome(model, logits):
@@ -33,6 +35,8 @@ def separately(model, tokens, lengths=LENGTHS):
 def packed(model, tokens, form, lengths=LENGTHS):
     positions = torch.cat([torch.arange(length) for length in lengths]).view_as(tokens)
     inputs = {"input_ids": tokens, "position_ids": positions}
+    if form == "position_ids with ones":
+        inputs["attention_mask"] = torch.ones_like(tokens)
     if form == "cu_seq_lens":
         # These positions never restart, so only the bounds can part the sequences.
         bounds = torch.tensor([0, *accumulate(lengths)], dtype=torch.int32)
@@ -96,7 +100,10 @@ def test_one_row_of_positions_packs_every_row(tiny_model, tokens, use_cache):
     assert_same(outcome(model, logits), separately(tiny_model("llama"), tokens, [11, 3] * 3))
 
 
-@pytest.mark.parametrize(("family", "form"), [("gemma2", "position_ids"), ("llama", "cu_seq_lens")])
+@pytest.mark.parametrize(
+    ("family", "form"),
+    [("gemma2", "position_ids"), ("llama", "position_ids with ones"), ("llama", "cu_seq_lens")],
+)
 def test_packing_compiles_as_one_graph(tiny_model, tokens, family, form):
     model = compiled(patch(tiny_model(family)).train())
     for lengths in (LENGTHS, [14] * 3):
@@ -104,19 +111,39 @@ def test_packing_compiles_as_one_graph(tiny_model, tokens, family, form):
         assert_same(packed(model, tokens, form, lengths), expected)
 
 
-def test_a_compiled_model_with_a_cache_refuses_restarts(tiny_model, tokens):
-    with pytest.raises(RuntimeError, match="pass use_cache=False"):
-        packed(compiled(patch(tiny_model("llama"))), tokens, "position_ids with a cache")
-
-
-def test_graph_capture_refuses_to_count_sequences(tiny_model, tokens, monkeypatch):
-    model = patch(tiny_model("llama"))
-    expected = separately(tiny_model("llama"), tokens, [14] * 3)
+def test_a_captured_graph_finds_sequences_without_counting(tiny_model, tokens, monkeypatch):
+    model = patch(tiny_model("llama"), strict=True)
+    expected = separately(tiny_model("llama"), tokens)
     monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: True)
-    monkeypatch.delattr(_mask, "_bounds")
-    assert_same(packed(model, tokens, "position_ids", [14] * 3), expected)
-    with pytest.raises(RuntimeError, match="pass cu_seq_lens_q"):
-        packed(model, tokens, "position_ids")
+    monkeypatch.setattr(torch.Tensor, "nonzero", None)
+    assert_same(packed(model, tokens, "position_ids"), expected)
+
+
+@pytest.mark.parametrize("previous", ["eager", "sdpa"])
+@pytest.mark.parametrize("form", FORMS)
+def test_packed_sequences_stay_apart_on_the_models_own_code(tiny_model, tokens, form, previous):
+    model = tiny_model("mistral", head_dim=20)
+    expected = separately(model, tokens)
+    model.set_attn_implementation(previous)
+    with pytest.warns(UserWarning, match="head size"):
+        assert_same(packed(patch(model), tokens, form), expected)
+
+
+@pytest.mark.parametrize("family", ["llama", "mistral"])
+def test_a_packed_row_may_be_padded_too(tiny_model, tokens, family):
+    mask = torch.tensor([[0] * 2 + [1] * 9 + [0] * 3])
+    positions = torch.tensor([[0, 0, *range(6), *range(3), 0, 0, 0]])
+    model = patch(tiny_model(family), strict=True)
+    logits = model(tokens[:1], attention_mask=mask, position_ids=positions).logits[mask.bool()]
+    assert_same(outcome(model, logits), separately(tiny_model(family), tokens[0, 2:11], [6, 3]))
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_a_recurrent_model_refuses_packing(tokens, form):
+    model = patch(tiny.tiny_model(tiny.tiny_config("qwen3_next")))
+    # Later versions of transformers refuse `cu_seq_lens_q` themselves.
+    with pytest.raises((UnsupportedError, ValueError), match="packed sequence"):
+        packed(model, tokens, form)
 
 
 @pytest.mark.parametrize(

@@ -1,27 +1,28 @@
 """Transformers' attention hook."""
 
+import copy
 from typing import Any
 
+import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from tileops.functional import attention, attention_varlen
-from tileops.integrations.transformers._mask import Mask, refusal, restart_bounds
+from tileops.integrations.transformers._describe import PATTERN
+from tileops.integrations.transformers._fallback import attempt, leave
+from tileops.integrations.transformers._mask import Mask
+from tileops.integrations.transformers._own_attention import previous_of, run_own, unserved_keywords
+from tileops.integrations.transformers._packing import find_bounds
+from tileops_core.specs.attention.rules import MAX_HEAD_DIM
 
 IMPLEMENTATION = "tileops"
-# Models forward their own keywords to the hook. Any other tensor may change the answer.
-_IRRELEVANT_TENSORS = frozenset(
-    (
-        "cache_position",
-        "labels",
-        "logits_to_keep",
-        "max_length_k",
-        "max_length_q",
-        "num_items_in_batch",
-        "seq_idx",
-        "shift_labels",
-        "token_type_ids",
-    )
+_READY_MADE = "its mask is a tensor that the caller or the model has made"
+_ANY_PADDING = (
+    "its attention_mask has holes, or is hidden in a graph, and it has a soft cap or wide heads"
 )
+# Their product is added to a padded key's score. Each fits float16.
+_QUERY_MARK, _PADDING_MARK = 1024.0, -1024.0
+_EXTRA_CHANNELS = 8
 
 
 def attend(
@@ -29,75 +30,185 @@ def attend(
     query: Tensor,
     key: Tensor,
     value: Tensor,
-    attention_mask: Mask | Tensor | None,
-    dropout: float = 0.0,
-    scaling: float | None = None,
-    softcap: float | None = None,
-    s_aux: Tensor | None = None,
-    is_causal: bool | None = None,
-    output_attentions: bool | None = False,
-    position_ids: Tensor | None = None,
-    cu_seq_lens_q: Tensor | None = None,
-    cu_seq_lens_k: Tensor | None = None,
-    **others: Any,
-) -> tuple[Tensor, None]:
+    attention_mask: Mask | Tensor | None = None,
+    **keywords: Any,
+) -> tuple[Tensor, Tensor | None]:
     """Takes `[B, H, S, D]` and returns `[B, S, H, Dv]`.
 
     The window comes from the mask, as in eager attention: some models pass no `sliding_window`.
     """
-    if dropout:
-        raise refusal(f"dropout ({dropout}); call model.eval(), or set attention_dropout to 0")
-    if output_attentions:
-        raise refusal("output_attentions=True, as it never forms the weights")
-    for name, other in others.items():
-        if name not in _IRRELEVANT_TENSORS and isinstance(other, Tensor):
-            raise refusal(f"the argument {name!r}")
-    if attention_mask is None:  # The model made no mask; this is SDPA's rule for that.
-        causal = getattr(module, "is_causal", True) if is_causal is None else is_causal
-        attention_mask = Mask(causal, None, key.shape[2])
-    elif not isinstance(attention_mask, Mask):
-        raise refusal("a ready-made mask; pass a 2-D attention_mask of ones and zeros")
-    causal, window, keys, q_len, kv_start, kv_len, bounds, restarts = attention_mask
-    if keys != key.shape[2]:
-        raise refusal(f"{key.shape[2]} keys under a mask made for {keys}")
-    q, k, v = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
+    previous = previous_of(module)
+    # SDPA has neither a cap nor sinks, so those are always as in the model's eager function.
+    softcap, sinks = keywords.get("softcap"), keywords.get("s_aux")
+    eager = previous == "eager" or softcap is not None or sinks is not None
+    mask = _as_seen_before(module, query, key, attention_mask, previous, keywords)
+    bounds = find_bounds(mask, keywords, keywords.get("position_ids"))
 
-    if cu_seq_lens_q is not None or cu_seq_lens_k is not None:
-        if cu_seq_lens_q is None or cu_seq_lens_k is None:
-            raise refusal("one of cu_seq_lens_q and cu_seq_lens_k without the other")
-        if kv_len is not None or keys != q.shape[1]:
-            raise refusal("cu_seq_lens_q with an attention_mask, a static cache or cached tokens")
-    elif restarts is not None and position_ids is not None and position_ids.shape[1:] == (keys,):
-        cu_seq_lens_q = cu_seq_lens_k = restart_bounds(restarts, position_ids, q.shape[0])
+    if reason := _obstacle(module, query, key, attention_mask, mask, keywords):
+        out = leave(module, reason)
     else:
-        cu_seq_lens_q = cu_seq_lens_k = bounds
-    if cu_seq_lens_q is not None:
-        out = attention_varlen(
-            q.flatten(0, 1),
-            k.flatten(0, 1),
-            v.flatten(0, 1),
-            cu_seq_lens_q,
-            cu_seq_lens_k,
-            q.shape[0] * keys,  # Only a hint. The exact one would make a new plan for each batch.
-            q.shape[0] * keys,
-            causal=causal,
-            scale=scaling,
-            window=window,
-            softcap=softcap,
-            sinks=s_aux,
-        )
-        return out.unflatten(0, q.shape[:2]), None
-    out = attention(
-        q,
-        k,
-        v,
-        causal=causal,
-        scale=scaling,
-        window=window,
-        softcap=softcap,
-        sinks=s_aux,
-        q_len=q_len,
-        kv_start=kv_start,
-        kv_len=kv_len,
-    )
+        q, k, v = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
+        options = {"scale": keywords.get("scaling"), "softcap": softcap, "sinks": sinks}
+        options["deterministic"] = bool(keywords.get("deterministic"))
+        out = _serve(module, q, k, v, mask, bounds, options)
+    if out is None:
+        own_mask = attention_mask if isinstance(attention_mask, Tensor) else mask
+        if attention_mask is None and bounds is None:
+            own_mask = None
+        if previous == "flash" or own_mask is mask:
+            keywords["is_causal"] = mask.causal
+        return run_own(module, (query, key, value), own_mask, bounds and bounds[0], eager, keywords)
+    if mask.tokens is not None and previous == "eager" and sinks is None and query.shape[2] > 1:
+        # Where eager attention masks every key, it weighs them all alike. The last padded
+        # position of a left-padded row predicts the first token, so this can reach a loss.
+        mean = value.mean(2).repeat_interleave(query.shape[1] // value.shape[1], 1)
+        out = torch.where(_blind(mask, out), mean[:, None].to(out.dtype), out)
     return out, None
+
+
+def _as_seen_before(
+    module: nn.Module,
+    query: Tensor,
+    key: Tensor,
+    given: Mask | Tensor | None,
+    previous: str,
+    keywords: dict[str, Any],
+) -> Mask:
+    """Eager attention obeys the mask alone. Flash attention obeys the module's `is_causal`, and
+    SDPA does so whenever transformers gives it no mask."""
+    causal = keywords.get("is_causal")
+    if causal is None:
+        causal = getattr(module, "is_causal", True)
+    if not isinstance(given, Mask):
+        shape = (query.shape[0], 1, query.shape[2], key.shape[2])
+        # An encoder that is given no mask is one of images or sounds, which no text's bounds cut.
+        config = getattr(module, "config", None) if causal else None
+        causal = bool(causal and previous != "eager" and shape[2] > 1)
+        return Mask(shape, query.dtype, query.device, causal, config=config)
+    if causal == given.causal or previous == "eager":
+        return given
+    if previous == "flash" and not causal:
+        window = given.window and (given.window[0], given.window[0])
+    elif given.once("boolean True", lambda: given.boolean(may_skip=True)) is None:
+        window = None
+    else:
+        return given
+    mask = copy.copy(given)
+    mask.causal, mask.window, mask.kept = bool(causal), window, None
+    if mask.padding == "right":
+        mask.padding, mask.kv_start, mask.kv_len = "any", None, None
+    return mask
+
+
+def _obstacle(
+    module: nn.Module,
+    query: Tensor,
+    key: Tensor,
+    given: Mask | Tensor | None,
+    mask: Mask,
+    keywords: dict[str, Any],
+) -> str | None:
+    """Why no backend can serve the call."""
+    if keywords.get("dropout"):
+        return "it has attention dropout"
+    if keywords.get("output_attentions"):
+        return "output_attentions=True needs the weights, which kernels never form"
+    for name in unserved_keywords(type(module)):
+        if name in keywords and isinstance(keywords[name], Tensor):
+            return takes(name)
+    if given is None:
+        if mask.causal and query.shape[2] != key.shape[2]:
+            return "it is causal over more keys than queries, and has no mask"
+    elif not isinstance(given, Mask) or mask.used is not None:
+        return _READY_MADE
+    if mask.pattern is not None:
+        return PATTERN
+    if mask.shape[0] != query.shape[0] or mask.shape[3] != key.shape[2]:
+        return "its mask was made for other keys"
+    if mask.shape[2] != query.shape[2] and (mask.causal or mask.window or mask.tokens is not None):
+        return "its mask was made for other queries"
+    return None
+
+
+def takes(keyword: str) -> str:
+    return f"it takes the tensor {keyword}"
+
+
+def _serve(
+    module: nn.Module,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Mask,
+    bounds: tuple[Tensor, Tensor] | None,
+    options: dict[str, Any],
+) -> Tensor | None:
+    if mask.tokens is not None and (mask.padding == "any" or bounds is not None):
+        return _with_any_padding(module, q, k, v, mask, bounds, options)
+    kv_start, kv_len = _beside(q, mask.kv_start), _beside(q, mask.kv_len)
+    if mask.padding == "span":
+        return _call(module, q, k, v, mask, bounds, kv_start, kv_len, options)
+    # Kernels give nothing to a query past the last key, though it sees the keys before it. In
+    # reverse order it comes before the first key, and looks ahead to them.
+    assert kv_start is not None and kv_len is not None
+    keys = k.shape[1]
+    left, right = mask.window or (-1, 0)
+    end = keys - kv_start
+    lengths = {"q_len": end, "kv_start": keys - kv_len, "kv_len": end}
+    q, k, v = q.flip(1), k.flip(1), v.flip(1)
+    out = attempt(module, attention, q, k, v, window=(right, left), **lengths, **options)
+    return None if out is None else out.flip(1)
+
+
+def _with_any_padding(
+    module: nn.Module,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Mask,
+    bounds: tuple[Tensor, Tensor] | None,
+    options: dict[str, Any],
+) -> Tensor | None:
+    """Hide keys anywhere by one more channel, whose product lowers their scores to nothing."""
+    assert mask.tokens is not None
+    width = q.shape[-1]
+    if options["softcap"] is not None or width + _EXTRA_CHANNELS > MAX_HEAD_DIM:
+        return leave(module, _ANY_PADDING)
+    if options["scale"] is None:
+        options["scale"] = width**-0.5
+    marks = (~mask.tokens.to(k.device) * _PADDING_MARK).to(k.dtype)[..., None, None]
+    k = torch.cat([k, marks.expand(*k.shape[:3], _EXTRA_CHANNELS)], -1)
+    q = F.pad(q, (0, _EXTRA_CHANNELS), value=_QUERY_MARK / _EXTRA_CHANNELS)
+    kv_len = _beside(q, mask.kv_len) if bounds is None else None
+    out = _call(module, q, k, v, mask, bounds, None, kv_len, options)
+    return None if out is None else out.masked_fill(_blind(mask, out), 0)
+
+
+def _call(
+    module: nn.Module,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Mask,
+    bounds: tuple[Tensor, Tensor] | None,
+    kv_start: Tensor | None,
+    kv_len: Tensor | None,
+    options: dict[str, Any],
+) -> Tensor | None:
+    options["causal"], options["window"] = mask.causal, mask.window
+    if bounds is None:
+        return attempt(module, attention, q, k, v, kv_start=kv_start, kv_len=kv_len, **options)
+    rows = (x.flatten(0, 1) for x in (q, k, v))
+    longest = q.shape[0] * k.shape[1]  # Only a hint. The exact one would make a plan each batch.
+    edges = (_beside(q, x) for x in bounds)
+    out = attempt(module, attention_varlen, *rows, *edges, longest, longest, **options)
+    return None if out is None else out.unflatten(0, q.shape[:2])
+
+
+def _blind(mask: Mask, out: Tensor) -> Tensor:
+    return mask.once("blind", mask.blind).to(out.device)
+
+
+def _beside(q: Tensor, x: Tensor | None) -> Tensor | None:
+    """A model's layers may lie on several devices."""
+    return x if x is None or x.device == q.device else x.to(q.device)

@@ -15,11 +15,17 @@ from transformers.models.llama.modeling_llama import LlamaMLP, LlamaRMSNorm
 from transformers.models.mixtral.modeling_mixtral import MixtralExperts, MixtralTopKRouter
 from transformers.models.qwen3_moe.modeling_qwen3_moe import Qwen3MoeTopKRouter
 
-from tileops.integrations.transformers import _feed_forward, _norms
+from tileops.integrations.transformers import _feed_forward, _linear, _norms
 from tileops.integrations.transformers._style import Style
 
 _METHODS = ("forward", "_norm", "_apply_gate")
+_TORCH_MODULES: dict[type, type[Style]] = {
+    nn.Linear: _linear.Linear,
+    nn.LayerNorm: _norms.LayerNorm,
+    nn.RMSNorm: _norms.RMSNorm,
+}
 _STYLES: dict[type, type[Style]] = {
+    **_TORCH_MODULES,
     LlamaRMSNorm: _norms.LlamaNorm,
     GptOssRMSNorm: _norms.GptOssNorm,
     Gemma2RMSNorm: _norms.GemmaNorm,
@@ -31,28 +37,48 @@ _STYLES: dict[type, type[Style]] = {
 }
 
 
-@cache
 def derived_class(original: type) -> type[Style] | None:
+    """None if its code is unknown, or if it is derived already."""
+    return None if issubclass(original, Style) else _derive(original, original.forward)  # type: ignore
+
+
+@cache
+def _derive(original: type, forward: Any) -> type[Style] | None:
+    code = _code(original)
     for known, style in _STYLES.items():
-        if all(_code(original, name) == _code(known, name) for name in _METHODS):
-            return type(
-                f"TileOPs{original.__name__}", (style, original), {"__reduce_ex__": _reduce}
-            )
+        # A subclass of PyTorch's modules, such as a quantised layer, has a purpose of its own.
+        exact = known in _TORCH_MODULES
+        if code == _KNOWN_CODE[known] and (original is known or not exact):
+            members = {"original": original, "known_forward": forward, "__reduce_ex__": _reduce}
+            name = original.__name__ if exact else f"TileOPs{original.__name__}"
+            return type(name, (style, original), members)
     return None
 
 
-def _code(owner: type, method: str) -> list[tuple[Any, ...]]:
-    """The method's and its decorators'. All experts have the same decorator."""
-    found, function = [], getattr(owner, method, None)
-    while code := getattr(function, "__code__", None):
-        found.append((code.co_code, code.co_consts, code.co_names, code.co_varnames))
-        function = getattr(function, "__wrapped__", None)
+def _code(owner: type) -> list[tuple[Any, ...]]:
+    """Of the methods and their decorators. All experts have the same decorator."""
+    found: list[tuple[Any, ...]] = []
+    for method in _METHODS:
+        function = getattr(owner, method, None)
+        while code := getattr(function, "__code__", None):
+            found.append((method, code.co_code, code.co_consts, code.co_names, code.co_varnames))
+            function = getattr(function, "__wrapped__", None)
     return found
 
 
-def _reduce(module: nn.Module, protocol: int) -> tuple[Any, ...]:
+def _original_code(known: Any) -> list[tuple[Any, ...]] | None:
+    """None if another library has replaced the `forward` that we know."""
+    package = known.__module__.partition(".")[0]
+    is_own = getattr(known.forward, "__globals__", {}).get("__name__", "").startswith(f"{package}.")
+    return _code(known) if is_own else None
+
+
+_KNOWN_CODE = {known: _original_code(known) for known in _STYLES}
+
+
+def _reduce(module: Style, protocol: int) -> tuple[Any, ...]:
     """Pickle cannot find a derived class by name, so name its origin."""
-    return _blank, (type(module).__bases__[1],), module.__getstate__()
+    return _blank, (module.original,), module.__getstate__()
 
 
 def _blank(original: type) -> Any:

@@ -1,134 +1,78 @@
-"""Move a model's modules to TileOPs, and say which have moved."""
+"""Move a model's modules to TileOPs."""
 
-import warnings
-from collections import Counter
-from collections.abc import Mapping
-from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from torch import nn
-from transformers import PreTrainedModel
-from transformers.models.gpt_oss.modeling_gpt_oss import GptOssExperts
 
-from tileops import layers
 from tileops.integrations.transformers._attention import IMPLEMENTATION
 from tileops.integrations.transformers._derived import derived_class
-from tileops.integrations.transformers._style import Style
+from tileops.integrations.transformers._fallback import POLICY, Policy, describe, strict_error
+from tileops.integrations.transformers._own_attention import PREVIOUS, attention_method
+from tileops.integrations.transformers._report import (
+    LOSS,
+    NOT_PATCHED,
+    ROTATION,
+    attention_obstacle,
+    findings,
+    modules_and_owners,
+)
 
 Model = TypeVar("Model", bound=nn.Module)
 
-_LAYERS: dict[type, type] = {
-    nn.Linear: layers.Linear,
-    nn.RMSNorm: layers.RMSNorm,
-    nn.LayerNorm: layers.LayerNorm,
-}
-_OPS = {
-    layers.Linear: "gemm",
-    layers.FP8Linear: "gemm_fp8",
-    layers.Int4Linear: "gemm_int4",
-    layers.RMSNorm: "rms_norm",
-    layers.LayerNorm: "layer_norm",
-}
 
-
-@dataclass(frozen=True)
-class Report:
-    """By module name. A model's attention is one entry, under the name `"attention"`."""
-
-    replaced: Mapping[str, str]
-    """The op that each module runs on."""
-    left: Mapping[str, str]
-    """Why each other attention, matrix product, norm or MLP stays in PyTorch."""
-
-    def __str__(self) -> str:
-        modules = Counter(self.replaced.values())
-        parts = [op if op == "attention" else f"{n} {op} modules" for op, n in modules.items()]
-        lines = [f"on TileOPs: {', '.join(parts) or 'nothing'}"]
-        lines += [f"left in PyTorch ({n}): {why}" for why, n in Counter(self.left.values()).items()]
-        return "\n".join(lines)
-
-
-def patch(model: Model) -> Model:
+def patch(model: Model, *, strict: bool = False) -> Model:
     """Move a model's attention, linear layers, norms, MLPs and experts to TileOPs, and return it.
 
     It works in place. Parameters, tied weights, hooks and the state dict stay as they are. A module
-    that TileOPs cannot serve exactly is left alone; `report` lists those, and experts also warn.
+    or a call that TileOPs cannot serve exactly runs on the model's own code, warns once, and is
+    listed by `report`.
+
+    Args:
+        model: a transformers model, or any module that holds one, such as a PEFT model.
+        strict: raise `UnsupportedError` instead, here or at the call. If it raises here, the model
+            is unchanged.
     """
-    _check_model(model)
+    expected = (None, NOT_PATCHED, ROTATION, LOSS)
+    found = (f for f in findings(model) if f.reason not in expected)
+    reasons = list(dict.fromkeys(describe(f.module, str(f.reason)) for f in found))
+    if strict and reasons:
+        raise strict_error("; ".join(reasons))
+
+    policy = policy_of(model)
+    policy.strict = strict
     for module in model.modules():
-        replacement = _replacement(module)
-        if replacement is not None and _obstacle(module, replacement) is None:
-            module.__class__ = replacement
-    if _attention_obstacle(model) is None:
-        pretrained: Any = model
-        pretrained.set_attn_implementation(IMPLEMENTATION)
-    left = report(model).left
-    for why in dict.fromkeys(left[name] for name in left if name.endswith(".experts")):
-        warnings.warn(f"TileOPs left experts in PyTorch: {why}", stacklevel=2)
+        if style := derived_class(type(module)):
+            module.__class__ = style
+        if hasattr(type(module), "known_forward") or attention_method(type(module)):
+            vars(module)[POLICY] = policy
+    _switch_attention(model)
+    for reason in reasons:
+        policy.warn(reason)
     return model
 
 
-def report(model: nn.Module) -> Report:
-    """Say which parts of a model run on TileOPs, and why the others do not."""
-    _check_model(model)
-    replaced, left = {}, {}
-    pretrained: Any = model
-    if pretrained.config._attn_implementation == IMPLEMENTATION:
-        replaced["attention"] = "attention"
-    else:
-        left["attention"] = _attention_obstacle(model) or "attention is not patched"
-    for name, module in model.named_modules():
-        kind = type(module).__name__
-        if op := _op(module):
-            replaced[name] = op
-        elif (replacement := _replacement(module)) is not None:
-            left[name] = f"{kind} {_obstacle(module, replacement) or 'is not patched'}"
-        elif isinstance(module, GptOssExperts):
-            left[name] = f"{kind} has biases and a clamped activation, which `moe` lacks"
-        elif "Norm" in kind or isinstance(module, nn.Linear) or _owns_matrix(module):
-            left[name] = f"{kind} has a forward that TileOPs does not know"
-    return Report(replaced, left)
+def policy_of(model: nn.Module) -> Policy:
+    """The one that it has, so that patching again repeats no warning, or a new one."""
+    policies = (vars(module).get(POLICY) for module in model.modules())
+    return Policy(warned=set(next(filter(None, policies), Policy()).warned))
 
 
-def _check_model(model: object) -> None:
-    if not isinstance(model, PreTrainedModel):
-        raise TypeError(
-            f"model must be a transformers PreTrainedModel, got {type(model).__name__}; "
-            "patch a model before wrapping it"
-        )
-
-
-def _op(module: nn.Module) -> str | None:
-    if isinstance(module, Style):
-        return module.op
-    return next((op for ours, op in _OPS.items() if isinstance(module, ours)), None)
-
-
-def _replacement(module: nn.Module) -> type | None:
-    kind: type = type(module)
-    return _LAYERS.get(kind) or derived_class(kind)
-
-
-def _obstacle(module: nn.Module, replacement: type) -> str | None:
-    if "forward" in vars(module):
-        return "has had its forward replaced, as by offloading or use_kernels"
-    for name in ("weight", "gate_up_proj"):
-        weight = getattr(module, name, None)
-        if weight is not None and type(weight) is not nn.Parameter:
-            return f"has a weight of type {type(weight).__name__}"
-    return replacement.obstacle(module) if issubclass(replacement, Style) else None
-
-
-def _attention_obstacle(model: nn.Module) -> str | None:
-    for part in model.modules():
-        if isinstance(part, PreTrainedModel):
-            # A model that supports no fused attention does something of its own in eager's.
-            fused = part._supports_sdpa or part._supports_flash_attn or part._supports_flex_attn
-            if not (fused and part._can_set_attn_implementation()):
-                return f"{type(part).__name__} has attention code of its own"
-    return None
-
-
-def _owns_matrix(module: nn.Module) -> bool:
-    matrices = any(weight.dim() > 1 for weight in module.parameters(recurse=False))
-    return matrices and not isinstance(module, nn.Embedding)
+def _switch_attention(model: nn.Module) -> None:
+    """A configuration's modules share its masks, so it is switched for all of them or for none."""
+    users: list[Any] = []
+    blocked = set()
+    for _, module, owner in modules_and_owners(model):
+        if attention_method(type(module)) and hasattr(module, "config"):
+            users.append(module)
+            if attention_obstacle(module, owner):
+                blocked.add(id(module.config))
+    users = [module for module in users if id(module.config) not in blocked]
+    for module in users:
+        name = module.config._attn_implementation or "eager"
+        if name in ("eager", "sdpa"):
+            vars(module)[PREVIOUS] = name
+        elif "flash" in name:
+            vars(module)[PREVIOUS] = "flash"
+    for module in users:
+        # Setting `_attn_implementation` would reach the sub-configurations too.
+        module.config._attn_implementation_internal = IMPLEMENTATION

@@ -1,16 +1,35 @@
-"""The base of the classes that run one kind of transformers' modules on TileOPs."""
+"""The base of the classes that run one kind of module on TileOPs."""
 
+from collections.abc import Callable
 from typing import Any, ClassVar
 
 from torch import nn
+
+from tileops.integrations.transformers._fallback import leave
+
+REPLACED_FORWARD = "its forward has been replaced, as by offloading or use_kernels"
 
 
 class Style(nn.Module):
     """Goes in front of the model's own class, so `isinstance` keeps its answers."""
 
     op: ClassVar[str]
+    original: ClassVar[Any]
+    known_forward: ClassVar[Callable[..., Any]]
+    """What `original.forward` was when it was recognised."""
+    fused: Callable[..., Any]
+    """Takes `forward`'s arguments. It gives None, having said why, if it cannot serve them."""
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        kind = type(self)
+        forward = kind.original.forward
+        if forward is kind.known_forward:
+            out = self.fused(*args, **kwargs)
+        else:
+            out = leave(self, REPLACED_FORWARD)
+        return forward(self, *args, **kwargs) if out is None else out
 
     @staticmethod
     def obstacle(module: Any) -> str | None:
-        """Why a module of a recognised class must stay as it is."""
+        """Why a module of a recognised class cannot be served as it is now."""
         return None

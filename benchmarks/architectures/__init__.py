@@ -1,0 +1,1 @@
+"""Compare a tiny model of every architecture in transformers with and without TileOPs."""

@@ -1,0 +1,163 @@
+"""Run a call on TileOPs if it can be served exactly. If not, say why, and let the caller run the
+model's own code."""
+
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch._dynamo.comptime import ComptimeContext, comptime
+from torch._subclasses import FakeTensor
+from torch._subclasses.functional_tensor import FunctionalTensor
+from torch.compiler import is_compiling, is_dynamo_compiling
+from torch.fx.node import map_aggregate
+
+from tileops.integrations.transformers._support import REFUSALS, obstacle
+from tileops_core.errors import UnsupportedError
+from tileops_core.selection import current_selection
+from tileops_core.sharding import is_dtensor
+
+# What is kept in a module's `__dict__`, so that it follows copies and stays out of saved files.
+POLICY = "_tileops_policy"
+LEFT = "_tileops_left"
+
+# The last two stand in for plain tensors while PyTorch traces.
+_PLAIN = (Tensor, nn.Parameter, FakeTensor, FunctionalTensor)
+_MAX_VERDICTS = 1024
+_verdicts: dict[tuple[Any, ...], str | None] = {}
+_traced_verdict: list[str | None] = [None]
+
+
+@dataclass
+class Policy:
+    """One model's modules share it."""
+
+    strict: bool = False
+    warned: set[str] = field(default_factory=set)
+
+    def warn(self, reason: str, stacklevel: int = 2) -> None:
+        if reason not in self.warned:
+            self.warned.add(reason)
+            message = f"TileOPs leaves this to the model's own code: {reason}"
+            warnings.warn(message, stacklevel=stacklevel + 1)
+
+
+# For modules that `patch` never saw, whose configuration was given the implementation's name.
+_DEFAULT_POLICY = Policy()
+
+
+def attempt(module: nn.Module, function: Callable[..., Any], *args: Any, **options: Any) -> Any:
+    """`function(*args, **options)` from `tileops.functional`, or None after `leave`."""
+    trains = False
+    for x in args:
+        if isinstance(x, Tensor):
+            if type(x) not in _PLAIN and (reason := subclass_obstacle(x)):
+                return leave(module, reason)
+            trains = trains or x.requires_grad
+    if is_compiling():  # A graph cannot catch an error, so ask first.
+        if reason := _traced_obstacle(function, args, options):
+            return leave(module, reason)
+        return function(*args, **options)
+    # Trying costs nothing when it works. But a refusal is slow, and a backward pass's comes late.
+    asks = (trains and torch.is_grad_enabled()) or LEFT in module.__dict__
+    if asks and (reason := _remembered_obstacle(function, args, options)):
+        return leave(module, reason)
+    try:
+        return function(*args, **options)
+    except REFUSALS as error:
+        reason = obstacle(function, args, options)
+        if reason is None and not isinstance(error, UnsupportedError):
+            raise  # A bad value, or a kernel that failed to build: neither is to be hidden.
+        reason = reason or str(error)
+    return leave(module, reason)
+
+
+def subclass_obstacle(x: Tensor) -> str | None:
+    """A subclass, such as a quantised weight, gives PyTorch's own functions their meaning."""
+    if type(x) in _PLAIN or is_dtensor(x) or type(x).__name__ == "AsyncCollectiveTensor":
+        return None
+    return f"it has a tensor of type {type(x).__name__}"
+
+
+def leave(module: nn.Module, reason: str) -> Any:
+    """Note that this call runs on the model's own code, or raise if the model is strict."""
+    if getattr(module, POLICY, _DEFAULT_POLICY).strict:
+        raise strict_error(f"{type(module).__name__}: {reason}")
+    if is_dynamo_compiling():  # A warning would break the graph, so it is given while tracing.
+        comptime(_note_while_tracing)
+    else:
+        _note(module, reason)
+
+
+def strict_error(reason: str) -> UnsupportedError:
+    return UnsupportedError(f"TileOPs cannot serve {reason}. With strict=False it runs in PyTorch.")
+
+
+def describe(module: nn.Module, reason: str) -> str:
+    return f"{type(module).__name__.removeprefix('TileOPs')}: {reason}"
+
+
+def _note(module: nn.Module, reason: str) -> None:
+    if module.__dict__.get(LEFT) != reason:
+        module.__dict__[LEFT] = reason
+        module.__dict__.get(POLICY, _DEFAULT_POLICY).warn(describe(module, reason))
+
+
+def _remembered_obstacle(
+    function: Callable[..., Any], args: tuple[Any, ...], options: dict[str, Any]
+) -> str | None:
+    """Kernels decline by dtype, width and options, so one answer serves every batch and length."""
+    key = [
+        function,
+        current_selection(),
+        args[0].device,
+        torch.is_grad_enabled(),
+        torch._C._is_any_autocast_enabled(),
+        torch.are_deterministic_algorithms_enabled(),
+    ]
+    for x in (*args, *options.values()):
+        if isinstance(x, Tensor):
+            key += (x.dtype, x.requires_grad, x.dim() > 1 and x.shape[-1])
+        else:
+            key.append(x)
+    known = tuple(key)
+    try:
+        return _verdicts[known]
+    except KeyError:
+        if len(_verdicts) >= _MAX_VERDICTS:
+            _verdicts.clear()
+        verdict = _verdicts[known] = obstacle(function, args, options)
+        return verdict
+
+
+def _traced_obstacle(
+    function: Callable[..., Any], args: tuple[Any, ...], options: dict[str, Any]
+) -> str | None:
+    if not is_dynamo_compiling():  # `torch.export` runs this code as it is.
+        return obstacle(function, args, options)
+    comptime(_decide_while_tracing)
+    return _last_traced_verdict()
+
+
+def _decide_while_tracing(frame: ComptimeContext) -> None:
+    """`comptime` runs this for real, on its caller's variables. It cannot return a value."""
+
+    def fake(value: Any) -> Any:
+        return value.node.meta["example_value"] if isinstance(value, torch.fx.Proxy) else value
+
+    args, options = (frame.get_local(name).as_proxy() for name in ("args", "options"))
+    function = frame.get_local("function").as_python_constant()
+    _traced_verdict[0] = obstacle(function, *map_aggregate((args, options), fake))  # type: ignore
+
+
+@torch.compiler.assume_constant_result
+def _last_traced_verdict() -> str | None:
+    return _traced_verdict[0]
+
+
+def _note_while_tracing(frame: ComptimeContext) -> None:
+    # Any public way to the module would guard on its identity, and compile each layer again.
+    traced: Any = frame.get_local("module")._i_will_not_complain_if_bc_breaks_VariableTracker()
+    _note(traced.value, frame.get_local("reason").as_python_constant())

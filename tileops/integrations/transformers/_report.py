@@ -1,0 +1,173 @@
+"""Say which parts of a model run on TileOPs, and why the others do not."""
+
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from torch import nn
+from transformers import PreTrainedModel
+from transformers.models.gpt_oss.modeling_gpt_oss import GptOssExperts
+
+from tileops import layers
+from tileops.integrations.transformers._attention import IMPLEMENTATION, takes
+from tileops.integrations.transformers._derived import derived_class
+from tileops.integrations.transformers._fallback import LEFT, describe, subclass_obstacle
+from tileops.integrations.transformers._own_attention import attention_method, model_obstacle
+from tileops.integrations.transformers._style import REPLACED_FORWARD, Style
+
+NOT_PATCHED = "it is not patched"
+ROTATION, LOSS = "TileOPs does not take over the rotation", "TileOPs does not take over the loss"
+_RECURRENCE = "its recurrence or convolution is the model's own"
+_OPS = {
+    layers.Linear: "gemm",
+    layers.FP8Linear: "gemm_fp8",
+    layers.Int4Linear: "gemm_int4",
+    layers.RMSNorm: "rms_norm",
+    layers.LayerNorm: "layer_norm",
+}
+_RECURRENT_NAMES = ("DeltaNet", "Mixer", "Rglru", "LinearAttention", "LightningAttention")
+
+
+@dataclass(frozen=True)
+class Report:
+    """By module name. Attention is one entry, `"attention"`, beside any layers that differ."""
+
+    replaced: Mapping[str, str]
+    """The op that each module runs on."""
+    left: Mapping[str, str]
+    """Why each other part runs in PyTorch, or has done so at some call."""
+
+    def __str__(self) -> str:
+        modules = Counter(self.replaced.values())
+        parts = [op if op == "attention" else f"{n} {op} modules" for op, n in modules.items()]
+        lines = [f"on TileOPs: {', '.join(parts) or 'nothing'}"]
+        lines += [f"left in PyTorch ({n}): {why}" for why, n in Counter(self.left.values()).items()]
+        return "\n".join(lines)
+
+
+class Finding(NamedTuple):
+    name: str
+    module: nn.Module
+    op: str | None
+    reason: str | None
+    """Why it is in PyTorch, or None if it runs on `op`."""
+
+
+def report(model: nn.Module) -> Report:
+    """Say which parts of a model run on TileOPs, and why the others do not.
+
+    Some reasons, such as a dtype that the backend lacks, show only once the model has run.
+    """
+    found = list(findings(model))
+    attentions = [f for f in found if f.op == "attention"]
+    others = [f for f in found if f.op != "attention"]
+    replaced, left = {}, {}
+    if any(f.reason is None for f in attentions):
+        replaced["attention"] = "attention"
+        others = [f for f in found if f.op != "attention" or f.reason]
+    elif attentions:
+        reasons = dict.fromkeys(describe(f.module, str(f.reason)) for f in attentions)
+        left["attention"] = "; ".join(reasons)
+    for name, module, op, reason in others:
+        if reason is None:
+            replaced[name] = str(op)
+        else:
+            left[name] = describe(module, reason)
+    return Report(replaced, left)
+
+
+def findings(model: nn.Module) -> Iterator[Finding]:
+    """One for each module that computes more than an elementwise function or a look-up."""
+    for name, module, owner in modules_and_owners(model):
+        if _is_attention(module):
+            reason = attention_obstacle(module, owner) or _call_obstacle(module)
+            config = getattr(module, "config", None)
+            if getattr(config, "_attn_implementation", None) != IMPLEMENTATION:
+                reason = reason or NOT_PATCHED
+            yield Finding(name, module, "attention", reason or vars(module).get(LEFT))
+        elif isinstance(module, Style):
+            yield Finding(name, module, module.op, _obstacle(module) or vars(module).get(LEFT))
+        elif op := next((op for ours, op in _OPS.items() if isinstance(module, ours)), None):
+            yield Finding(name, module, op, None)
+        elif style := derived_class(type(module)):
+            yield Finding(name, module, style.op, _obstacle(module, style) or NOT_PATCHED)
+        elif reason := _unknown(module):
+            yield Finding(name, module, None, reason)
+    outermost = next(x for x in model.modules() if isinstance(x, PreTrainedModel))
+    if outermost.base_model is not outermost:
+        yield Finding("loss", outermost, None, LOSS)
+
+
+def modules_and_owners(model: nn.Module) -> Iterator[tuple[str, nn.Module, Any]]:
+    """Each module, with the innermost transformers model around it, if any."""
+    holds_one = isinstance(model, nn.Module) and any(
+        isinstance(module, PreTrainedModel) for module in model.modules()
+    )
+    if not holds_one:
+        raise TypeError(
+            f"model must be or hold a transformers PreTrainedModel, got {type(model).__name__}"
+        )
+    owners: dict[str, Any] = {}
+    for name, module in model.named_modules():
+        inherited = owners.get(name.rpartition(".")[0])
+        owners[name] = module if isinstance(module, PreTrainedModel) else inherited
+        yield name, module, owners[name]
+
+
+def attention_obstacle(module: nn.Module, owner: Any) -> str | None:
+    """Why an attention module's configuration must keep the implementation that it has."""
+    config = getattr(module, "config", None)
+    if owner is None or config is None or attention_method(type(module)) is None:
+        return "it has attention code of its own"
+    name = config._attn_implementation
+    if name == IMPLEMENTATION:
+        return None
+    if name not in (None, "eager", "sdpa", "flex_attention") and "flash" not in name:
+        return f"it uses the attention implementation {name!r}, which TileOPs does not know"
+    if getattr(config, "output_attentions", False):
+        return "its configuration asks for the attention weights"
+    return model_obstacle(type(owner))
+
+
+def _call_obstacle(module: nn.Module) -> str | None:
+    """What is plain before any call: T5 and its relatives add a bias to every score."""
+    method = attention_method(type(module))
+    keywords = (x for x in method.__code__.co_consts if isinstance(x, tuple)) if method else ()
+    return takes("position_bias") if any("position_bias" in x for x in keywords) else None
+
+
+def _is_attention(module: nn.Module) -> bool:
+    if attention_method(type(module)) is not None:
+        return True
+    # Of those with code of their own, the innermost: models wrap it with a norm or an output.
+    name = type(module).__name__
+    named = name.endswith(("Attention", "Attention2")) and not name.endswith(_RECURRENT_NAMES)
+    return named and not any(_is_attention(child) for child in module.children())
+
+
+def _obstacle(module: nn.Module, style: type[Style] | None = None) -> str | None:
+    kind: Any = style or type(module)
+    if "forward" in vars(module) or kind.original.forward is not kind.known_forward:
+        return REPLACED_FORWARD
+    reasons = map(subclass_obstacle, module.parameters(recurse=False))
+    return next(filter(None, reasons), None) or kind.obstacle(module)
+
+
+def _unknown(module: nn.Module) -> str | None:
+    kind = type(module).__name__
+    weights = list(module.parameters(recurse=False))
+    is_leaf = next(module.children(), None) is None
+    if isinstance(module, GptOssExperts):
+        return "it has biases and a clamped activation, which `moe` lacks"
+    if "Rotary" in kind and is_leaf:
+        return ROTATION
+    if kind.endswith(_RECURRENT_NAMES):
+        return _RECURRENCE
+    is_norm = "Norm" in kind and (is_leaf or bool(weights))
+    has_matrix = any(weight.dim() > 1 for weight in weights)
+    if isinstance(module, nn.Embedding | nn.ParameterDict | nn.ParameterList):
+        return None
+    if is_norm or has_matrix or isinstance(module, nn.Linear):
+        return "it has a forward that TileOPs does not know"
+    return None
