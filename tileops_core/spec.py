@@ -3,14 +3,17 @@
 import inspect
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cached_property
-from types import MappingProxyType
-from typing import Any, NamedTuple
+from importlib import import_module
+from types import MappingProxyType, ModuleType
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from tileops_core.bounds import Bound, raise_if_outside
-from tileops_core.cases import Case, Workload
+
+if TYPE_CHECKING:
+    from tileops_core.cases import Case, Workload
 
 Tensors = tuple[Tensor | None, ...]
 Options = tuple[Any, ...]
@@ -96,13 +99,16 @@ class Spec:
         """The least traffic with the inputs."""
         return total_bytes(*(arguments[name] for name in self.tensor_names))
 
-    def cases(self) -> Iterable[Case]:
-        """The calls that the conformance suite makes."""
-        return ()
+    def cases(self) -> "Iterable[Case]":
+        """The calls that the conformance suite makes: `<name>_cases()` in `<module>_cases.py`."""
+        return getattr(self._cases_module(), f"{self.name.rstrip('_')}_cases")()
 
-    def workloads(self) -> Iterable[Workload]:
-        """The calls that the benchmark times."""
-        return ()
+    def workloads(self) -> "Iterable[Workload]":
+        """The calls that the benchmark times: `<name>_workloads()` there, if it has any."""
+        return getattr(self._cases_module(), f"{self.name.rstrip('_')}_workloads", tuple)()
+
+    def _cases_module(self) -> ModuleType:
+        return import_module(f"{type(self).__module__}_cases")
 
     @cached_property
     def parameters(self) -> Mapping[str, inspect.Parameter]:

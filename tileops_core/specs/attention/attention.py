@@ -7,15 +7,10 @@ import torch
 from torch import Tensor
 
 from tileops_core.bounds import Bound
-from tileops_core.cases import Case, Workload
 from tileops_core.spec import Output, Spec
 from tileops_core.specs.attention import rules
-from tileops_core.specs.attention.attention_cases import attention_cases
 from tileops_core.specs.attention.base import GRADIENTS, AttentionSpec, Extent, capacity, clamped
-from tileops_core.specs.attention.decode_cases import decode_cases
 from tileops_core.specs.attention.formula import Formula, unpaged
-from tileops_core.specs.attention.gradient_cases import backward_cases, gradient_cases
-from tileops_core.specs.attention.workloads import attention_workloads
 
 _LENGTHS = ("q_len", "kv_start", "kv_len")
 
@@ -83,12 +78,6 @@ class Attention(AttentionSpec):
         )
         return [Extent(q_len, max(end - start, 0)) for q_len, start, end in lengths]
 
-    def cases(self) -> Iterable[Case]:
-        return (*attention_cases(), *decode_cases(), *gradient_cases())
-
-    def workloads(self) -> Iterable[Workload]:
-        return attention_workloads()
-
 
 _FORWARD = Attention()
 
@@ -135,9 +124,6 @@ class AttentionBackward(Spec):
 
     def flops(self, **arguments: Any) -> int:
         return int(_FORWARD.backward_cost * _FORWARD.flops(**arguments))
-
-    def cases(self) -> Iterable[Case]:
-        return backward_cases(_FORWARD)
 
 
 def _parts(arguments: dict[str, Any]) -> Iterator[dict[str, Any]]:

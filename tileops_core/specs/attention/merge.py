@@ -1,15 +1,13 @@
 """Join attention over two disjoint sets of keys into attention over their union."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from tileops_core.cases import Case, Workload, compiled_peer
 from tileops_core.checks import FLOATS, check_dtype
 from tileops_core.spec import Backward, Output, Spec
-from tileops_core.specs.attention.merge_cases import merge_backward_cases, merge_cases, partials
 from tileops_core.specs.attention.rules import check_like, lse_shape
 
 
@@ -39,14 +37,6 @@ class MergeAttention(Spec):
             "merge_attention_backward", grad=grad, grad_lse=grad_lse, **backward.arguments
         )
         return dict(zip(self.tensor_names, found, strict=True))
-
-    def cases(self) -> Iterable[Case]:
-        return merge_cases()
-
-    def workloads(self) -> Iterable[Workload]:
-        peers = {"torch.compile": compiled_peer(_torch_merge)}
-        yield Workload("4x4096 32 D128", partials(4, 4096, 32, 128), peers)
-        yield Workload("host", partials(4, 1, 32, 128), {"PyTorch": _torch_merge}, host=True)
 
 
 class MergeAttentionBackward(Spec):
@@ -83,9 +73,6 @@ class MergeAttentionBackward(Spec):
     def flops(self, grad: Tensor, **_: Any) -> int:
         return 5 * grad.numel()
 
-    def cases(self) -> Iterable[Case]:
-        return merge_backward_cases()
-
 
 def _check(out_a: Tensor, lse_a: Tensor, out_b: Tensor, lse_b: Tensor) -> tuple[Output, Output]:
     check_dtype("out_a", out_a, FLOATS)
@@ -109,8 +96,3 @@ def _weigh(out_a: Tensor, lse_a: Tensor, out_b: Tensor, lse_b: Tensor) -> tuple[
     lses = lses.where(~empty, 0)
     outs = torch.stack([out_a, out_b]).to(wide).where(~ignored.mT[..., None], 0)
     return outs, lses.softmax(0).where(~empty, 0), lses.logsumexp(0).where(~empty, -torch.inf)
-
-
-def _torch_merge(out_a: Tensor, lse_a: Tensor, out_b: Tensor, lse_b: Tensor) -> tuple[Tensor, ...]:
-    share = torch.sigmoid(lse_a - lse_b).mT[..., None]
-    return (share * out_a + (1 - share) * out_b).to(out_a.dtype), torch.logaddexp(lse_a, lse_b)

@@ -1,9 +1,10 @@
-"""Conformance cases for `merge_attention` and its backward. Each new width costs a compile."""
+"""Cases and workloads for `merge_attention` and its backward. Each new width costs a compile."""
 
 from collections.abc import Iterator
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from tileops_core.cases import (
     HALVES,
@@ -12,7 +13,9 @@ from tileops_core.cases import (
     Check,
     Inputs,
     Known,
+    Workload,
     amid_poison,
+    compiled_peer,
     every_other,
     heads_first,
     misaligned,
@@ -45,7 +48,7 @@ def _huge(make: Inputs) -> dict[str, Any]:
     return {"out_a": out[1:], "lse_a": lse[1:], "out_b": out[:-1], "lse_b": lse[:-1]}
 
 
-def merge_cases() -> Iterator[Case]:
+def merge_attention_cases() -> Iterator[Case]:
     small = partials(2, 7, 3, 128)
     yield Case("basic", "dense", small, _TRAINING | Check.REPEATABILITY | Check.CONFIGS)
     yield Case("basic", "float16", small, dtypes=HALVES[1:])
@@ -75,7 +78,7 @@ def merge_cases() -> Iterator[Case]:
     yield Case("basic", "sweep", small, Check.COMPILE_STORM, then=sweep)
 
 
-def merge_backward_cases() -> Iterator[Case]:
+def merge_attention_backward_cases() -> Iterator[Case]:
     """What the forward's gradient checks leave out."""
 
     def with_grads(forward: Arguments) -> Arguments:
@@ -98,3 +101,14 @@ def merge_backward_cases() -> Iterator[Case]:
         yield Case("views", view.__name__, viewed(small, view, "grad", "grad_lse"))
     yield Case("basic", "sizes", small, Check.TRACING | Check.COMPILE_STORM, then=[other])
     yield Case("basic", "replay", small, Check.STREAMS | Check.CONFIGS, then=[small])
+
+
+def merge_attention_workloads() -> Iterator[Workload]:
+    peers = {"torch.compile": compiled_peer(_torch_merge)}
+    yield Workload("4x4096 32 D128", partials(4, 4096, 32, 128), peers)
+    yield Workload("host", partials(4, 1, 32, 128), {"PyTorch": _torch_merge}, host=True)
+
+
+def _torch_merge(out_a: Tensor, lse_a: Tensor, out_b: Tensor, lse_b: Tensor) -> tuple[Tensor, ...]:
+    share = torch.sigmoid(lse_a - lse_b).mT[..., None]
+    return (share * out_a + (1 - share) * out_b).to(out_a.dtype), torch.logaddexp(lse_a, lse_b)

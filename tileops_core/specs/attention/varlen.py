@@ -8,14 +8,11 @@ import torch
 from torch import Tensor
 
 from tileops_core.bounds import Bound, ascending
-from tileops_core.cases import Case, Workload
 from tileops_core.checks import INDICES, check_count, check_dtype, check_shape
 from tileops_core.spec import Output, Spec
 from tileops_core.specs.attention import rules
 from tileops_core.specs.attention.base import GRADIENTS, AttentionSpec, Extent, capacity, clamped
 from tileops_core.specs.attention.formula import Formula, unpaged
-from tileops_core.specs.attention.varlen_cases import varlen_backward_cases, varlen_cases
-from tileops_core.specs.attention.workloads import varlen_workloads
 
 
 class AttentionVarlen(AttentionSpec):
@@ -99,12 +96,6 @@ class AttentionVarlen(AttentionSpec):
     def extents(self, **arguments: Any) -> Sequence[Extent]:
         return [Extent(*(s.stop - s.start for s in span)) for span in _spans(**arguments)]
 
-    def cases(self) -> Iterable[Case]:
-        return varlen_cases()
-
-    def workloads(self) -> Iterable[Workload]:
-        return varlen_workloads()
-
 
 _FORWARD = AttentionVarlen()
 
@@ -156,9 +147,6 @@ class AttentionVarlenBackward(Spec):
 
     def flops(self, **arguments: Any) -> int:
         return int(_FORWARD.backward_cost * _FORWARD.flops(**arguments))
-
-    def cases(self) -> Iterable[Case]:
-        return varlen_backward_cases(_FORWARD)
 
 
 class _Span(NamedTuple):

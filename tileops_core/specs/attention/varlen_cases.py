@@ -1,4 +1,4 @@
-"""Conformance cases for `attention_varlen` and its backward.
+"""Cases and workloads for `attention_varlen` and its backward.
 
 Gradients keep to two programs: plain heads of 128, and `_loaded`.
 """
@@ -8,6 +8,7 @@ from functools import partial
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from tileops_core.cases import (
     OUT_OF_RANGE,
@@ -18,13 +19,13 @@ from tileops_core.cases import (
     Inputs,
     Kind,
     Known,
+    Workload,
     amid_poison,
     every_other,
     heads_first,
     misaligned,
     viewed,
 )
-from tileops_core.spec import Spec
 from tileops_core.specs.attention.inputs import (
     QKV,
     boundaries,
@@ -33,6 +34,8 @@ from tileops_core.specs.attention.inputs import (
     packed_on_pages,
     replaced,
 )
+from tileops_core.specs.attention.peers import LLAMA, sdpa
+from tileops_core.specs.attention.varlen import AttentionVarlen
 
 _TRAINING = Check.VALUES | Check.GRADIENTS
 _CU = ("cu_seqlens_q", "cu_seqlens_k")
@@ -58,7 +61,7 @@ def _no_keys(rows: slice) -> list[Known]:
     return [Known("out", 0.0, rows), Known("lse", -torch.inf, (..., rows))]
 
 
-def varlen_cases() -> Iterator[Case]:
+def attention_varlen_cases() -> Iterator[Case]:
     for group in (_lengths, _options, _bad_values, _pages, _large, _sequences):
         yield from group()
 
@@ -244,9 +247,9 @@ def _sequences() -> Iterator[Case]:
     yield Case("basic", "sweep", first, Check.COMPILE_STORM, then=sweep)
 
 
-def varlen_backward_cases(forward: Spec) -> Iterator[Case]:
+def attention_varlen_backward_cases() -> Iterator[Case]:
     """What the forward's gradient checks leave out."""
-    call = partial(for_backward, forward)
+    call = partial(for_backward, AttentionVarlen())
     after = call(packed([0, 7, 20], rows=(24, 24), causal=True))
     zeros = [Known(name, 0.0, slice(20, None)) for name in ("dq", "dk", "dv")]
     yield Case("poison", "rows_after", after, known=zeros)
@@ -273,3 +276,23 @@ def varlen_backward_cases(forward: Spec) -> Iterator[Case]:
         for ends in ([0, 20, 40, 60], [0, 1, 130, 290])
     )
     yield Case("basic", "replay", first, Check.STREAMS, then=[later])
+
+
+def attention_varlen_workloads() -> Iterator[Workload]:
+    cu = boundaries(8000, 4100, 2048, 1500, 500, 200, 35, 1)
+    uneven, fa2 = packed(cu, heads=LLAMA, causal=True), {"FlashAttention-2": _flash_varlen}
+    yield Workload("causal 1..8000 32/8", uneven, fa2, 1.6)
+    yield Workload("backward 1..8000 32/8", uneven, fa2, backward=True)
+    one = packed([0, 128], heads=(8, 8), causal=True)
+    yield Workload("host", one, {"SDPA": _sdpa_on_one_sequence}, host=True)
+
+
+def _sdpa_on_one_sequence(q: Tensor, k: Tensor, v: Tensor, causal: bool, **_: Any) -> Tensor:
+    return sdpa(q[None], k[None], v[None], causal)[0]
+
+
+def _flash_varlen(q: Tensor, k: Tensor, v: Tensor, causal: bool, **given: Any) -> Tensor:
+    # The public wrapper's arguments differ from one PyTorch release to the next.
+    lengths = (given[f"{name}_{side}"] for name in ("cu_seqlens", "max_seqlen") for side in "qk")
+    out: Tensor = torch.ops.aten._flash_attention_forward(q, k, v, *lengths, 0.0, causal, False)[0]
+    return out

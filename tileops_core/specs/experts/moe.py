@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 
 from tileops_core.bounds import Bound
-from tileops_core.cases import Case, Workload
 from tileops_core.checks import (
     FLOATS,
     FP8,
@@ -18,10 +17,8 @@ from tileops_core.checks import (
     check_shape,
 )
 from tileops_core.spec import Backward, Output, Spec, total_bytes
-from tileops_core.specs.experts.moe_cases import moe_cases
 from tileops_core.specs.experts.route import check_ids
 from tileops_core.specs.experts.steps import check_weights
-from tileops_core.specs.experts.workloads import moe_workloads
 from tileops_core.specs.matmul.quantize_fp8 import QuantizeFP8
 from tileops_core.specs.rows.activation_backward import ACTIVATIONS
 
@@ -134,12 +131,6 @@ class MoE(Spec):
         used = ids.numel() if ids.is_meta else len(_used(ids, len(w_down)))
         read = [tensor[:used] for tensor in (w_gate_up, w_down, *scales) if tensor is not None]
         return total_bytes(x, ids, weights, *read)
-
-    def cases(self) -> Iterable[Case]:
-        return moe_cases()
-
-    def workloads(self) -> Iterable[Workload]:
-        return moe_workloads()
 
 
 def _check_scale(name: str, scale: Tensor | None, matrix_name: str, matrix: Tensor) -> None:

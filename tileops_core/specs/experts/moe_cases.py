@@ -1,10 +1,11 @@
-"""Conformance cases for `moe`."""
+"""Cases and workloads for `moe`."""
 
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from tileops_core.cases import (
@@ -16,6 +17,7 @@ from tileops_core.cases import (
     Excerpt,
     Inputs,
     Known,
+    Workload,
     amid_poison,
     every_other,
     misaligned,
@@ -175,3 +177,27 @@ def _fp8_cases() -> Iterator[Case]:
     yield Case("views", "fp8", viewed(small, every_other, "x", "gate_up_scale", "down_scale"))
     yield Case("empty", "fp8_no_tokens", in_fp8(mixture(0)))
     yield Case("basic", "fp8_replay", small, Check.STREAMS, then=[marked])
+
+
+def moe_workloads() -> Iterator[Workload]:
+    peers = {"sort and _grouped_mm": _sort_and_multiply}
+    for tokens, floor in ((4096, 1.4), (32, 1.2)):
+        yield Workload(f"8 of 128, H=2048, I=768, {tokens} tokens", _layer(tokens), peers, floor)
+    yield Workload("backward, 4096 tokens", _layer(4096), peers, backward=True)
+
+
+def _layer(tokens: int) -> Arguments:
+    """A layer of Qwen3-30B-A3B."""
+    return viewed(mixture(tokens, 8, 128, 2048, 768), lambda w: w.softmax(1), "weights")
+
+
+def _sort_and_multiply(
+    x: Tensor, w_gate_up: Tensor, w_down: Tensor, ids: Tensor, weights: Tensor
+) -> Tensor:
+    keys, order = ids.flatten().sort()
+    experts = torch.arange(len(w_down), device=x.device)
+    offsets = torch.searchsorted(keys, experts, right=True, out_int32=True)
+    gate, up = torch._grouped_mm(x[order // ids.shape[1]], w_gate_up.mT, offsets).chunk(2, 1)
+    rows = torch._grouped_mm(F.silu(gate) * up, w_down.mT, offsets)
+    places = torch.empty_like(order).scatter_(0, order, torch.arange(len(order), device=x.device))
+    return (weights.to(x.dtype)[:, None] @ rows[places].unflatten(0, ids.shape))[:, 0]

@@ -1,12 +1,11 @@
 """The choice of each token's experts, and its backward."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from tileops_core.cases import Case, Workload
 from tileops_core.checks import (
     FLOATS,
     INDICES,
@@ -19,8 +18,6 @@ from tileops_core.checks import (
     check_shape,
 )
 from tileops_core.spec import Backward, Output, Spec
-from tileops_core.specs.experts.route_cases import route_backward_cases, route_cases
-from tileops_core.specs.experts.workloads import route_workloads
 
 SCORINGS = ("softmax", "sigmoid")
 TINY = 1e-20
@@ -105,12 +102,6 @@ class MoERoute(Spec):
         (found,) = backward.run("moe_route_backward", grad=grad, ids=ids, **backward.arguments)
         return {"logits": found, "bias": None}
 
-    def cases(self) -> Iterable[Case]:
-        return route_cases()
-
-    def workloads(self) -> Iterable[Workload]:
-        return route_workloads()
-
 
 class MoERouteBackward(Spec):
     """The gradient of `moe_route`'s logits, from that of its weights and the ids that it chose."""
@@ -154,9 +145,6 @@ class MoERouteBackward(Spec):
 
     def flops(self, logits: Tensor, **_: Any) -> int:
         return 6 * logits.numel()
-
-    def cases(self) -> Iterable[Case]:
-        return route_backward_cases()
 
 
 def check_ids(name: str, ids: Tensor, tokens: int) -> None:

@@ -1,4 +1,4 @@
-"""Conformance cases for `moe_route` and its backward."""
+"""Cases and workloads for `moe_route` and its backward."""
 
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -13,8 +13,10 @@ from tileops_core.cases import (
     Check,
     Inputs,
     Known,
+    Workload,
     amid_poison,
     backward_only,
+    compiled_peer,
     every_other,
     misaligned,
     viewed,
@@ -52,7 +54,7 @@ def _huge(make: Inputs) -> dict[str, Any]:
     return {"logits": make.randn(2**24 + 9, 128), "k": 2}
 
 
-def route_cases() -> Iterator[Case]:
+def moe_route_cases() -> Iterator[Case]:
     small, deepseek = routing(37, 128, 8), routing(19, 256, 8, **DEEPSEEK)
     yield _case("basic", "8_of_128", small, dtypes=(*HALVES, torch.float32))
     yield _case("basic", "deepseek", deepseek)
@@ -103,7 +105,7 @@ def route_cases() -> Iterator[Case]:
     yield Case("basic", "sweep", routing(1, 128, 8), Check.COMPILE_STORM, then=sweep)
 
 
-def route_backward_cases() -> Iterator[Case]:
+def moe_route_backward_cases() -> Iterator[Case]:
     def after(forward: Arguments) -> Arguments:
         def arguments(make: Inputs) -> dict[str, Any]:
             given = forward(make)
@@ -113,9 +115,27 @@ def route_backward_cases() -> Iterator[Case]:
 
         return arguments
 
-    yield from backward_only(route_cases(), after)
+    yield from backward_only(moe_route_cases(), after)
     yield Case("empty", "no_tokens", after(routing(0, 128, 8)))
     small = after(routing(37, 128, 8))
     for view in (amid_poison, misaligned, every_other):
         yield Case("views", view.__name__, viewed(small, view, "grad", "ids"))
     yield Case("huge", "tokens", after(_huge), batched=("logits", "grad", "ids"))
+
+
+def moe_route_workloads() -> Iterator[Workload]:
+    peers = {"PyTorch": _top_softmax, "torch.compile": compiled_peer(_top_softmax)}
+    for tokens in (4096, 32):
+        name = f"8 of 128, {tokens} tokens"
+        yield Workload(name, routing(tokens, 128, 8), peers, compared=_weights)
+    yield Workload("DeepSeek-V3, 32 tokens", routing(32, 256, 8, **DEEPSEEK), compared=_weights)
+
+
+def _weights(arguments: dict[str, Any], output: Tensor | tuple[Tensor, Tensor]) -> Tensor:
+    """Peers may break ties another way. The function gives the ids first, and the spec last."""
+    return output[1] if isinstance(output, tuple) else output
+
+
+def _top_softmax(logits: Tensor, k: int) -> tuple[Tensor, Tensor]:
+    weights, ids = logits.softmax(1, dtype=torch.float32).topk(k)
+    return ids, weights / weights.sum(1, keepdim=True)

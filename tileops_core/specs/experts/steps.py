@@ -4,13 +4,11 @@ They work on one row for each (token, choice) pair, in order of expert. `places 
 pair's row, and `offsets [E]` the end of each expert's rows. Skipped pairs lie past the last end.
 """
 
-from collections.abc import Iterable
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from tileops_core.cases import Case
 from tileops_core.checks import (
     FLOATS,
     check_axes,
@@ -22,7 +20,6 @@ from tileops_core.checks import (
 )
 from tileops_core.spec import Output, Spec
 from tileops_core.specs.experts.route import check_ids
-from tileops_core.specs.experts.step_cases import combine_cases, dispatch_cases, gate_backward_cases
 from tileops_core.specs.rows.activation_backward import ACTIVATIONS, slope
 
 
@@ -52,9 +49,6 @@ class MoEDispatch(Spec):
     def flops(self, ids: Tensor, **_: Any) -> int:
         return ids.numel()
 
-    def cases(self) -> Iterable[Case]:
-        return dispatch_cases()
-
 
 class MoECombine(Spec):
     """Add up the rows of each token's pairs, times their weights if there are any."""
@@ -77,9 +71,6 @@ class MoECombine(Spec):
 
     def flops(self, rows: Tensor, **_: Any) -> int:
         return 2 * rows.numel()
-
-    def cases(self) -> Iterable[Case]:
-        return combine_cases()
 
 
 class MoEGateBackward(Spec):
@@ -125,9 +116,6 @@ class MoEGateBackward(Spec):
 
     def flops(self, grad: Tensor, **_: Any) -> int:
         return 14 * grad.numel()
-
-    def cases(self) -> Iterable[Case]:
-        return gate_backward_cases()
 
 
 def check_weights(weights: Tensor, pairs: Tensor, dtype: torch.dtype) -> None:

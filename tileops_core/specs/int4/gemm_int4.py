@@ -9,12 +9,9 @@ import torch
 from torch import Tensor
 
 from tileops_core.bounds import Bound
-from tileops_core.cases import Case, Workload
 from tileops_core.checks import FLOATS, check_dtype, check_same_dtype, check_shape
 from tileops_core.spec import Backward, Output, Spec
-from tileops_core.specs.int4.cases import dequantize_cases, gemm_int4_cases
 from tileops_core.specs.int4.packing import check_packed, dequantize
-from tileops_core.specs.int4.workloads import gemm_int4_workloads
 
 WEIGHT = ("codes", "scales", "order", "n", "k", "group_size")
 """The arguments that make up an `[n, k]` weight, as `packing.py` describes."""
@@ -85,12 +82,6 @@ class GemmInt4(_Int4Spec):
             found["bias"] = backward.run("gemm", a=ones, b=rows, trans_b=False)[0][0]
         return found
 
-    def cases(self) -> Iterable[Case]:
-        return gemm_int4_cases()
-
-    def workloads(self) -> Iterable[Workload]:
-        return gemm_int4_workloads()
-
 
 class DequantizeInt4(_Int4Spec):
     """The weight as a dense `[n, k]` matrix."""
@@ -117,6 +108,3 @@ class DequantizeInt4(_Int4Spec):
 
     def flops(self, n: int, k: int, **_: Any) -> int:
         return 2 * n * k
-
-    def cases(self) -> Iterable[Case]:
-        return dequantize_cases()

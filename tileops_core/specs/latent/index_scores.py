@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 
 from tileops_core.bounds import Bound
-from tileops_core.cases import Case, Workload
 from tileops_core.checks import (
     FLOATS,
     FP8,
@@ -20,8 +19,6 @@ from tileops_core.checks import (
 from tileops_core.spec import Output, Spec, total_bytes
 from tileops_core.specs.attention import rules
 from tileops_core.specs.attention.formula import unpaged
-from tileops_core.specs.latent.index_scores_cases import index_scores_cases
-from tileops_core.specs.latent.workloads import index_scores_workloads
 
 # This many products or gathered values exist at a time, so memory follows the result's size.
 _VALUES_PER_CHUNK = 1 << 26
@@ -112,12 +109,6 @@ class IndexScores(Spec):
         pool = total_bytes(arguments["k"], arguments["k_scale"])
         rows = arguments["k"].shape[:2].numel()
         return whole - pool + int(pool // max(rows, 1) * min(_pairs(**arguments), rows))
-
-    def cases(self) -> Iterable[Case]:
-        return index_scores_cases()
-
-    def workloads(self) -> Iterable[Workload]:
-        return index_scores_workloads()
 
 
 def check_token_table(block_table: Tensor | None, tokens: int) -> None:

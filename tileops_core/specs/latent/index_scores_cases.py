@@ -1,10 +1,11 @@
-"""Conformance cases for `index_scores`. FP8 keys come with scales, and the others without."""
+"""Cases and workloads for `index_scores`. FP8 keys come with scales, and the others without."""
 
 from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from tileops_core.cases import (
     OUT_OF_RANGE,
@@ -13,6 +14,7 @@ from tileops_core.cases import (
     Excerpt,
     Inputs,
     Known,
+    Workload,
     amid_poison,
     every_other,
     heads_first,
@@ -144,3 +146,27 @@ def _sequences() -> Iterator[Case]:
             for keys in range(1, 301, 37)
         )
         yield Case("basic", f"sweep_{name}", first, Check.COMPILE_STORM, then=later)
+
+
+def index_scores_workloads() -> Iterator[Workload]:
+    tokens, keys, peers = 2048, 16384, {"PyTorch": _torch_index_scores}
+    bounds = ([0] * tokens, [keys] * tokens, keys)
+    full = indexer(*bounds, fp8=True)
+    yield Workload("FP8 2048x16384", full, peers, 700, "TFLOP/s", for_peers=_in_bfloat16, fp8=True)
+    yield Workload("2048x16384", indexer(*bounds), peers)
+    yield Workload("FP8 causal 4096x4096", causal_indexer(4096, 4096, fp8=True), fp8=True)
+    for name, ends in (("64x16384", [keys] * 64), ("ragged 32x0..65536", uneven(32, 65536))):
+        step = indexer([0] * len(ends), ends, max(ends), page=64, fp8=True)
+        yield Workload(f"FP8 paged decode {name}", step, fp8=True)
+    yield Workload("host", indexer([0] * 2, [128] * 2, 128), peers, host=True)
+
+
+def _in_bfloat16(arguments: dict[str, Any]) -> dict[str, Any]:
+    return arguments | {name: arguments[name].bfloat16() for name in "qk"}
+
+
+def _torch_index_scores(
+    q: Tensor, k: Tensor, weights: Tensor, k_scale: Tensor | None, **_: Any
+) -> Tensor:
+    summed = (weights.to(q.dtype)[:, None] @ (q @ k.T).relu_())[:, 0]
+    return summed.float() if k_scale is None else summed * k_scale

@@ -7,15 +7,12 @@ import torch
 from torch import Tensor
 
 from tileops_core.bounds import Bound
-from tileops_core.cases import Case, Workload
 from tileops_core.checks import check_axes, check_flag, check_same_dtype, check_shape
 from tileops_core.spec import Output, Spec, total_bytes
 from tileops_core.specs.attention import rules
 from tileops_core.specs.attention.base import capacity, clamped
 from tileops_core.specs.attention.formula import Formula, unpaged
-from tileops_core.specs.latent.mla_decode_cases import mla_decode_cases
 from tileops_core.specs.latent.rules import check_queries
-from tileops_core.specs.latent.workloads import mla_decode_workloads
 
 
 class MLADecode(Spec):
@@ -83,12 +80,6 @@ class MLADecode(Spec):
         q, cache, *lengths = (arguments[name] for name in self.tensor_names)
         owned = sum(_lengths(**arguments)) * cache.shape[2] * cache.element_size()
         return total_bytes(q, *lengths) + int(owned)
-
-    def cases(self) -> Iterable[Case]:
-        return mla_decode_cases()
-
-    def workloads(self) -> Iterable[Workload]:
-        return mla_decode_workloads()
 
 
 def _lengths(cache: Tensor, kv_len: Tensor, block_table: Tensor | None, **_: Any) -> Sequence[int]:

@@ -1,4 +1,4 @@
-"""Conformance cases for `mla_decode`. Most are paged, at DeepSeek's widths, with 16 heads."""
+"""Cases and workloads for `mla_decode`. Most are paged, at DeepSeek's widths, with 16 heads."""
 
 import math
 from collections.abc import Iterator
@@ -13,6 +13,7 @@ from tileops_core.cases import (
     Excerpt,
     Inputs,
     Known,
+    Workload,
     amid_poison,
     every_other,
     heads_first,
@@ -21,6 +22,7 @@ from tileops_core.cases import (
 )
 from tileops_core.specs.attention.inputs import first_repeated, no_keys, replaced
 from tileops_core.specs.latent.inputs import SMALL, decode, uneven, with_values
+from tileops_core.specs.latent.peers import attend
 
 _RAGGED = (1, 63, 127, 129, 1000)
 _ALL = slice(None)
@@ -146,3 +148,18 @@ def _sequences() -> Iterator[Case]:
             for keys in range(1, 301, stride)
         )
         yield Case("basic", name, first, Check.COMPILE_STORM, then=later, hardware=stride == 1)
+
+
+def mla_decode_workloads() -> Iterator[Workload]:
+    equal = [4096] * 128
+    # The mean is 4096 too.
+    ragged = [64 + 37 * sequence % 128 * 8064 // 127 for sequence in range(128)]
+    yield Workload("128x4096 H128", decode(1, equal, 128), floor=550, floor_unit="TFLOP/s")
+    yield Workload("128x4096 H16", decode(1, equal, 16), floor=0.92, floor_unit="copy")
+    yield Workload("128x4096 H128 Sq2", decode(2, equal, 128))
+    yield Workload("128x4096 H64", decode(1, equal, 64))
+    for heads in (128, 16):
+        yield Workload(f"ragged 128x64..8128 H{heads}", decode(1, ragged, heads))
+    yield Workload("ragged 32x0..32768 H128", decode(1, uneven(32, 32768), 128))
+    yield Workload("1x131072 H128", decode(1, [131072], 128))
+    yield Workload("host", decode(1, [64], page=None), {"PyTorch": attend}, host=True)

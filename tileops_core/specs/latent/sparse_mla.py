@@ -1,13 +1,12 @@
 """Latent attention over a list of rows for each token, and its backward."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from tileops_core.cases import Case, Workload
 from tileops_core.checks import INDICES, check_axes, check_dtype, check_shape
 from tileops_core.spec import Backward, Output, Spec, total_bytes
 from tileops_core.specs.attention import rules
@@ -15,8 +14,6 @@ from tileops_core.specs.attention.base import run_backward
 from tileops_core.specs.attention.formula import Formula, unpaged
 from tileops_core.specs.latent.packing import LATENT, PACKED_BYTES, WIDTH, unpacked
 from tileops_core.specs.latent.rules import check_queries
-from tileops_core.specs.latent.sparse_mla_cases import sparse_mla_backward_cases, sparse_mla_cases
-from tileops_core.specs.latent.workloads import sparse_mla_workloads
 
 # This many values are gathered at a time, so memory does not grow with the tokens.
 _VALUES_PER_CHUNK = 1 << 26
@@ -76,12 +73,6 @@ class SparseMLA(Spec):
         rows = len(kv) if indices.is_meta else len(indices[_valid(indices, kv)].unique())
         return total_bytes(q, indices, kv[:rows])
 
-    def cases(self) -> Iterable[Case]:
-        return sparse_mla_cases()
-
-    def workloads(self) -> Iterable[Workload]:
-        return sparse_mla_workloads()
-
 
 _FORWARD = SparseMLA()
 
@@ -125,9 +116,6 @@ class SparseMLABackward(Spec):
 
     def flops(self, **arguments: Any) -> int:
         return int(_FORWARD.backward_cost * _FORWARD.flops(**arguments))
-
-    def cases(self) -> Iterable[Case]:
-        return sparse_mla_backward_cases(_FORWARD)
 
 
 def _valid(indices: Tensor, kv: Tensor) -> Tensor:

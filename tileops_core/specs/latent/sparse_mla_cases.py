@@ -1,4 +1,4 @@
-"""Conformance cases for `sparse_mla` and its backward. Every unselected row is NaN."""
+"""Cases and workloads for `sparse_mla` and its backward. Every unselected row is NaN."""
 
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -15,6 +15,7 @@ from tileops_core.cases import (
     Excerpt,
     Inputs,
     Known,
+    Workload,
     amid_poison,
     backward_only,
     every_other,
@@ -22,9 +23,11 @@ from tileops_core.cases import (
     misaligned,
     viewed,
 )
-from tileops_core.spec import Spec
 from tileops_core.specs.attention.inputs import first_repeated, for_backward
 from tileops_core.specs.latent.inputs import SMALL, sparse, with_values
+from tileops_core.specs.latent.packing import WIDTH, packed
+from tileops_core.specs.latent.peers import attend
+from tileops_core.specs.latent.sparse_mla import SparseMLA
 
 _TRAINING = Check.VALUES | Check.GRADIENTS
 _OUTPUTS = ("out", "lse")
@@ -183,8 +186,8 @@ def _sequences() -> Iterator[Case]:
         yield Case("basic", name, first, Check.COMPILE_STORM, then=later, hardware=stride == 1)
 
 
-def sparse_mla_backward_cases(forward: Spec) -> Iterator[Case]:
-    after = partial(for_backward, forward, grad_lse=True)
+def sparse_mla_backward_cases() -> Iterator[Case]:
+    after = partial(for_backward, SparseMLA(), grad_lse=True)
     yield from backward_only(sparse_mla_cases(), after)
     base = after(sparse(3, 99, 40))
     for view in (amid_poison, misaligned, every_other):
@@ -194,3 +197,32 @@ def sparse_mla_backward_cases(forward: Spec) -> Iterator[Case]:
     yield Case("poison", "unselected_rows", base, known=ends)
     yield Case("empty", "no_tokens", after(sparse(0, 9, 4)), known=[Known("dkv", 0.0)])
     yield Case("huge", "pool", _at_the_end(base), excerpts=_last_rows)
+
+
+def sparse_mla_workloads() -> Iterator[Workload]:
+    prefill = sparse(2048, 8192, 2048, 128, holes=False)
+    yield Workload("2048x8192 k2048 H128", prefill, floor=500, floor_unit="TFLOP/s")
+    yield Workload("2048x8192 k2048 H16", sparse(2048, 8192, 2048, 16, holes=False))
+    yield Workload("backward 2048x8192 k2048 H128", prefill, backward=True)
+    yield Workload("decode 128x2 k2048 H128", _sparse_decode)
+
+    def fp8_decode(make: Inputs) -> dict[str, Any]:
+        given = _sparse_decode(make)
+        return given | {"kv": packed(given["kv"])}
+
+    yield Workload("FP8 decode 128x2 k2048 H128", fp8_decode)
+    yield Workload(
+        "host", sparse(2, 99, 64, holes=False), {"PyTorch": _gather_and_attend}, host=True
+    )
+
+
+def _sparse_decode(make: Inputs) -> dict[str, Any]:
+    """Two tokens of each of 128 sequences, which have 8192 rows each."""
+    given = sparse(256, 8192, 2048, 128, holes=False)(make)
+    first_rows = torch.arange(256, dtype=torch.int32, device=make.device) // 2 * 8192
+    indices = given["indices"].sort().values + first_rows[:, None]
+    return given | {"kv": make.randn(128 * 8192, WIDTH), "indices": indices}
+
+
+def _gather_and_attend(q: Tensor, kv: Tensor, indices: Tensor, **options: Any) -> Tensor:
+    return attend(q[:, None], kv[indices], **options)[:, 0]

@@ -8,12 +8,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from tileops_core.bounds import Bound
-from tileops_core.cases import Case, Workload
 from tileops_core.checks import check_axes, check_count, check_dtype
 from tileops_core.spec import Output, Spec
 from tileops_core.specs.latent.index_scores import check_token_table
-from tileops_core.specs.latent.topk_cases import topk_cases
-from tileops_core.specs.latent.workloads import topk_workloads
 
 
 class TopKIndices(Spec):
@@ -70,9 +67,3 @@ class TopKIndices(Spec):
 
     def flops(self, scores: Tensor, **_: Any) -> int:
         return scores.numel()
-
-    def cases(self) -> Iterable[Case]:
-        return topk_cases()
-
-    def workloads(self) -> Iterable[Workload]:
-        return topk_workloads()

@@ -1,13 +1,12 @@
 """Two-dimensional convolution."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from tileops_core.cases import Case, Workload
 from tileops_core.checks import (
     FLOATS,
     check_axes,
@@ -18,7 +17,6 @@ from tileops_core.checks import (
     check_shape,
 )
 from tileops_core.spec import Options, Output, Spec, Tensors
-from tileops_core.specs.matmul import conv2d_cases
 
 _WEIGHT_AXES = ("out_channels", "in_channels", "height", "width")
 
@@ -73,12 +71,6 @@ class Conv2d(Spec):
     def flops(self, x: Tensor, weight: Tensor, bias: Tensor | None, **steps: Any) -> int:
         height, width = _out_size(x, weight, **steps)
         return 2 * len(x) * height * width * weight.numel()
-
-    def cases(self) -> Iterable[Case]:
-        return conv2d_cases.cases()
-
-    def workloads(self) -> Iterable[Workload]:
-        return conv2d_cases.workloads()
 
 
 def in_pairs(

@@ -1,4 +1,4 @@
-"""Conformance cases and workloads for `conv2d`."""
+"""Cases and workloads for `conv2d`."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -45,7 +45,7 @@ def _sizes(
     return arguments
 
 
-def cases() -> Iterator[Case]:
+def conv2d_cases() -> Iterator[Case]:
     for group in (_windows, _views, _large, _sequences):
         yield from group()
 
@@ -147,7 +147,7 @@ def _sequences() -> Iterator[Case]:
     yield Case("basic", "sweep", sweep[0], Check.COMPILE_STORM, then=sweep[1:])
 
 
-def workloads() -> Iterator[Workload]:
+def conv2d_workloads() -> Iterator[Workload]:
     def cudnn(x: Tensor, **rest: Any) -> Tensor:
         return torch.conv2d(x, **rest)
 

@@ -1,13 +1,12 @@
 """The dense matrix product, with an optional bias and activation."""
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from tileops_core.cases import Arguments, Case, Workload
 from tileops_core.checks import (
     FLOATS,
     check_choice,
@@ -17,7 +16,6 @@ from tileops_core.checks import (
     check_shape,
 )
 from tileops_core.spec import Backward, Output, Spec
-from tileops_core.specs.matmul.gemm_cases import gemm_cases
 from tileops_core.specs.rows.activation_backward import ACTIVATIONS
 
 
@@ -118,22 +116,3 @@ class Gemm(Spec):
             ones = grad.new_ones(1, math.prod(grad.shape[:-1]))
             found["bias"] = product(ones, grad.flatten(0, -2), False, False)[0]
         return found
-
-    def cases(self) -> Iterable[Case]:
-        return gemm_cases()
-
-    def workloads(self) -> Iterable[Workload]:
-        def sizes(m: int, n: int, k: int) -> Arguments:
-            return lambda make: {"a": make.randn(m, k), "b": make.randn(n, k)}
-
-        peers = {"cuBLAS": lambda a, b: a @ b.T}
-        for m, n, k, floor in (
-            (4096, 4096, 4096, 0.95),
-            (8192, 8192, 8192, 0.95),
-            (4096, 28672, 4096, 0.95),
-            (128, 7168, 16384, 0.95),
-            (1, 14336, 4096, 0.97),
-            (16, 14336, 4096, 0.97),
-        ):
-            yield Workload(f"{m}x{n}x{k}", sizes(m, n, k), peers, floor)
-        yield Workload("host", sizes(16, 256, 256), peers, floor=0.9, host=True)

@@ -1,4 +1,4 @@
-"""Conformance cases for `gemm`.
+"""Cases and workloads for `gemm`.
 
 Each new mix of dtype, transposes, epilogue and few or many rows costs a compile, so the cases
 vary sizes and strides over a few mixes.
@@ -18,6 +18,7 @@ from tileops_core.cases import (
     Check,
     Inputs,
     Known,
+    Workload,
     amid_poison,
     column_major,
     every_other,
@@ -222,3 +223,20 @@ def _sequences() -> Iterator[Case]:
         sweep = [*(_sizes(m, 64, 64) for m in rows), *batches]
         first = _sizes(1, 64, 64)
         yield Case("basic", name, first, Check.COMPILE_STORM, then=sweep, hardware=name != "sweep")
+
+
+def gemm_workloads() -> Iterator[Workload]:
+    def sizes(m: int, n: int, k: int) -> Arguments:
+        return lambda make: {"a": make.randn(m, k), "b": make.randn(n, k)}
+
+    peers = {"cuBLAS": lambda a, b: a @ b.T}
+    for m, n, k, floor in (
+        (4096, 4096, 4096, 0.95),
+        (8192, 8192, 8192, 0.95),
+        (4096, 28672, 4096, 0.95),
+        (128, 7168, 16384, 0.95),
+        (1, 14336, 4096, 0.97),
+        (16, 14336, 4096, 0.97),
+    ):
+        yield Workload(f"{m}x{n}x{k}", sizes(m, n, k), peers, floor)
+    yield Workload("host", sizes(16, 256, 256), peers, floor=0.9, host=True)

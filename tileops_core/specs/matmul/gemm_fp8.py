@@ -1,18 +1,17 @@
 """The product of two FP8 matrices with their scales."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from tileops_core.cases import HALVES, Case, Workload
 from tileops_core.checks import FP8, check_axes, check_dtype, check_shape
 from tileops_core.spec import Options, Output, Spec, Tensors
-from tileops_core.specs.matmul import gemm_fp8_cases
 
 _BLOCK = 128
-_OUT_DTYPES = (*HALVES, torch.float32)
+_HALVES = (torch.bfloat16, torch.float16)
+_OUT_DTYPES = (*_HALVES, torch.float32)
 
 
 class GemmFP8(Spec):
@@ -50,18 +49,12 @@ class GemmFP8(Spec):
         self, a: Tensor, b: Tensor, a_scale: Tensor, b_scale: Tensor, out_dtype: torch.dtype
     ) -> tuple[Tensor, ...]:
         # Plain PyTorch has no FP8 product, so it would dequantise to 16 bits.
-        half = out_dtype if out_dtype in HALVES else torch.bfloat16
+        half = out_dtype if out_dtype in _HALVES else torch.bfloat16
         dtype = half if a.dtype == FP8 else a.dtype
         return (_dequantized(a, a_scale).to(dtype) @ _dequantized(b, b_scale).to(dtype).T,)
 
     def flops(self, a: Tensor, b: Tensor, **_: Any) -> int:
         return 2 * a.numel() * b.shape[0]
-
-    def cases(self) -> Iterable[Case]:
-        return gemm_fp8_cases.cases()
-
-    def workloads(self) -> Iterable[Workload]:
-        return gemm_fp8_cases.workloads()
 
 
 def as_scale(name: str, scale: Tensor | float, codes: Tensor) -> Any:

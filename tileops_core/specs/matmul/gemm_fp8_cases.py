@@ -1,4 +1,4 @@
-"""Conformance cases and workloads for `gemm_fp8`.
+"""Cases and workloads for `gemm_fp8`.
 
 Kernels choose their tiles by the rows of `a`: up to 16, up to 64, and more.
 """
@@ -55,7 +55,7 @@ def _with_codes(arguments: Arguments, view: Callable[[Tensor], Tensor]) -> Argum
     return viewed(arguments, lambda codes: view(codes.view(torch.int8)).view(FP8), "a", "b")
 
 
-def cases() -> Iterator[Case]:
+def gemm_fp8_cases() -> Iterator[Case]:
     for group in (_forms, _ragged, _views, _large, _sequences):
         yield from group()
 
@@ -170,7 +170,7 @@ def _sequences() -> Iterator[Case]:
     yield Case("basic", "sweep", _sizes(1, 136, 256), Check.COMPILE_STORM, then=sweep)
 
 
-def workloads() -> Iterator[Workload]:
+def gemm_fp8_workloads() -> Iterator[Workload]:
     def cublas(
         a: Tensor, b: Tensor, a_scale: Tensor, b_scale: Tensor, out_dtype: torch.dtype
     ) -> Tensor:

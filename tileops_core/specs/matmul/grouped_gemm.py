@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 
 from tileops_core.bounds import Bound, ascending
-from tileops_core.cases import Case, Workload
 from tileops_core.checks import (
     FLOATS,
     INDICES,
@@ -18,7 +17,6 @@ from tileops_core.checks import (
     check_shape,
 )
 from tileops_core.spec import Backward, Output, Spec, total_bytes
-from tileops_core.specs.matmul import grouped_gemm_cases
 
 
 class GroupedGemm(Spec):
@@ -66,12 +64,6 @@ class GroupedGemm(Spec):
             (found["b"],) = backward.run("grouped_gemm_backward", grad=grad, a=a, offsets=offsets)
         return found
 
-    def cases(self) -> Iterable[Case]:
-        return grouped_gemm_cases.forward_cases()
-
-    def workloads(self) -> Iterable[Workload]:
-        return grouped_gemm_cases.workloads()
-
 
 class GroupedGemmBackward(Spec):
     """The gradient of `grouped_gemm`'s `b`: `grad.T @ a` over each group's rows."""
@@ -95,9 +87,6 @@ class GroupedGemmBackward(Spec):
 
     def flops(self, grad: Tensor, a: Tensor, offsets: Tensor) -> int:
         return 2 * _used_rows(offsets, len(a)) * grad.shape[1] * a.shape[1]
-
-    def cases(self) -> Iterable[Case]:
-        return grouped_gemm_cases.backward_cases()
 
 
 def _check_groups(a: Tensor, offsets: Tensor) -> None:

@@ -1,4 +1,4 @@
-"""Conformance cases and workloads for `grouped_gemm` and its backward.
+"""Cases and workloads for `grouped_gemm` and its backward.
 
 Kernels choose their tiles by the mean rows in a group: up to 16, up to 64, and more.
 """
@@ -100,7 +100,7 @@ def _shared() -> Iterator[Case]:
     yield Case("basic", "sweep", _groups((1, 0), 64, 64), Check.COMPILE_STORM, then=sweep)
 
 
-def forward_cases() -> Iterator[Case]:
+def grouped_gemm_cases() -> Iterator[Case]:
     yield from _shared()
     for name, counts in _COUNTS.items():
         dtypes = HALVES if counts is _MANY else HALVES[:1]
@@ -152,7 +152,7 @@ def forward_cases() -> Iterator[Case]:
         yield Case("huge", name, huge, excerpts=_last_group)
 
 
-def backward_cases() -> Iterator[Case]:
+def grouped_gemm_backward_cases() -> Iterator[Case]:
     yield from backward_only(_shared(), _then_backward)
     zero = [Known("out", 0.0, 1)]
     yield Case("poison", "unused_rows", _then_backward(_groups(_MANY, 72, 40, 9)), known=zero)
@@ -169,7 +169,7 @@ def backward_cases() -> Iterator[Case]:
         yield Case("huge", name, _then_backward(huge), excerpts=_last_group)
 
 
-def workloads() -> Iterator[Workload]:
+def grouped_gemm_workloads() -> Iterator[Workload]:
     def experts(rows: int, groups: int, n: int, k: int) -> Arguments:
         return lambda make: {
             "a": make.randn(rows, k),

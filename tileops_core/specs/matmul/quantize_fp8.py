@@ -1,16 +1,14 @@
 """Quantise to FP8, with a scale for each block."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from tileops_core.cases import Case, Workload
 from tileops_core.checks import FLOATS, FP8, check_dtype, check_flag, check_pair
 from tileops_core.spec import Options, Output, Spec, Tensors
-from tileops_core.specs.matmul import quantize_fp8_cases
 
 
 class QuantizeFP8(Spec):
@@ -56,12 +54,6 @@ class QuantizeFP8(Spec):
 
     def flops(self, x: Tensor, **_: Any) -> int:
         return 2 * x.numel()
-
-    def cases(self) -> Iterable[Case]:
-        return quantize_fp8_cases.cases()
-
-    def workloads(self) -> Iterable[Workload]:
-        return quantize_fp8_cases.workloads(self.reference)
 
 
 def _blocks(x: Tensor, block: tuple[int, int]) -> list[int]:

@@ -1,4 +1,4 @@
-"""Conformance cases and workloads for `quantize_fp8`."""
+"""Cases and workloads for `quantize_fp8`."""
 
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -19,6 +19,7 @@ from tileops_core.cases import (
     misaligned,
     viewed,
 )
+from tileops_core.specs.matmul.quantize_fp8 import QuantizeFP8
 
 _BLOCKS = {"tokens": (1, 128), "weights": (128, 128), "rows": (1, 4096)}
 
@@ -72,7 +73,7 @@ def _each_block(name: str, block: tuple[int, int]) -> Iterator[Case]:
     yield Case("basic", f"{name}_sweep", sizes(1, 256), Check.COMPILE_STORM, then=sweep)
 
 
-def cases() -> Iterator[Case]:
+def quantize_fp8_cases() -> Iterator[Case]:
     for name, block in _BLOCKS.items():
         yield from _each_block(name, block)
     for rows, columns in ((1, 32), (3, 50), (128, 1), (1, 20000), (1000, 1000)):
@@ -99,11 +100,11 @@ def _filling(value: float) -> Callable[[Tensor], Tensor]:
     return lambda x: x.fill_(value)
 
 
-def workloads(plain: Callable[..., tuple[Tensor, ...]]) -> Iterator[Workload]:
+def quantize_fp8_workloads() -> Iterator[Workload]:
     def codes(arguments: dict[str, Any], output: Tensor | tuple[Tensor, ...]) -> Tensor:
         return (output if isinstance(output, Tensor) else output[0]).float()
 
-    peers = {"PyTorch": plain}
+    peers = {"PyTorch": QuantizeFP8().reference}
     for rows, columns in ((1, 128), (128, 128), (1, 7168)):
         sizes = _sizes(16384, 7168, block=(rows, columns))
         yield Workload(f"blocks of {rows}x{columns}, 16384x7168", sizes, peers, compared=codes)

@@ -7,21 +7,8 @@ import torch
 from torch import Tensor
 
 from tileops_core.bounds import Bound
-from tileops_core.cases import Case, Workload
-from tileops_core.checks import (
-    FLOATS,
-    INDICES,
-    check_choice,
-    check_count,
-    check_dtype,
-    check_shape,
-)
+from tileops_core.checks import FLOATS, INDICES, check_choice, check_count, check_dtype, check_shape
 from tileops_core.spec import Backward, Options, Output, Spec
-from tileops_core.specs.rows.cross_entropy_cases import (
-    cross_entropy_backward_cases,
-    cross_entropy_cases,
-    cross_entropy_workloads,
-)
 
 
 class CrossEntropy(Spec):
@@ -92,12 +79,6 @@ class CrossEntropy(Spec):
         )
         return {"logits": dlogits}
 
-    def cases(self) -> Iterable[Case]:
-        return cross_entropy_cases()
-
-    def workloads(self) -> Iterable[Workload]:
-        return cross_entropy_workloads()
-
 
 class CrossEntropyBackward(Spec):
     """`(softmax(logits) - one_hot(target)) * grad / count`, and 0 for an ignored row.
@@ -147,9 +128,6 @@ class CrossEntropyBackward(Spec):
 
     def flops(self, logits: Tensor, **_: Any) -> int:
         return 4 * logits.numel()
-
-    def cases(self) -> Iterable[Case]:
-        return cross_entropy_backward_cases()
 
 
 def _class_dim(logits: Tensor) -> int:

@@ -1,4 +1,4 @@
-"""Conformance cases and workloads for `cross_entropy`."""
+"""Cases and workloads for `cross_entropy`."""
 
 import math
 from collections.abc import Iterator

@@ -1,19 +1,13 @@
 """The product at the heart of a gated MLP, such as SwiGLU, and its backward."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 from torch import Tensor
 
-from tileops_core.cases import Case, Workload
 from tileops_core.checks import FLOATS, check_choice, check_dtype, check_same_dtype, check_shape
 from tileops_core.spec import Backward, Output, Spec
 from tileops_core.specs.rows.activation_backward import ACTIVATIONS, slope
-from tileops_core.specs.rows.gated_activation_cases import (
-    gated_backward_cases,
-    gated_cases,
-    gated_workloads,
-)
 
 
 class GatedActivation(Spec):
@@ -34,12 +28,6 @@ class GatedActivation(Spec):
         found = backward.run(f"{self.name}_backward", grad=backward.grads[0], **backward.arguments)
         return dict(zip(self.tensor_names, found, strict=True))
 
-    def cases(self) -> Iterable[Case]:
-        return gated_cases()
-
-    def workloads(self) -> Iterable[Workload]:
-        return gated_workloads()
-
 
 class GatedActivationBackward(Spec):
     """The gradients of `gated_activation`."""
@@ -59,9 +47,6 @@ class GatedActivationBackward(Spec):
 
     def flops(self, gate: Tensor, **_: Any) -> int:
         return 10 * gate.numel()
-
-    def cases(self) -> Iterable[Case]:
-        return gated_backward_cases()
 
 
 def _check(gate: Tensor, activation: str, **others: Tensor) -> Output:

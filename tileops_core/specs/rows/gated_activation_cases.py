@@ -1,4 +1,4 @@
-"""Conformance cases and workloads for `gated_activation`."""
+"""Cases and workloads for `gated_activation`."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -41,7 +41,7 @@ def _huge(make: Inputs) -> dict[str, Any]:
     return {"gate": x[1:], "up": x[:-1]}
 
 
-def gated_cases() -> Iterator[Case]:
+def gated_activation_cases() -> Iterator[Case]:
     small = _sizes(3, 11, 128)
     yield Case("basic", "3x11x128", small, _TRAINING, (*HALVES, torch.float32))
     yield Case("basic", "5x4096", _sizes(5, 4096), Check.CONFIGS | Check.REPEATABILITY)
@@ -77,7 +77,7 @@ def gated_cases() -> Iterator[Case]:
     yield Case("basic", "sweep", _sizes(1, 128), Check.COMPILE_STORM, then=sweep)
 
 
-def gated_backward_cases() -> Iterator[Case]:
+def gated_activation_backward_cases() -> Iterator[Case]:
     def after(forward: Arguments) -> Arguments:
         def arguments(make: Inputs) -> dict[str, Any]:
             given = forward(make)
@@ -85,7 +85,7 @@ def gated_backward_cases() -> Iterator[Case]:
 
         return arguments
 
-    yield from backward_only(gated_cases(), after)
+    yield from backward_only(gated_activation_cases(), after)
     yield Case("empty", "no_rows", after(_sizes(0, 128)))
     for view in (amid_poison, misaligned, every_other):
         yield Case("views", f"{view.__name__}_grad", viewed(after(_halves(5, 192)), view, "grad"))
@@ -97,7 +97,7 @@ def gated_backward_cases() -> Iterator[Case]:
     yield Case("huge", "rows", huge, batched=("grad", "gate", "up"))
 
 
-def gated_workloads() -> Iterator[Workload]:
+def gated_activation_workloads() -> Iterator[Workload]:
     eager = {"PyTorch": _swiglu}
     peers = {**eager, "torch.compile": compiled_peer(_swiglu)}
     yield Workload("8192x14336", _sizes(8192, 14336), peers, 0.97)

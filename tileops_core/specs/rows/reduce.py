@@ -1,23 +1,11 @@
 """The sum, mean, maximum or minimum along one dimension, and the backward of the last two."""
 
-import math
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from functools import partial
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from tileops_core.cases import (
-    Arguments,
-    Case,
-    Check,
-    Inputs,
-    Known,
-    Workload,
-    amid_poison,
-    viewed,
-)
 from tileops_core.checks import (
     FLOATS,
     check_choice,
@@ -28,15 +16,8 @@ from tileops_core.checks import (
     check_shape,
 )
 from tileops_core.spec import Backward, Options, Output, Spec
-from tileops_core.specs.rows.common_cases import (
-    HUGE,
-    TRAINING,
-    backward_cases,
-    both_passes,
-    row_cases,
-)
 
-_KINDS: dict[str, Callable[..., Tensor]] = {
+KINDS: dict[str, Callable[..., Tensor]] = {
     "sum": torch.sum,
     "mean": torch.mean,
     "max": torch.amax,
@@ -55,7 +36,7 @@ class Reduce(Spec):
         self, x: Tensor, kind: str, dim: int = -1, keepdim: bool = False
     ) -> tuple[Output, ...]:
         check_dtype("x", x, FLOATS)
-        check_choice("kind", kind, _KINDS)
+        check_choice("kind", kind, KINDS)
         check_dim(dim, "x", x)
         check_flag("keepdim", keepdim)
         if kind in _EXTREMES and x.dim() and x.shape[dim] == 0:
@@ -65,7 +46,7 @@ class Reduce(Spec):
         return (Output(_reduced(x, dim, keepdim), x.dtype),)
 
     def reference(self, x: Tensor, kind: str, dim: int, keepdim: bool) -> tuple[Tensor, ...]:
-        return (_plain(x, kind, dim, bool(keepdim)),)
+        return (plain_reduce(x, kind, dim, bool(keepdim)),)
 
     def flops(self, x: Tensor, **_: Any) -> int:
         return x.numel()
@@ -85,16 +66,6 @@ class Reduce(Spec):
             return {"x": dx}
         length = x.shape[dim] if x.shape else 1
         return {"x": (grad / length if kind == "mean" else grad).expand(x.shape)}
-
-    def cases(self) -> Iterable[Case]:
-        return _cases()
-
-    def workloads(self) -> Iterable[Workload]:
-        # A sum's gradient is a view, so there is nothing to time.
-        yield next(both_passes("sum 16384x4096", _sizes(16384, 4096, kind="sum"), _plain))
-        columns = _sizes(16384, 4096, kind="sum", dim=0)
-        yield next(both_passes("sum of columns 16384x4096", columns, _plain))
-        yield from both_passes("max 16384x4096", _sizes(16384, 4096), _plain)
 
 
 class ReduceBackward(Spec):
@@ -118,18 +89,6 @@ class ReduceBackward(Spec):
     def flops(self, x: Tensor, **_: Any) -> int:
         return 3 * x.numel()
 
-    def cases(self) -> Iterable[Case]:
-        def after(make: Inputs, given: dict[str, Any]) -> dict[str, Any]:
-            x, dim = given["x"], given["dim"]
-            out = x.amax(dim, keepdim=True)
-            return {"grad": make.randn(*out.shape), "out": out, "x": x, "dim": dim}
-
-        def huge(make: Inputs) -> dict[str, Any]:
-            return after(make, _sizes(*HUGE)(make))
-
-        yield from backward_cases(row_cases(_sizes, "x"), after)
-        yield Case("huge", "rows", huge, batched=("grad", "out", "x"))
-
 
 def _reduced(x: Tensor, dim: int, keepdim: bool) -> list[int]:
     shape = list(x.shape)
@@ -139,73 +98,5 @@ def _reduced(x: Tensor, dim: int, keepdim: bool) -> list[int]:
     return shape
 
 
-def _plain(x: Tensor, kind: str, dim: int, keepdim: bool = False) -> Tensor:
-    return _KINDS[kind](x, dim, keepdim)
-
-
-def _sizes(*shape: int, kind: str = "max", dim: int = -1, **options: bool) -> Arguments:
-    return lambda make: {"x": make.randn(*shape), "kind": kind, "dim": dim, **options}
-
-
-def _spoilt(x: Tensor) -> Tensor:
-    x[0, 0], x[1, 1], x[2, 2], x[3, 3], x[3, 2] = (
-        torch.nan,
-        torch.inf,
-        -torch.inf,
-        torch.inf,
-        -torch.inf,
-    )
-    return x
-
-
-def _cases() -> Iterator[Case]:
-    yield from row_cases(_sizes, "x")
-    for kind in _KINDS:
-        for name, shape, dim in (
-            ("rows", (3, 11, 128), 2),
-            ("ragged_rows", (37, 111), -1),
-            ("long_rows", (4, 70001), -1),
-            ("columns", (3, 111, 128), -2),
-            ("long_columns", (4096, 5), 0),
-        ):
-            call = _sizes(*shape, kind=kind, dim=dim)
-            yield Case("ragged", f"{kind}_of_{name}", call, TRAINING)
-            if len(shape) == 2:
-                spoilt = viewed(call, _spoilt, "x")
-                yield Case("extreme", f"{kind}_of_{name}_with_nan", spoilt, gives_nan=True)
-        yield Case("basic", f"{kind}_keepdim", _sizes(9, 128, kind=kind, keepdim=True), TRAINING)
-        yield Case("empty", f"{kind}_of_no_rows", _sizes(0, 128, kind=kind), TRAINING)
-    for kind in ("sum", "max"):
-        yield Case("ragged", f"{kind}_of_a_scalar", _sizes(kind=kind), TRAINING)
-        columns = _sizes(4096, 4104, kind=kind, dim=0)
-        yield Case("ragged", f"{kind}_of_4104_columns", columns, Check.REPEATABILITY, hardware=True)
-
-    # The zeros that pad a tile must neither win nor tie.
-    for kind, shift in (("max", -9), ("min", 9)):
-        for name, call in (
-            ("row", _sizes(5, 111, kind=kind)),
-            ("column", _sizes(111, 128, kind=kind, dim=0)),
-        ):
-            beyond = viewed(call, partial(torch.add, other=shift), "x")
-            yield Case("extreme", f"{kind}_{name}_beyond_0", beyond, TRAINING)
-    tied = viewed(_sizes(5, 111), torch.zeros_like, "x")
-    yield Case("extreme", "all_tied", tied, TRAINING, known=[Known("out", 0.0)])
-    yield Case("extreme", "some_tied", viewed(_sizes(9, 128), torch.round, "x"), TRAINING)
-    lowest = viewed(_sizes(5, 111), lambda x: torch.full_like(x, -math.inf), "x")
-    yield Case("extreme", "only_minus_infinity", lowest, TRAINING)
-    # A running sum in bfloat16 would stop growing at 256.
-    ones = viewed(_sizes(4, 70001, kind="mean"), torch.ones_like, "x")
-    yield Case("extreme", "mean_of_ones", ones, known=[Known("out", 1.0)])
-
-    boxed = viewed(_sizes(3, 111, 128, kind="sum", dim=1), amid_poison, "x")
-    yield Case("poison", "around_columns", boxed, TRAINING)
-    yield Case(
-        "empty", "sum_of_nothing", _sizes(3, 0, kind="sum"), TRAINING, known=[Known("out", 0.0)]
-    )
-    yield Case("empty", "mean_of_nothing", _sizes(3, 0, kind="mean"), gives_nan=True)
-    yield Case("huge", "rows", _sizes(*HUGE), batched=("x",))
-    yield Case("huge", "columns", _sizes(2**17 + 9, 128, 128, dim=1), batched=("x",))
-    later = [_sizes(rows, 128, kind="mean", dim=0) for rows in (17, 57)]
-    yield Case("basic", "mean_sizes", _sizes(9, 128, kind="mean", dim=0), Check.TRACING, then=later)
-    sweep = [_sizes(3, width) for width in range(66, 129, 3)]
-    yield Case("basic", "width_sweep", _sizes(3, 65), Check.COMPILE_STORM, then=sweep)
+def plain_reduce(x: Tensor, kind: str, dim: int, keepdim: bool = False) -> Tensor:
+    return KINDS[kind](x, dim, keepdim)

@@ -1,22 +1,13 @@
 """Root-mean-square normalisation over the last dimension, and its backward."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-from tileops_core.cases import Arguments, Case, Workload, compiled_peer
-from tileops_core.checks import (
-    FLOATS,
-    check_dtype,
-    check_number,
-    check_same_dtype,
-    check_shape,
-)
+from tileops_core.checks import FLOATS, check_dtype, check_number, check_same_dtype, check_shape
 from tileops_core.spec import Backward, Output, Spec
-from tileops_core.specs.rows.rms_norm_cases import rms_norm_backward_cases, rms_norm_cases
 
 
 class RMSNorm(Spec):
@@ -47,20 +38,6 @@ class RMSNorm(Spec):
             "rms_norm_backward", grad=backward.grads[0], **backward.arguments
         )
         return {"x": dx, "weight": dweight}
-
-    def cases(self) -> Iterable[Case]:
-        return rms_norm_cases()
-
-    def workloads(self) -> Iterable[Workload]:
-        def rows(count: int, width: int) -> Arguments:
-            return lambda make: {"x": make.randn(count, width), "weight": make.randn(width)}
-
-        peers = {"PyTorch": _torch_rms_norm, "torch.compile": compiled_peer(plain_rms_norm)}
-        yield Workload("16384x7168", rows(16384, 7168), peers, floor=0.97)
-        yield Workload("16384x4096", rows(16384, 4096), peers, floor=0.95)
-        yield Workload("backward 16384x4096", rows(16384, 4096), peers, floor=0.95, backward=True)
-        yield Workload("262144x128", rows(262144, 128), peers)
-        yield Workload("host", rows(16, 4096), {"PyTorch": _torch_rms_norm}, floor=0.6, host=True)
 
 
 class RMSNormBackward(Spec):
@@ -97,9 +74,6 @@ class RMSNormBackward(Spec):
     def flops(self, x: Tensor, **_: Any) -> int:
         return 10 * x.numel()
 
-    def cases(self) -> Iterable[Case]:
-        return rms_norm_backward_cases()
-
 
 def check_norm(x: Tensor, weight: Tensor | None, eps: float, weight_offset: float) -> None:
     check_dtype("x", x, FLOATS)
@@ -122,11 +96,3 @@ def inverse_rms(x: Tensor, eps: float) -> Tensor:
     # At least float32, as in PyTorch: a float16 square overflows from 256.
     wide = x.to(torch.promote_types(x.dtype, torch.float32))
     return torch.rsqrt(wide.square().mean(-1, keepdim=True) + eps)
-
-
-def _torch_rms_norm(x: Tensor, weight: Tensor) -> Tensor:
-    return F.rms_norm(x, weight.shape, weight, 1e-6)
-
-
-def plain_rms_norm(x: Tensor, weight: Tensor) -> Tensor:
-    return (x * inverse_rms(x, 1e-6) * weight).to(x.dtype)

@@ -1,9 +1,11 @@
-"""Conformance cases for `rms_norm` and its backward. Each new width costs a compile."""
+"""Cases and workloads for `rms_norm` and its backward. Each new width costs a compile."""
 
 from collections.abc import Iterator
 from typing import Any
 
 import torch
+import torch.nn.functional as F
+from torch import Tensor
 
 from tileops_core.cases import (
     HALVES,
@@ -12,13 +14,16 @@ from tileops_core.cases import (
     Check,
     Inputs,
     Known,
+    Workload,
     amid_poison,
     backward_only,
+    compiled_peer,
     every_other,
     first_repeated,
     misaligned,
     viewed,
 )
+from tileops_core.specs.rows.rms_norm import inverse_rms
 
 _TRAINING = Check.VALUES | Check.GRADIENTS
 
@@ -117,3 +122,23 @@ def rms_norm_backward_cases() -> Iterator[Case]:
         return {"grad": x[1:], "x": x[:-1]}
 
     yield Case("huge", "rows", huge, batched=("grad", "x"))
+
+
+def rms_norm_workloads() -> Iterator[Workload]:
+    def rows(count: int, width: int) -> Arguments:
+        return lambda make: {"x": make.randn(count, width), "weight": make.randn(width)}
+
+    peers = {"PyTorch": _torch_rms_norm, "torch.compile": compiled_peer(plain_rms_norm)}
+    yield Workload("16384x7168", rows(16384, 7168), peers, floor=0.97)
+    yield Workload("16384x4096", rows(16384, 4096), peers, floor=0.95)
+    yield Workload("backward 16384x4096", rows(16384, 4096), peers, floor=0.95, backward=True)
+    yield Workload("262144x128", rows(262144, 128), peers)
+    yield Workload("host", rows(16, 4096), {"PyTorch": _torch_rms_norm}, floor=0.6, host=True)
+
+
+def _torch_rms_norm(x: Tensor, weight: Tensor) -> Tensor:
+    return F.rms_norm(x, weight.shape, weight, 1e-6)
+
+
+def plain_rms_norm(x: Tensor, weight: Tensor) -> Tensor:
+    return (x * inverse_rms(x, 1e-6) * weight).to(x.dtype)

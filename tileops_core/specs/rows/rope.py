@@ -1,13 +1,12 @@
 """Rotary position embedding, and the gradients of its tables."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from types import MappingProxyType
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from tileops_core.cases import Case, Workload, compiled_peer
 from tileops_core.checks import (
     FLOATS,
     check_count,
@@ -17,7 +16,6 @@ from tileops_core.checks import (
     check_shape,
 )
 from tileops_core.spec import Backward, Output, Spec
-from tileops_core.specs.rows.rope_cases import rope_cases, rope_table_backward_cases, rotation
 
 
 class Rope(Spec):
@@ -77,16 +75,6 @@ class Rope(Spec):
                 found[name] = per_token.sum_to_size(cos.shape).to(cos.dtype)
         return found
 
-    def cases(self) -> Iterable[Case]:
-        return rope_cases()
-
-    def workloads(self) -> Iterable[Workload]:
-        peers = {"torch.compile": compiled_peer(_torch_rope)}
-        prefill = rotation((4, 4096, 32, 128), (4096, 64))
-        yield Workload("4x4096 32 D128", prefill, peers, floor=0.95)
-        decode = rotation((4, 1, 32, 128), (4, 1, 64))
-        yield Workload("host", decode, {"PyTorch": _torch_rope}, host=True)
-
 
 class RopeTableBackward(Spec):
     """The gradients of `rope`'s `cos` and `sin` for each token of `x`, in at least float32."""
@@ -113,9 +101,6 @@ class RopeTableBackward(Spec):
     def flops(self, x: Tensor, pairs: int, **_: Any) -> int:
         return 8 * x.shape[:-1].numel() * pairs
 
-    def cases(self) -> Iterable[Case]:
-        return rope_table_backward_cases()
-
 
 def _check(x: Tensor, pairs: int, interleaved: bool) -> None:
     check_dtype("x", x, FLOATS)
@@ -133,8 +118,3 @@ def _members(x: Tensor, pairs: int, interleaved: bool) -> tuple[Tensor, Tensor]:
     if interleaved:
         return x[..., : 2 * pairs : 2], x[..., 1 : 2 * pairs : 2]
     return x[..., :pairs], x[..., pairs : 2 * pairs]
-
-
-def _torch_rope(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    (a, b), cos, sin = x.chunk(2, -1), cos[..., None, :], sin[..., None, :]
-    return torch.cat([a * cos - b * sin, b * cos + a * sin], -1).to(x.dtype)

@@ -1,9 +1,10 @@
-"""Conformance cases for `rope`. Each new head size or number of pairs costs a compile."""
+"""Cases and workloads for `rope`. Each new head size or number of pairs costs a compile."""
 
 from collections.abc import Iterator
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from tileops_core.cases import (
     HALVES,
@@ -12,7 +13,9 @@ from tileops_core.cases import (
     Check,
     Inputs,
     Known,
+    Workload,
     amid_poison,
+    compiled_peer,
     every_other,
     heads_first,
     misaligned,
@@ -99,3 +102,16 @@ def rope_table_backward_cases() -> Iterator[Case]:
     yield Case("basic", "sizes", small, Check.TRACING | Check.COMPILE_STORM, then=later)
     yield Case("basic", "replay", small, Check.STREAMS | Check.CONFIGS, then=[small])
     yield Case("huge", "tokens", huge, batched=("grad", "x"))
+
+
+def rope_workloads() -> Iterator[Workload]:
+    peers = {"torch.compile": compiled_peer(_torch_rope)}
+    prefill = rotation((4, 4096, 32, 128), (4096, 64))
+    yield Workload("4x4096 32 D128", prefill, peers, floor=0.95)
+    decode = rotation((4, 1, 32, 128), (4, 1, 64))
+    yield Workload("host", decode, {"PyTorch": _torch_rope}, host=True)
+
+
+def _torch_rope(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    (a, b), cos, sin = x.chunk(2, -1), cos[..., None, :], sin[..., None, :]
+    return torch.cat([a * cos - b * sin, b * cos + a * sin], -1).to(x.dtype)

@@ -1,20 +1,14 @@
 """Softmax along one dimension, and its backward."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from types import MappingProxyType
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from tileops_core.cases import Case, Workload
 from tileops_core.checks import FLOATS, check_dim, check_dtype, check_same_dtype, check_shape
 from tileops_core.spec import Backward, Output, Spec
-from tileops_core.specs.rows.softmax_cases import (
-    softmax_backward_cases,
-    softmax_cases,
-    softmax_workloads,
-)
 
 
 class Softmax(Spec):
@@ -44,12 +38,6 @@ class Softmax(Spec):
         (dx,) = backward.run(f"{self.name}_backward", grad=grad, out=out, dim=dim)
         return {"x": dx}
 
-    def cases(self) -> Iterable[Case]:
-        return softmax_cases()
-
-    def workloads(self) -> Iterable[Workload]:
-        return softmax_workloads()
-
 
 class SoftmaxBackward(Spec):
     """The gradient of `softmax`, given its result: `out * (grad - Σ grad * out)`."""
@@ -69,6 +57,3 @@ class SoftmaxBackward(Spec):
 
     def flops(self, out: Tensor, **_: Any) -> int:
         return 4 * out.numel()
-
-    def cases(self) -> Iterable[Case]:
-        return softmax_backward_cases(Tensor.softmax)

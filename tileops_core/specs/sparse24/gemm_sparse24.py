@@ -1,15 +1,12 @@
 """The product with a weight that has at most two non-zeros in every four along K."""
 
-from collections.abc import Iterable
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from tileops_core.cases import Case, Workload
 from tileops_core.checks import FLOATS, check_axes, check_dtype, check_same_dtype, check_shape
 from tileops_core.spec import Output, Spec
-from tileops_core.specs.sparse24.gemm_sparse24_cases import gemm_sparse24_cases, sizes
 from tileops_core.specs.sparse24.packing import expand, positions_shape
 
 
@@ -48,18 +45,3 @@ class GemmSparse24(Spec):
     def flops(self, a: Tensor, values: Tensor, **_: Any) -> int:
         """Those of the dense product, as sparse rates are quoted."""
         return 2 * a.numel() * values.shape[0]
-
-    def cases(self) -> Iterable[Case]:
-        return gemm_sparse24_cases()
-
-    def workloads(self) -> Iterable[Workload]:
-        def dense(arguments: dict[str, Any]) -> dict[str, Any]:
-            return {"a": arguments["a"], "b": expand(arguments["values"], arguments["positions"])}
-
-        peers = {"dense cuBLAS": lambda a, b: a @ b.T}
-        for m, n, k, floor in (
-            (8192, 8192, 8192, 1.15),
-            (4096, 14336, 4096, None),
-            (16, 14336, 4096, None),
-        ):
-            yield Workload(f"{m}x{n}x{k}", sizes(m, n, k), peers, floor, for_peers=dense)

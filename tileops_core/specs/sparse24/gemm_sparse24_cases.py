@@ -1,4 +1,4 @@
-"""Conformance cases for `gemm_sparse24`."""
+"""Cases and workloads for `gemm_sparse24`."""
 
 from collections.abc import Iterator
 from itertools import product
@@ -15,13 +15,14 @@ from tileops_core.cases import (
     Excerpt,
     Inputs,
     Known,
+    Workload,
     amid_poison,
     column_major,
     every_other,
     misaligned,
     viewed,
 )
-from tileops_core.specs.sparse24.packing import compress
+from tileops_core.specs.sparse24.packing import compress, expand
 
 _MATRICES = ("a", "values", "positions")
 
@@ -163,3 +164,16 @@ def _sequences() -> Iterator[Case]:
         sweep = [*(sizes(m, 64, 64) for m in rows), *batches]
         first = sizes(1, 64, 64)
         yield Case("basic", name, first, Check.COMPILE_STORM, then=sweep, hardware=name != "sweep")
+
+
+def gemm_sparse24_workloads() -> Iterator[Workload]:
+    def dense(arguments: dict[str, Any]) -> dict[str, Any]:
+        return {"a": arguments["a"], "b": expand(arguments["values"], arguments["positions"])}
+
+    peers = {"dense cuBLAS": lambda a, b: a @ b.T}
+    for m, n, k, floor in (
+        (8192, 8192, 8192, 1.15),
+        (4096, 14336, 4096, None),
+        (16, 14336, 4096, None),
+    ):
+        yield Workload(f"{m}x{n}x{k}", sizes(m, n, k), peers, floor, for_peers=dense)

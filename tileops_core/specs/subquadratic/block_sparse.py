@@ -1,12 +1,10 @@
 """Causal attention over selected blocks of keys: the selected branch of NSA."""
 
-from collections.abc import Iterable
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from tileops_core.cases import Case, Workload
 from tileops_core.checks import (
     INDICES,
     check_axes,
@@ -17,9 +15,7 @@ from tileops_core.checks import (
 )
 from tileops_core.spec import Output, Spec, total_bytes
 from tileops_core.specs.attention import rules
-from tileops_core.specs.subquadratic.block_sparse_cases import block_sparse_cases
 from tileops_core.specs.subquadratic.recurrence import scale_of
-from tileops_core.specs.subquadratic.workloads import block_sparse_workloads
 
 # This many values are gathered at a time, so memory does not grow with the queries.
 _VALUES_PER_CHUNK = 1 << 26
@@ -108,12 +104,6 @@ class BlockSparseAttention(Spec):
             longest = lengths.new_zeros(*lengths.shape[:2], k.shape[1] // size + 1)
             rows = int(longest.scatter_reduce(2, starts // size, lengths, "amax").sum())
         return int(total_bytes(q, indices) + rows * (k.shape[3] + v.shape[3]) * k.element_size())
-
-    def cases(self) -> Iterable[Case]:
-        return block_sparse_cases()
-
-    def workloads(self) -> Iterable[Workload]:
-        return block_sparse_workloads()
 
 
 def _visible(indices: Tensor, keys: int, size: int) -> tuple[Tensor, Tensor]:

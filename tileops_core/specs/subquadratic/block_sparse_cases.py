@@ -1,4 +1,4 @@
-"""Conformance cases for `block_sparse_attention`. Every unselected block is NaN."""
+"""Cases and workloads for `block_sparse_attention`. Every unselected block is NaN."""
 
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -11,6 +11,7 @@ from tileops_core.cases import (
     Case,
     Check,
     Known,
+    Workload,
     amid_poison,
     every_other,
     heads_first,
@@ -18,13 +19,14 @@ from tileops_core.cases import (
     viewed,
 )
 from tileops_core.specs.attention.inputs import QKV, first_repeated
+from tileops_core.specs.attention.peers import SOFTMAX_RIVAL
 from tileops_core.specs.subquadratic.inputs import edited, selected
 
 _ALL = slice(None)
 _TENSORS = (*QKV, "block_indices")
 
 
-def block_sparse_cases() -> Iterator[Case]:
+def block_sparse_attention_cases() -> Iterator[Case]:
     for group in (_shapes, _nothing, _bad_values, _views, _large, _sequences):
         yield from group()
 
@@ -112,3 +114,10 @@ def _sequences() -> Iterator[Case]:
             for keys in range(1, 301, stride)
         )
         yield Case("basic", name, first, Check.COMPILE_STORM, then=later, hardware=stride == 1)
+
+
+def block_sparse_attention_workloads() -> Iterator[Workload]:
+    prefill = selected(1, 32768, 32768, 16, 64, (64, 4), 128)
+    yield Workload("1x32768 64/4 D128, 16 blocks of 64", prefill, rivals=SOFTMAX_RIVAL)
+    decode = selected(128, 1, 8192, 16, 64, (64, 4), 128)
+    yield Workload("decode 128x8192 64/4 D128, 16 blocks of 64", decode)

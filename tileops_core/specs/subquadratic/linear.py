@@ -1,16 +1,15 @@
 """Linear attention, its backward, and the gated delta rule."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from tileops_core.cases import Case, Workload
 from tileops_core.checks import check_flag
 from tileops_core.spec import Backward, Output, Spec
 from tileops_core.specs.attention.rules import check_like
-from tileops_core.specs.subquadratic import linear_cases, recurrence, workloads
+from tileops_core.specs.subquadratic import recurrence
 
 
 class LinearAttention(Spec):
@@ -49,12 +48,6 @@ class LinearAttention(Spec):
     def flops(self, q: Tensor, v: Tensor, **_: Any) -> int:
         """Each token writes the state once and reads it once."""
         return 4 * q.numel() * v.shape[3]
-
-    def cases(self) -> Iterable[Case]:
-        return linear_cases.linear_attention_cases()
-
-    def workloads(self) -> Iterable[Workload]:
-        return workloads.linear_attention_workloads()
 
 
 _FORWARD = LinearAttention()
@@ -118,9 +111,6 @@ class LinearAttentionBackward(Spec):
     def flops(self, **arguments: Any) -> int:
         return int(_FORWARD.backward_cost * _FORWARD.flops(**arguments))
 
-    def cases(self) -> Iterable[Case]:
-        return linear_cases.linear_attention_backward_cases()
-
 
 class GatedDeltaRule(Spec):
     """With `S' = exp(log_decay_t) S_{t-1}`, `S_t = S' + beta_t k_tᵀ (v_t - k_t S')`, and
@@ -148,9 +138,3 @@ class GatedDeltaRule(Spec):
     def flops(self, q: Tensor, v: Tensor, **_: Any) -> int:
         """Each token writes the state once and reads it twice."""
         return 6 * q.numel() * v.shape[3]
-
-    def cases(self) -> Iterable[Case]:
-        return linear_cases.gated_delta_rule_cases()
-
-    def workloads(self) -> Iterable[Workload]:
-        return workloads.gated_delta_rule_workloads()

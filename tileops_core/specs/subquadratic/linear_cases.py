@@ -1,4 +1,4 @@
-"""Conformance cases for `linear_attention`, its backward, and `gated_delta_rule`."""
+"""Cases and workloads for `linear_attention`, its backward, and `gated_delta_rule`."""
 
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -14,6 +14,7 @@ from tileops_core.cases import (
     Check,
     Inputs,
     Known,
+    Workload,
     amid_poison,
     backward_only,
     every_other,
@@ -22,6 +23,7 @@ from tileops_core.cases import (
     viewed,
 )
 from tileops_core.specs.attention.inputs import QKV, first_repeated
+from tileops_core.specs.attention.peers import SOFTMAX_RIVAL
 from tileops_core.specs.subquadratic.inputs import edited, recurrent
 
 Call = Callable[..., Arguments]
@@ -212,3 +214,20 @@ def linear_attention_backward_cases() -> Iterator[Case]:
         yield Case("views", view.__name__, viewed(base, view, "grad", "grad_state"))
     huge = _for_backward(recurrent(2**31 // (130 * 32 * 128) + 3, 130, 32, 128, 8))
     yield Case("huge", "tokens", huge, batched=(*_TENSORS, "grad", "grad_state"))
+
+
+def linear_attention_workloads() -> Iterator[Workload]:
+    prefill = partial(recurrent, heads=32, dim=128, state=False)
+    yield Workload("4x8192 32 D128", prefill(4, 8192), floor=4.0, rivals=SOFTMAX_RIVAL)
+    # Ten times the length should take ten times as long.
+    yield Workload("4x2048 32 D128", prefill(4, 2048), rivals=SOFTMAX_RIVAL)
+    yield Workload("4x20480 32 D128", prefill(4, 20480))
+    yield Workload("1x8192 32 D128", prefill(1, 8192), rivals=SOFTMAX_RIVAL)
+    yield Workload("backward 4x2048 32 D128", prefill(4, 2048), backward=True)
+    yield Workload("decode 128 32 D128", recurrent(128, 1, 32, 128))
+
+
+def gated_delta_rule_workloads() -> Iterator[Workload]:
+    prefill = recurrent(4, 8192, 32, 128, delta=True, state=False)
+    yield Workload("4x8192 32 D128", prefill, rivals=SOFTMAX_RIVAL)
+    yield Workload("decode 128 32 D128", recurrent(128, 1, 32, 128, delta=True))

@@ -1,4 +1,4 @@
-"""Conformance cases for `topk_indices`, whose results must be exact."""
+"""Cases and workloads for `topk_indices`, whose results must be exact."""
 
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -14,6 +14,7 @@ from tileops_core.cases import (
     Check,
     Inputs,
     Known,
+    Workload,
     amid_poison,
     every_other,
     misaligned,
@@ -70,7 +71,7 @@ def _columns(*parts: range | list[int]) -> list[Known]:
     return [Known("indices", lambda _: torch.tensor([i for part in parts for i in part]))]
 
 
-def topk_cases() -> Iterator[Case]:
+def topk_indices_cases() -> Iterator[Case]:
     for group in (_values, _pages, _large, _sequences):
         yield from group()
 
@@ -152,3 +153,23 @@ def _sequences() -> Iterator[Case]:
     yield _Case("basic", "replay", first, Check.STREAMS, then=later)
     first, *later = (scores(1 + n % 9, n, 64) for n in range(1, 3000, 211))
     yield _Case("basic", "sweep", first, Check.COMPILE_STORM, then=later)
+
+
+def topk_indices_workloads() -> Iterator[Workload]:
+    shared: dict[str, Any] = {"peers": {"torch.topk": _torch_topk}, "compared": _picked_scores}
+    yield Workload("2048x32768 k2048", scores(2048, 32768, 2048), floor=2, **shared)
+    yield Workload("crowded 2048x32768 k2048", scores(2048, 32768, 2048, crowded), **shared)
+    yield Workload("512x163840 k2048", scores(512, 163840, 2048), **shared)
+    yield Workload("4x163840 k2048", scores(4, 163840, 2048), **shared)
+    yield Workload("host", scores(2, 512, 64), host=True, **shared)
+
+
+def _torch_topk(scores: Tensor, k: int) -> Tensor:
+    return scores.topk(k, sorted=False).indices
+
+
+def _picked_scores(arguments: dict[str, Any], indices: Tensor) -> Tensor:
+    """Their bits, in order: `torch.topk` has its own order and its own way with ties."""
+    given: Tensor = arguments["scores"]
+    picked = given.gather(1, indices.long().clamp(0, given.shape[1] - 1))
+    return picked.sort().values.view(torch.int32)

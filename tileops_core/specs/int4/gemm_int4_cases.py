@@ -1,4 +1,4 @@
-"""Conformance cases for `gemm_int4` and `dequantize_int4`.
+"""Cases and workloads for `gemm_int4` and `dequantize_int4`.
 
 Each new mix of dtype, bias, group size and tile costs a compile, so the cases vary sizes and
 strides over a few mixes.
@@ -19,13 +19,14 @@ from tileops_core.cases import (
     Excerpt,
     Inputs,
     Known,
+    Workload,
     amid_poison,
     every_other,
     misaligned,
     viewed,
 )
 from tileops_core.specs.int4.inputs import product, random_weight
-from tileops_core.specs.int4.packing import TILE_ROWS, pack_codes, pack_scales
+from tileops_core.specs.int4.packing import TILE_ROWS, pack_codes, pack_scales, unpack_codes
 
 _TRAINING = Check.VALUES | Check.GRADIENTS
 
@@ -164,7 +165,7 @@ def _sequences() -> Iterator[Case]:
         yield Case("basic", name, first, Check.COMPILE_STORM, then=sweep, hardware=name != "sweep")
 
 
-def dequantize_cases() -> Iterator[Case]:
+def dequantize_int4_cases() -> Iterator[Case]:
     def weight(n: int, k: int, group_size: int = 128, ordered: bool = False) -> Arguments:
         return lambda make: random_weight(make, n, k, group_size, ordered) | {"dtype": make.dtype}
 
@@ -180,3 +181,32 @@ def dequantize_cases() -> Iterator[Case]:
     sizes = [weight(n, 3 * n, 16 * (n // 50 + 1)) for n in range(1, 301, 37)]
     yield Case("basic", "sweep", sizes[0], Check.COMPILE_STORM, then=sizes[1:])
     yield Case("huge", "out", weight(2**19 + 64, 4096), excerpts=_last_weight_rows)
+
+
+def gemm_int4_workloads() -> Iterator[Workload]:
+    peers = {"_weight_int4pack_mm": _pytorch}
+    for m, n, k, floor in (
+        (1, 28672, 8192, 1.15),
+        (16, 28672, 8192, 4.0),
+        (1, 4096, 4096, None),
+        (2048, 4096, 4096, None),
+    ):
+        yield Workload(f"{m}x{n}x{k}", product(m, n, k), peers, floor, for_peers=_for_pytorch)
+
+
+def _for_pytorch(arguments: dict[str, Any]) -> dict[str, Any]:
+    """PyTorch's weight is `(code - 8) * scale + offset`, with the even column's nibble high."""
+    a, words = arguments["a"], arguments["scales"]
+    values = unpack_codes(arguments["codes"], arguments["n"], arguments["k"])
+    pairs = (values[:, ::2] << 4 | values[:, 1::2]).contiguous()
+    scale = (words & -16).view(torch.float32)
+    return {
+        "a": a,
+        "packed": torch._convert_weight_to_int4pack(pairs, 8),
+        "group_size": arguments["group_size"],
+        "groups": torch.stack([scale, (8 - (words & 15)) * scale], -1).to(a.dtype),
+    }
+
+
+def _pytorch(a: Tensor, packed: Tensor, group_size: int, groups: Tensor) -> Tensor:
+    return torch._weight_int4pack_mm(a, packed, group_size, groups)

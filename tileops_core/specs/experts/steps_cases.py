@@ -45,7 +45,7 @@ def _unsorted(tokens: int, k: int, width: int, experts: int = 12) -> Arguments:
     }
 
 
-def dispatch_cases() -> Iterator[Case]:
+def moe_dispatch_cases() -> Iterator[Case]:
     yield from _common_cases(_unsorted, "x", "ids")
     yield Case("basic", "int32", viewed(_unsorted(13, 2, 64), Tensor.int, "ids"))
     same = viewed(_unsorted(64, 64, 8, 64), torch.zeros_like, "ids")
@@ -66,14 +66,14 @@ def _sorted(make: Inputs, tokens: int, k: int, **widths: int) -> dict[str, Any]:
     return {**rows, "places": places, "offsets": offsets, "weights": weights}
 
 
-def combine_cases() -> Iterator[Case]:
+def moe_combine_cases() -> Iterator[Case]:
     def sizes(tokens: int, k: int, width: int) -> Arguments:
         return lambda make: _sorted(make, tokens, k, rows=width)
 
     yield from _common_cases(sizes, "rows", "places", "offsets", "weights")
 
 
-def gate_backward_cases() -> Iterator[Case]:
+def moe_gate_backward_cases() -> Iterator[Case]:
     def sizes(tokens: int, k: int, width: int) -> Arguments:
         return lambda make: _sorted(make, tokens, k, grad=width, gate_up=2 * width)
 

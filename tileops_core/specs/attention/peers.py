@@ -1,0 +1,32 @@
+"""PyTorch's attention, which the benchmark times beside ours."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch.nn.functional as F
+from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+LLAMA = (32, 8)  # Query heads and key heads.
+
+
+def sdpa(q: Tensor, k: Tensor, v: Tensor, causal: bool = False, **_: Any) -> Tensor:
+    grouped = q.shape[2] != k.shape[2]
+    q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
+    out = F.scaled_dot_product_attention(q, k, v, is_causal=causal, enable_gqa=grouped)
+    return out.transpose(1, 2)
+
+
+def sdpa_on(backend: SDPBackend) -> Callable[..., Tensor]:
+    def run(**arguments: Any) -> Tensor:
+        with sdpa_kernel(backend):
+            return sdpa(**arguments)
+
+    return run
+
+
+SOFTMAX_RIVAL = {
+    "cuDNN causal attention": partial(sdpa_on(SDPBackend.CUDNN_ATTENTION), causal=True)
+}
+"""For ops that PyTorch lacks: the softmax attention that they stand in for."""
