@@ -8,14 +8,17 @@ import tempfile
 import warnings
 from collections import Counter
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple, TypeVar
+
+from filelock import FileLock
 
 from tileops_core.forks import ProcessLock
 
 FORMAT_VERSION = 1
 DIGEST = re.compile("[0-9a-f]{32}")
+LINK_SUFFIX, LOCK_SUFFIX = ".link", ".lock"
 PARTIAL = "partial"
 """The name of a file that is still being written, alone in a temporary folder."""
 
@@ -57,25 +60,63 @@ def is_writable() -> bool:
 
 
 def cached_build(
-    key: str, suffix: str, build: Callable[[Path], object], load: Callable[[Path], Loaded]
+    key: str,
+    suffix: str,
+    build: Callable[[Path], object],
+    load: Callable[[Path], Loaded],
+    *,
+    exact_key: Callable[[], str] | None = None,
 ) -> Loaded:
     """Load the file cached under `key`; `build(path)` writes it if it is missing or damaged.
 
     The key must hold everything that decides the file's content. `load` must be done with the
-    path when it returns.
+    path when it returns. Of several processes that want one file, one builds it and the rest wait.
+
+    Args:
+        exact_key: gives a key that is slower to find, but changes only when the content would.
+            It is called only for a new `key`, so that an edit elsewhere rebuilds nothing.
     """
-    entry = kernels_dir() / digest(key.encode())
     with _building:
-        if path := _find_intact(entry, suffix):
-            count_event("disk_hits")
-            return load(path)
-        with _scratch_folder() as scratch:
-            built = Path(scratch, entry.name + suffix)
+        entry = kernels_dir() / digest(key.encode())
+        if exact_key is not None:
+            entry = _follow(entry, exact_key)
+        with ExitStack() as held:
+            if not (path := _find_intact(entry, suffix)):
+                held.enter_context(_locked(entry))
+                path = _find_intact(entry, suffix)
+            if path:
+                count_event("disk_hits")
+                return load(path)
+            built = held.enter_context(_scratch_folder()) / (entry.name + suffix)
             build(built)
             count_event("compiles")
-            content = built.read_bytes()
-            write_whole(entry / (digest(content) + suffix), content, "kernels")
+            _store(entry, built.read_bytes(), suffix)
             return load(built)
+
+
+def _follow(entry: Path, exact_key: Callable[[], str]) -> Path:
+    """The entry of the exact key, whose name this one keeps."""
+    if link := _find_intact(entry, LINK_SUFFIX):
+        return kernels_dir() / link.read_text()
+    name = digest(exact_key().encode())
+    _store(entry, name.encode(), LINK_SUFFIX)
+    return kernels_dir() / name
+
+
+@contextmanager
+def _locked(entry: Path) -> Iterator[None]:
+    """The system frees the lock of a process that dies."""
+    lock = entry / (entry.name + LOCK_SUFFIX)
+    with ExitStack() as held:
+        with suppress(OSError):  # Nothing can be stored there, so there is nothing to wait for.
+            held.enter_context(FileLock(lock))
+        yield
+        with suppress(OSError):  # Whoever comes now finds the file, and needs no lock.
+            lock.unlink()
+
+
+def _store(entry: Path, content: bytes, suffix: str) -> None:
+    write_whole(entry / (digest(content) + suffix), content, "kernels")
 
 
 def digest(content: bytes) -> str:

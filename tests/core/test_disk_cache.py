@@ -1,6 +1,7 @@
 import errno
 import multiprocessing
 import os
+import time
 from pathlib import Path
 
 import pytest
@@ -68,22 +69,36 @@ def test_a_read_only_cache_still_serves_and_builds(monkeypatch):
 
 
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
-def test_four_processes_race_for_one_kernel(cache):
+def test_of_four_processes_one_builds(cache):
     context = multiprocessing.get_context("fork")
-    all_building, results = context.Barrier(4), context.Queue()
+    all_asking, results = context.Barrier(4), context.Queue()
 
     def build(path):
+        time.sleep(0.5)
         path.write_bytes(CONTENT)
-        all_building.wait(30)
 
-    racers = [context.Process(target=lambda: results.put(fetch(build=build))) for _ in range(4)]
+    def race():
+        all_asking.wait(30)
+        results.put(fetch(build=build))
+
+    racers = [context.Process(target=race) for _ in range(4)]
     for racer in racers:
         racer.start()
-    assert [results.get(timeout=60) for _ in racers] == [(True, 1, 0)] * 4
+    assert sorted(results.get(timeout=60) for _ in racers) == [(True, 0, 1)] * 3 + [(True, 1, 0)]
     for racer in racers:
         racer.join()
     assert len(files(cache)) == 1
     assert fetch() == (True, 0, 1)
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_a_builder_that_dies_leaves_no_lock():
+    builder = multiprocessing.get_context("fork").Process(
+        target=fetch, kwargs={"build": lambda path: os._exit(1)}
+    )
+    builder.start()
+    builder.join()
+    assert (builder.exitcode, fetch()) == (1, (True, 1, 0))
 
 
 def test_the_default_folder_follows_xdg(monkeypatch, tmp_path):

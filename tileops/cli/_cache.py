@@ -6,7 +6,14 @@ from contextlib import suppress
 from pathlib import Path
 
 from tileops.cli._common import CommandError, print_table, printable
-from tileops_core.disk_cache import DIGEST, PARTIAL, cache_dir, kernels_dir
+from tileops_core.disk_cache import (
+    DIGEST,
+    LINK_SUFFIX,
+    LOCK_SUFFIX,
+    PARTIAL,
+    cache_dir,
+    kernels_dir,
+)
 from tileops_core.tuning import store
 
 _KINDS = ("kernels", "tunings")
@@ -37,7 +44,8 @@ def _handle(kind: str, clear: bool) -> str:
     if kind == "kernels":
         entries = _subfolders(kernels_dir(), DIGEST)
         files = [f for e in entries for f in e.iterdir() if DIGEST.match(f.name) and f.is_file()]
-        folders, count = [*entries, kernels_dir()], len({file.parent for file in files})
+        built = {file.parent for file in files if file.suffix not in (LINK_SUFFIX, LOCK_SUFFIX)}
+        folders, count = [*entries, kernels_dir()], len(built)
     else:
         files = _tunings()
         folders, count = [store.user_tunings().folder], len(files)

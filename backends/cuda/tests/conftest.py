@@ -3,11 +3,13 @@
 import os
 import subprocess
 from dataclasses import dataclass, field
+from functools import partial
 from importlib import metadata
 from pathlib import Path
 
 import pytest
 
+from tileops.backend import cached_build
 from tileops_cuda.probe import missing_nvcc
 
 
@@ -42,21 +44,28 @@ def disassemble(nvcc, missing_toolchain, tmp_path):
 
 @pytest.fixture
 def compiling_target(nvcc, monkeypatch):
-    """Makes a target that compiles each program afresh, keeps its cubin, and launches nothing."""
+    """Makes a target that keeps each program's cubin, and launches nothing."""
     from tilelang.cache.cuda_binary_cache import CUDABinaryCache
 
     from tileops_cuda.target import CudaTarget
 
-    cubins = []
+    compiled = []
     monkeypatch.setattr(CUDABinaryCache, "load", lambda *_: None)
-    monkeypatch.setattr(CUDABinaryCache, "save", lambda key, form, binary: cubins.append(binary))
+    monkeypatch.setattr(CUDABinaryCache, "save", lambda key, form, binary: compiled.append(binary))
 
     @dataclass(frozen=True)
     class Compiling(CudaTarget):
-        binaries: list = field(default_factory=lambda: cubins)
+        binaries: list = field(default_factory=list)
+
+        def build(self, program, path):
+            self.compile(program)
+            path.write_bytes(compiled.pop())
 
         def load(self, factory, **static):
-            self.compile(factory(**static))
+            program = self.trace(factory, static)
+            build = partial(self.build, program)
+            cubin = cached_build(self.program_key(program), ".cubin", build, Path.read_bytes)
+            self.binaries.append(cubin)
             return lambda *arguments: None
 
     return Compiling

@@ -1,10 +1,7 @@
 """Every kernel compiles, within its card's shared memory and to the instructions it is meant to."""
 
-import os
 import pkgutil
 import re
-import subprocess
-import sys
 
 import pytest
 import torch
@@ -168,20 +165,3 @@ def test_too_much_shared_memory_is_refused_before_a_launch(compiling_target):
     call = first_accepted_call(kernel, "gemm")
     with pytest.raises(tileops.UnsupportedError, match=r"needs \d+ bytes of shared memory"):
         kernel.launcher(call, {**kernel.configs(call)[0], "stages": 8})
-
-
-def test_a_second_process_compiles_nothing(nvcc, tmp_path):
-    script = (
-        "import tileops\n"
-        "from tileops_cuda.target import CudaTarget\n"
-        "from tileops_portable.rows.activation_backward import activation_backward\n"
-        "CudaTarget(108, 99 << 10, (8, 0)).load(\n"
-        "    activation_backward, dtype='float16', x_dtype='float16', kind='relu', vector=8)\n"
-        "print(*tileops.cache_info())"
-    )
-    environment = {**os.environ, "TILEOPS_CACHE_DIR": str(tmp_path)}
-    runs = [
-        subprocess.check_output([sys.executable, "-c", script], env=environment, text=True)
-        for _ in range(2)
-    ]
-    assert runs == ["1 0 0\n", "0 1 0\n"]

@@ -51,9 +51,9 @@ class HipTarget(CompiledTarget):
             return f"it needs one of {', '.join(LDS_BYTES)}, and the device is {self.chip}"
         return None
 
-    def build(self, factory: ProgramFactory, static: dict[str, Any], path: Path) -> None:
+    def build(self, program: Any, path: Path) -> None:
         with _lowering.without_idle_warnings():
-            super().build(factory, static, path)
+            super().build(program, path)
 
     def profile(self, loading: Callable[[], object]) -> Sequence[Profile]:
         with _lowering.without_idle_warnings():

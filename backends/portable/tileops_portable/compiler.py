@@ -6,7 +6,7 @@ from abc import abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass
-from functools import cache, partial
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -43,6 +43,16 @@ class CompiledTarget(Target):
     def pass_configs_for(self, program: Any) -> dict[str, Any]:
         return {**self.pass_configs(), **dict(program.attrs.get("tilelang_pass_configs", {}))}
 
+    def build_key(self) -> tuple[Any, ...]:
+        """All that decides a binary, apart from its program."""
+        device = (self.description(), self.shared_bytes, self.pass_configs(), self.toolchain())
+        return (*device, tilelang.__version__, tvm_ffi.__version__)
+
+    def program_key(self, program: Any) -> str:
+        # The text has no file names or line numbers, which its JSON form has.
+        text = program.script(show_meta=True)
+        return repr((text, self.build_key(), Path(__file__).read_text()))
+
     def load(self, factory: ProgramFactory, **static: Any) -> Launcher:
         # The bare function: TileLang's own adapter would add 4 µs to every call.
         function: Launcher = self.library(factory, **static)[factory.__name__]
@@ -66,9 +76,9 @@ class CompiledTarget(Target):
         ]
         return [profile for program in programs for profile in self.inspect(program)]
 
-    def build(self, factory: ProgramFactory, static: dict[str, Any], path: Path) -> None:
-        """Write a library that exports the program under its factory's name."""
-        self.export(self.compile(self.trace(factory, static)), path)
+    def build(self, program: Any, path: Path) -> None:
+        """Write a library that exports a traced program."""
+        self.export(self.compile(program), path)
 
     def export(self, compiled: Any, path: Path) -> None:
         compiled.rt_mod.export_library(str(path))
@@ -120,14 +130,17 @@ def on_device(index: int | None, program: Launcher) -> Launcher:
 
 @cache
 def _library(target: CompiledTarget, factory: ProgramFactory, static: _Static) -> Any:
+    """A binary is keyed on its traced program. An index from the source saves tracing it again."""
+    traced = cache(lambda: target.trace(factory, dict(static)))
     packages = sorted({__package__, factory.__module__.partition(".")[0]})
-    key = (
-        (factory.__module__, factory.__name__, static, [*map(_source_digest, packages)]),
-        (target.description(), target.shared_bytes, target.pass_configs(), target.toolchain()),
-        (tilelang.__version__, tvm_ffi.__version__),
+    source = (factory.__module__, factory.__name__, static, [*map(_source_digest, packages)])
+    return cached_build(
+        repr((source, target.build_key())),
+        ".so",
+        lambda path: target.build(traced(), path),
+        tvm_ffi.load_module,
+        exact_key=lambda: target.program_key(traced()),
     )
-    build = partial(target.build, factory, dict(static))
-    return cached_build(repr(key), ".so", build, tvm_ffi.load_module)
 
 
 @cache

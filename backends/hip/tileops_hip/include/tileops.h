@@ -21,6 +21,15 @@ template <int Bytes> TL_DEVICE void cp_async_gs(void *to, const void *from) {
 }
 } // namespace tl
 
+// HIP's own `__assert_fail` is never inlined, which gives every lane of its kernel a stack.
+#ifndef __assert_fail
+template <int Size> TL_DEVICE void print_and_trap(const char (&message)[Size]) {
+  __ockl_fprintf_append_string_n(__ockl_fprintf_stderr_begin(), message, Size, /* is_last = */ 1);
+  __builtin_trap();
+}
+#define __assert_fail(message, ...) print_and_trap(message "\n")
+#endif
+
 // The caller multiplies by `lanes` again, and the assumption lets the compiler drop both steps.
 template <typename Index> TL_DEVICE Index whole_vectors(Index index, int lanes) {
   __builtin_assume((index & (lanes - 1)) == 0);

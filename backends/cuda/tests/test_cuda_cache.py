@@ -1,0 +1,68 @@
+"""A compiled kernel is keyed on what its program is, and not on the files around it."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+
+pytestmark = pytest.mark.compile
+
+PROGRAM = """
+import tilelang.language as T
+from toys.shared import fill
+
+def {name}():
+    print("tracing {name}")
+
+    @T.prim_func
+    def program(out: T.Tensor((32,), "float32")):
+        with T.Kernel(1, threads=32):
+            {statement}
+
+    return program
+"""
+SHARED = """
+import tilelang.language as T
+
+@T.macro
+def fill(out, value):
+    for i in T.Parallel(32):
+        out[i] = value * 1.0
+"""
+LOAD = """
+import importlib, tileops
+from tileops_cuda.target import CudaTarget
+
+for name in ("first", "second", "alone"):
+    before = tileops.cache_info().compiles
+    factory = getattr(importlib.import_module(f"toys.{name}"), name)
+    CudaTarget(108, 99 << 10, (8, 0)).load(factory)
+    if tileops.cache_info().compiles > before:
+        print("compiled", name)
+"""
+
+
+def test_an_edit_rebuilds_only_the_programs_that_it_changes(nvcc, tmp_path):
+    package = tmp_path / "toys"
+    package.mkdir()
+    (package / "__init__.py").touch()
+    (package / "shared.py").write_text(SHARED)
+    statements = {"first": "fill(out, 1)", "second": "fill(out, 2)", "alone": "T.fill(out, 3)"}
+    for name, statement in statements.items():
+        (package / f"{name}.py").write_text(PROGRAM.format(name=name, statement=statement))
+    settings = {"TILEOPS_CACHE_DIR": str(tmp_path / "cache"), "PYTHONDONTWRITEBYTECODE": "1"}
+
+    def load_all():
+        command = [sys.executable, "-c", LOAD]
+        return subprocess.check_output(command, cwd=tmp_path, env=os.environ | settings, text=True)
+
+    def compiled_after(file, old, new):
+        (package / file).write_text((package / file).read_text().replace(old, new))
+        return [line.split()[1] for line in load_all().splitlines() if line.startswith("compiled")]
+
+    assert load_all().count("compiled") == 3
+    assert load_all() == "", "a warm start traces nothing"
+    assert compiled_after("first.py", "fill(out, 1)", "fill(out, 1 + 1e-6)") == ["first"]
+    assert compiled_after("shared.py", "value * 1.0", "value * 2.0") == ["first", "second"]
+    assert compiled_after("shared.py", "@T.macro", "# Lines move.\n@T.macro") == []
