@@ -3,6 +3,7 @@
 from tileops_core.bounds import out_of_range
 from tileops_core.disk_cache import cache_dir, cached_build
 from tileops_core.errors import BackendUnavailableError, UnsupportedError
+from tileops_core.forks import no_fork
 from tileops_core.plugin import (
     INTERFACE_VERSION,
     Backend,
@@ -29,5 +30,6 @@ __all__ = [
     "cache_dir",
     "cached_build",
     "hookimpl",
+    "no_fork",
     "out_of_range",
 ]

@@ -171,9 +171,6 @@ def compiled_peer(function: Callable[..., Any]) -> Callable[..., Any]:
 
     @cache
     def compiled() -> Callable[..., Any]:
-        from torch._functorch import config
-
-        config.donated_buffer = False  # Or its backward pass could run only once.
         return torch.compile(function, dynamic=False)
 
     return lambda **arguments: compiled()(**arguments)

@@ -17,6 +17,7 @@ from torch.compiler import is_compiling
 
 from tileops_core import autograd, torch_library
 from tileops_core.errors import UnsupportedError
+from tileops_core.forks import no_fork
 from tileops_core.plan import Plan
 from tileops_core.routing import describe_call, route
 from tileops_core.selection import Selection, current_selection
@@ -112,7 +113,8 @@ class Operator:
             self.spec.validate(tensors, options)  # Names the argument that made no key.
             raise
         if plan is None:
-            chosen = route(self.spec, describe_call(self.spec, tensors, options), selection)
+            with no_fork():  # A first call imports kernels, and parts of PyTorch.
+                chosen = route(self.spec, describe_call(self.spec, tensors, options), selection)
             config = choose_config(self.spec, chosen, tensors)
             plan = Plan(self.spec, chosen, config)
             if len(self.plans) >= MAX_PLANS:

@@ -1,10 +1,10 @@
 """Decide a call's configuration: the user's tuning, else the kernel's rule, else a new tuning."""
 
 import os
-import threading
 from collections.abc import Sequence
 
 from tileops_core.disk_cache import count_event
+from tileops_core.forks import ProcessLock, no_fork
 from tileops_core.plan import is_capturing
 from tileops_core.plugin import Config
 from tileops_core.routing import Route
@@ -17,7 +17,7 @@ requested_budgets: list[float] = []
 """One for each open `autotune` block. Not thread-local: autograd has threads of its own."""
 
 # Two searches at once would spoil each other's timings.
-_searching = threading.RLock()
+_searching = ProcessLock()
 
 
 def choose_config(spec: Spec, route: Route, tensors: Tensors) -> Config | None:
@@ -31,8 +31,8 @@ def choose_config(spec: Spec, route: Route, tensors: Tensors) -> Config | None:
     if _wants_search(route, problem, tuning, tunings):
         if is_capturing(call.device):
             return None
-        # Here, since it imports a progress bar and starts processes.
-        from tileops_core.tuning.search import search
+        with no_fork():  # Imported here, since it brings a progress bar and starts processes.
+            from tileops_core.tuning.search import search
 
         with _searching:
             tuning = tunings.reread(problem)  # Another thread or process may have just tuned it.

@@ -14,7 +14,7 @@ import tilelang
 import torch
 import tvm_ffi
 
-from tileops.backend import Launcher, Profile, UnsupportedError, cached_build
+from tileops.backend import Launcher, Profile, UnsupportedError, cached_build, no_fork
 from tileops_portable.target import ProgramFactory, Target
 
 _Static = tuple[tuple[str, Any], ...]
@@ -129,6 +129,7 @@ def on_device(index: int | None, program: Launcher) -> Launcher:
 
 
 @cache
+@no_fork()
 def _library(target: CompiledTarget, factory: ProgramFactory, static: _Static) -> Any:
     """A binary is keyed on its traced program. An index from the source saves tracing it again."""
     traced = cache(lambda: target.trace(factory, dict(static)))

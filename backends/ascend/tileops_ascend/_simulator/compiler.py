@@ -10,6 +10,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from tileops.backend import no_fork
 from tileops_ascend._simulator.layout import Toolchain
 
 
@@ -53,7 +54,7 @@ _worker: _Worker | None = None
 def lower(program: str, static: Mapping[str, Any], target: str = "pto") -> str:
     """What `_programs.lowering.lower` returns."""
     global _worker
-    with _lock:
+    with no_fork(), _lock:
         if _worker is None or not _worker.is_usable():
             _worker = _Worker()
         try:

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from tileops.backend import no_fork
 from tileops_ascend._simulator.compiler import lower
 from tileops_ascend._simulator.layout import Toolchain
 from tileops_ascend._target import Library, Target
@@ -60,7 +61,7 @@ class Simulator(Target):
     ) -> None:
         fault = library.handle.machine_fault
         fault.restype = ctypes.c_char_p
-        with self._running:
+        with no_fork(), self._running:
             for name, tensor in tensors.items():
                 reach = zip(tensor.shape, tensor.stride(), strict=True)
                 span = 1 + sum((size - 1) * step for size, step in reach)

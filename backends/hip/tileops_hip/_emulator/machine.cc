@@ -47,6 +47,11 @@ const TVMFFIAny *running_arguments;
 const char *failure, *reported;
 pthread_mutex_t busy = PTHREAD_MUTEX_INITIALIZER;
 
+// A fork waits for the launch to end, or its child would find the machine busy for ever.
+void take_machine() { pthread_mutex_lock(&busy); }
+void free_machine() { pthread_mutex_unlock(&busy); }
+const int fork_handlers = pthread_atfork(take_machine, free_machine, free_machine);
+
 [[noreturn, gnu::noipa]] void jump(Place &to) { __builtin_longjmp(to.words, 1); }
 
 [[gnu::noipa]] void switch_to(Place &to, Place &from) {

@@ -3,7 +3,7 @@
 from functools import cache
 from typing import Any
 
-from tileops.backend import Launcher
+from tileops.backend import Launcher, no_fork
 from tileops_portable.interpreter.program import InterpretedProgram
 from tileops_portable.kernels import BoundKernels
 from tileops_portable.target import ProgramFactory, Target
@@ -18,6 +18,7 @@ class InterpreterTarget(Target):
 
 
 @cache
+@no_fork()
 def _trace(factory: ProgramFactory, static: tuple[tuple[str, Any], ...]) -> Launcher:
     return InterpretedProgram(factory(**dict(static)))
 
