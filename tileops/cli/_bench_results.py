@@ -41,7 +41,7 @@ class Run:
 
 
 class _Version(msgspec.Struct):
-    format: int
+    format: float
 
 
 class _Peaks(msgspec.Struct):
@@ -60,7 +60,7 @@ def read_run(path: Path) -> Run:
         document = json.loads(path.read_bytes())
         if (version := msgspec.convert(document, _Version).format) != FORMAT_VERSION:
             raise CommandError(
-                f"{path} has format {version}, and this TileOPs reads format {FORMAT_VERSION}"
+                f"{path} has format {version:g}, and this TileOPs reads format {FORMAT_VERSION}"
             )
         # Only a check: it makes floats of integers, and a copy must keep them as they are.
         msgspec.convert(document, _File)

@@ -21,10 +21,14 @@ _SIZES = (
 _MAX_SIZE = 1 << 24
 
 
-def check_numbers(fields: object) -> None:
+def check_file(content: object) -> None:
+    if not isinstance(content, Mapping) or "model_type" not in content:
+        raise ValueError('it must be a JSON object with a "model_type"')
+    check_numbers(content)
+
+
+def check_numbers(fields: Mapping[Any, Any]) -> None:
     """For a config.json's content, or a configuration's `to_dict()`."""
-    if not isinstance(fields, Mapping):
-        raise TypeError(f"it must be a JSON object, got {type(fields).__name__}")
     for name, value in fields.items():
         if name == "quantization_config" and not isinstance(value, Mapping | None):
             raise TypeError(f"{name} must be a JSON object, got {value!r}")

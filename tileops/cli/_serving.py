@@ -14,7 +14,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, DynamicCache, StaticC
 from tileops import use_backend
 from tileops.cli._common import CommandError
 from tileops.cli._demo import RANDOM_MODELS
-from tileops.cli._model_config import check_architecture, check_numbers
+from tileops.cli._model_config import check_architecture, check_file, check_numbers
 from tileops.cli._paged_block import PagedBlock
 from tileops.cli._quantisation import Quantisation
 from tileops.integrations.transformers import patch
@@ -30,7 +30,7 @@ def read_config(model: str) -> Any:
     path = path / "config.json" if path.is_dir() else path
     try:
         if path.is_file() or path.suffix == ".json":
-            check_numbers(stored := json.loads(path.read_bytes()))
+            check_file(stored := json.loads(path.read_bytes()))
             config = AutoConfig.for_model(**stored)
         elif model.lower() in RANDOM_MODELS:
             config = AutoConfig.for_model("llama", **RANDOM_MODELS[model.lower()])
