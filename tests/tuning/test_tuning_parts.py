@@ -1,9 +1,8 @@
 """The files, the comparison of results, and the carrying over of a choice."""
 
 import multiprocessing
-import os
+import resource
 import signal
-from pathlib import Path
 
 import pytest
 import torch
@@ -44,17 +43,16 @@ def test_concurrent_writers_lose_nothing_and_readers_see_whole_files(tmp_path):
 def test_a_kill_in_mid_write_leaves_the_old_tuning(tmp_path):
     Tunings(tmp_path).add(tuning("call", 1))
 
-    def die_half_way(path, content):
-        path.write_text(content[:100].decode())
-        os.kill(os.getpid(), signal.SIGKILL)
-
     def write():
-        Path.write_bytes = die_half_way
+        """The system kills it at a file's 100th byte."""
+        signal.signal(signal.SIGXFSZ, signal.SIG_DFL)
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+        resource.setrlimit(resource.RLIMIT_FSIZE, (100, 100))
         Tunings(tmp_path).add(tuning("call", 2))
 
     (writer := FORK.Process(target=write)).start()
     writer.join(60)
-    assert writer.exitcode == -signal.SIGKILL
+    assert writer.exitcode == -signal.SIGXFSZ
     assert Tunings(tmp_path).find(tuning("call", 0).problem) == tuning("call", 1)
 
 
