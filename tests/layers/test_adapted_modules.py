@@ -216,9 +216,10 @@ def test_every_module_of_a_layer_is_called(new_model, kind):
     assert not names
 
 
-def test_quantising_does_not_drop_a_shared_experts_hook():
+@pytest.mark.parametrize("change", ["hook", "parametrisation", "subclass"])
+def test_quantising_does_not_drop_a_change_to_a_shared_expert(change):
     layer = layers.MoE(128, 128, 4, 2, num_shared_experts=1)
-    layer.shared_experts.down_proj.register_forward_hook(squash)
+    CHANGES[change](layer, layer.shared_experts.down_proj)
     with pytest.raises(ValueError, match=r"shared_experts\.down_proj has a hook"):
         layer.quantize_fp8_()
     assert all(tensor.dtype == torch.float32 for tensor in layer.state_dict().values())

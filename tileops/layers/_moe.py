@@ -9,7 +9,6 @@ from torch import Tensor, nn
 
 from tileops.functional import gemm, moe, moe_route, quantize_fp8
 from tileops.layers._fixed import FixedBuffers, refuse_codes
-from tileops.layers._linear import Linear
 from tileops.layers._mlp import GatedMLP
 from tileops.layers._plain import forwards_of, has_own_ops, is_plain
 from tileops.layers._quantized import BLOCK, BlockScaled, FP8Linear, scale_shape
@@ -19,7 +18,6 @@ from tileops_core.dispatch import OPERATORS
 from tileops_core.specs.rows.activation_backward import ACTIVATIONS
 
 _EXPERT_WEIGHTS = ("gate_up_proj", "down_proj")
-_LINEARS = forwards_of(Linear, nn.Linear)
 
 
 def router_logits(x: Tensor, weight: Tensor) -> Tensor:
@@ -200,7 +198,9 @@ class MoE(nn.Module):
     def quantize_fp8_(self) -> Self:
         """Quantise the experts in place, on the active backend, as `fp8=True` holds them."""
         for name, linear in self._shared_linears():
-            if not is_plain(linear, _LINEARS):
+            # Its class may be one of `patch`'s. An adapter shows by the tensors that it adds.
+            adapted = linear.state_dict().keys() - {"weight", "bias"}
+            if adapted or not is_plain(linear, forwards_of(type(linear))):
                 raise ValueError(
                     f"shared_experts.{name} has a hook, an adapter or a tensor subclass, which "
                     "quantising would drop; add it afterwards"
