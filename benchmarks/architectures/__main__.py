@@ -20,9 +20,9 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 from tileops_core.provenance import commit
 from tileops_core.registry import registry
 
-from .checks import CHECKS, compare, faults
+from ..report.models import FORMAT_VERSION, faults
+from .checks import CHECKS, compare
 
-FORMAT_VERSION = 1
 RESULTS = Path(__file__).resolve().parents[1] / "results"
 
 

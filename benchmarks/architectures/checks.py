@@ -15,7 +15,7 @@ import tileops
 from tileops.integrations.transformers import patch, report
 from tileops_core.plan import record_calls
 
-from .tiny import VOCABULARY, tiny_config, tiny_model
+from .tiny import VOCABULARY, check_size, tiny_config, tiny_model
 
 SAME = "same"
 _LENGTH = 12
@@ -93,6 +93,7 @@ def compare(model_type: str, backend: str, device: str) -> dict[str, Any]:
         warnings.simplefilter("ignore")
         try:
             config = tiny_config(model_type, all_experts=dtype is not torch.float32)
+            check_size(config)
             exact = tiny_model(config).to(device)
         except Exception as error:
             return {"not_built": _one_line(error)}
@@ -196,16 +197,3 @@ def _error(found: Tensor, exact: Tensor) -> float:
 
 def _one_line(error: Exception) -> str:
     return f"{type(error).__name__}: {' '.join(str(error).split())}"[:160]
-
-
-def faults(row: dict[str, Any]) -> list[str]:
-    """Where TileOPs crashed or differed."""
-    if "lost" in row:
-        return [row["lost"]]
-    return [
-        f"{way} {name} {outcome}"
-        for way in ("patched", "by_name")
-        if way in row
-        for name, outcome in {**row[way]["checks"], "packing": row[way].get("packing", "")}.items()
-        if outcome.startswith(("crashes", "differs"))
-    ]

@@ -23,7 +23,8 @@ _SIZES = {
         hidden_size_global moe_intermediate_size shared_expert_intermediate_size
         shared_intermediate_size moe_shared_expert_intermediate_size expert_ffn_hidden_size
         expert_intermediate_size projection_dim out_hidden_size attention_hidden_size
-        shared_experts_intermediate_size adapter_in_dim adapter_out_dim mlp_only_intermediate_size
+        shared_experts_intermediate_size adapter_in_dim adapter_out_dim
+        adapter_input_size adapter_output_size mlp_only_intermediate_size
     """,
     32: """
         q_lora_rank kv_lora_rank o_lora_rank image_size
@@ -115,14 +116,14 @@ _CHANGES: dict[str, dict[str, Any]] = {
         ],
     },
     "dots1": {"n_routed_experts": HEADS, "num_experts_per_tok": HEADS, "n_shared_experts": 1},
-    "dots3_note_text": {"per_layer_config": {}},
+    "dots3_note_text": {"per_layer_config": {}, "head_dim": HEAD},
     "falcon_h1": _MAMBA,
     "granitemoehybrid": {**_MAMBA, "layer_types": ["linear_attention", "full_attention"]},
     "hrm_text": {"num_layers_per_stack": None},
     "hunyuan_v1_dense": {"head_dim": HEAD},
     "hunyuan_v1_moe": {"head_dim": HEAD},
     "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1},
-    "kolibri1_1": {"index_layers": None, "kv_source_layers": None},
+    "kolibri1_1": {"index_num_heads": 2, "index_layers": None, "kv_source_layers": None},
     "lfm2_moe": {"layer_types": ["conv", "full_attention"]},
     "mamba2": {"head_dim": 32},
     "ministral": {"head_dim": HEAD},
@@ -205,10 +206,6 @@ def _token(name: str) -> int:
 
 def tiny_model(config: Any, auto: Any = AutoModelForCausalLM, **options: Any) -> Any:
     """Equal configurations give equal weights, which both 16-bit types hold exactly."""
-    with torch.device("meta"):
-        size = auto.from_config(copy.deepcopy(config), **options).num_parameters()
-    if size > _MOST_PARAMETERS:
-        raise ValueError(f"shrinking its sizes still leaves {size:,} parameters")
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(0)
         model = auto.from_config(copy.deepcopy(config), dtype=torch.float32, **options)
@@ -219,3 +216,11 @@ def tiny_model(config: Any, auto: Any = AutoModelForCausalLM, **options: Any) ->
                 noisy = weight.data + spread * torch.randn(weight.shape)
                 weight.data.copy_(noisy.bfloat16().half())
     return model.eval()
+
+
+def check_size(config: Any) -> None:
+    """A size that has a name of its own may have been missed, and could fill the memory."""
+    with torch.device("meta"):
+        size = AutoModelForCausalLM.from_config(copy.deepcopy(config)).num_parameters()
+    if size > _MOST_PARAMETERS:
+        raise ValueError(f"shrinking its sizes still leaves {size:,} parameters")

@@ -6,6 +6,7 @@ from transformers import AutoModel, AutoModelForImageTextToText, AutoModelForSeq
 
 import tileops
 from benchmarks.architectures import checks, tiny
+from benchmarks.report.models import faults
 from tileops.integrations.transformers import patch
 from tileops_core.plan import record_calls
 
@@ -22,7 +23,7 @@ def assert_same(row):
     assert row["stock_fails"] == {}
     for way in ("patched", "by_name"):
         assert row[way]["checks"] == dict.fromkeys(checks.CHECKS, checks.SAME)
-    assert checks.faults(row) == []
+    assert faults(row) == []
 
 
 @pytest.mark.parametrize("family", ["gpt2", "lfm2_moe", "gemma4_text"])

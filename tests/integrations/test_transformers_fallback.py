@@ -13,7 +13,14 @@ import torch.nn.functional as F
 from torch import nn
 from torch.nn.modules import module as every_module
 from torch.testing import assert_close
-from transformers import AttentionInterface, AutoModel, AutoModelForImageTextToText
+from torch.utils.checkpoint import checkpoint
+from transformers import (
+    AttentionInterface,
+    AutoModel,
+    AutoModelForImageTextToText,
+    ContinuousBatchingConfig,
+    GenerationConfig,
+)
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.models.llama.modeling_llama import LlamaMLP, LlamaRMSNorm
 
@@ -69,11 +76,41 @@ def test_attention(tiny_model, tokens, changes, inputs, reason, previous):
     expected = seeded(copy.deepcopy(model), tokens, **inputs)
     with pytest.raises(UnsupportedError, match=reason):
         patch(copy.deepcopy(model), strict=True)(tokens, **inputs)
-    model = pickle.loads(pickle.dumps(patch(model)))
     with leaves(model, reason):
+        patch(model)
         for _ in range(2):
             assert_close(seeded(model, tokens, **inputs), expected, **CLOSE)
     assert "attention" not in report(model).replaced
+
+
+@pytest.mark.parametrize("clone", [copy.deepcopy, lambda model: pickle.loads(pickle.dumps(model))])
+def test_a_copy_knows_its_way_back(tiny_model, tokens, clone):
+    def model():
+        return tiny_model("llama", attention_dropout=0.5).train()
+
+    # With this padding, eager attention's logits are not SDPA's.
+    expected = seeded(model(), tokens, attention_mask=LEFT_PADDED)
+    actual = seeded(clone(patch(model())), tokens, attention_mask=LEFT_PADDED)
+    assert_close(actual, expected, **CLOSE)
+    with pytest.raises(UnsupportedError, match="dropout"):
+        clone(patch(model(), strict=True))(tokens)
+
+
+def test_continuous_batching(tiny_model, tokens):
+    def generate(model):
+        found = model.generate_batch(
+            tokens.tolist(),
+            GenerationConfig(max_new_tokens=3, do_sample=False, eos_token_id=-1),
+            ContinuousBatchingConfig(num_blocks=8, max_batch_tokens=64),
+            progress_bar=False,
+        )
+        return [each.generated_tokens for each in found.values()]
+
+    model = tiny_model("llama")
+    expected = model.generate(tokens, max_new_tokens=3)[:, 14:].tolist()
+    with leaves(model, "continuous batching"):
+        assert generate(patch(model)) == expected
+    assert model.config._attn_implementation == "tileops"
 
 
 def test_the_weights_of_eager_attention_are_returned(tiny_model, tokens):
@@ -177,33 +214,33 @@ def test_code_that_computes_with_the_mask(tiny_model, tokens, compute):
         assert_close(patch(model)(tokens, attention_mask=LEFT_PADDED).logits, expected, **CLOSE)
 
 
-@pytest.mark.parametrize("reason", ["head size", "its mask is a tensor"])
+@pytest.mark.parametrize("reason", ["declines attention", "its mask is a tensor"])
 def test_it_compiles_as_one_graph(tiny_model, tokens, reason):
     torch.compiler.reset()
-    model = tiny_model("llama", num_hidden_layers=1, head_dim=20)
-    if reason != "head size":
+    model = tiny_model("llama", num_hidden_layers=1)
+    if "mask" in reason:
         model.model.layers[0].self_attn.register_forward_pre_hook(add_a_bias, with_kwargs=True)
-    with torch.no_grad(), backend_without(lambda op: op == "rms_norm"):
+    with torch.no_grad(), backend_without(lambda op: op == "rms_norm" or "attention" in op):
         expected = model(tokens, attention_mask=LEFT_PADDED).logits
-        compiled = torch.compile(patch(model), fullgraph=True, backend="aot_eager")
         with leaves(model, reason), record_calls() as calls:
+            compiled = torch.compile(patch(model), fullgraph=True, backend="aot_eager")
             assert_close(compiled(tokens, attention_mask=LEFT_PADDED).logits, expected, **CLOSE)
     assert "no rms_norm kernel" in report(model).left["model.norm"]
     assert {served.op for served in calls} == {"gemm", "gated_activation"}
 
 
-def test_it_compiles_inside_a_checkpoint(tiny_model, tokens):
-    def gradients(model):
-        loss = model(tokens, attention_mask=LEFT_PADDED, labels=tokens, use_cache=False).loss
-        return torch.autograd.grad(loss, list(model.parameters()))
-
+def test_it_compiles_inside_a_checkpoint(tiny_model):
+    """There the compiler allows no side effect, such as a note for the report."""
     torch.compiler.reset()
-    model = tiny_model("llama", num_hidden_layers=1, head_dim=20).train()
-    expected = gradients(model)
-    patch(model).gradient_checkpointing_enable()
-    model.model.layers[0].compile(fullgraph=True, backend="aot_eager", dynamic=True)
-    with leaves(model, "head size"):
-        assert_close(gradients(model), expected, **CLOSE)
+    model, x = tiny_model("llama"), torch.randn(5, 64, requires_grad=True)
+    mlp = model.model.layers[0].mlp
+    expected = torch.autograd.grad(mlp(x).sum(), x)
+    patch(model)
+    run = torch.compile(
+        lambda x: checkpoint(mlp, x, use_reentrant=False), fullgraph=True, backend="aot_eager"
+    )
+    with backend_without(lambda op: op == "gated_activation"), leaves(model, "no gated_activation"):
+        assert_close(torch.autograd.grad(run(x).sum(), x), expected, **CLOSE)
 
 
 def test_a_bad_value_is_not_hidden(tiny_model, tokens, monkeypatch):

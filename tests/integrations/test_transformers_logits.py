@@ -150,7 +150,7 @@ def test_autocast(tiny_model, tokens, family):
 
 
 @pytest.mark.slow
-def test_a_trained_model_generates_the_same_tokens(missing_toolchain):
+def test_a_trained_model_gives_the_same_tokens_and_loss(missing_toolchain):
     name = "HuggingFaceTB/SmolLM2-135M-Instruct"
     try:
         tokenizer = AutoTokenizer.from_pretrained(name, padding_side="left")
@@ -163,5 +163,9 @@ def test_a_trained_model_generates_the_same_tokens(missing_toolchain):
     inputs = tokenizer(prompts, padding=True, return_tensors="pt")
     options = {**inputs, "max_new_tokens": 16, "do_sample": False}
     expected = model.generate(**options)
+    on_the_right = tokenizer(prompts, padding=True, padding_side="right", return_tensors="pt")
+    on_the_right["labels"] = on_the_right["input_ids"]
+    loss = model(**on_the_right).loss
     assert torch.equal(patch(model).generate(**options), expected)
     assert torch.equal(model.generate(**options, cache_implementation="static"), expected)
+    torch.testing.assert_close(model(**on_the_right).loss, loss, atol=1e-4, rtol=1e-4)

@@ -135,6 +135,16 @@ def test_a_compiled_generate_stays_on_the_plain_kernel(tiny_model, tokens, famil
         assert call.args[0].meta["example_value"].shape[-1] == 64
 
 
+@torch.no_grad()
+def test_an_exported_model_serves_every_mask(tiny_model, tokens):
+    stock, model = pair(tiny_model, "llama", num_hidden_layers=1)
+    inputs = {"attention_mask": torch.ones_like(tokens), "use_cache": False}
+    program = torch.export.export(model, (tokens,), inputs)
+    assert "tileops.attention" in str(program.graph)
+    inputs["attention_mask"] = torch.tensor(MASKS["holes"])
+    assert_close(program.module()(tokens, **inputs).logits, stock(tokens, **inputs).logits, **CLOSE)
+
+
 def test_one_compiled_graph_serves_every_mask(tiny_model, tokens):
     torch.compiler.reset()
     stock, model = pair(tiny_model, "mistral", num_hidden_layers=1)

@@ -55,7 +55,7 @@ def attend(
         own_mask = attention_mask if isinstance(attention_mask, Tensor) else mask
         if attention_mask is None and bounds is None:
             own_mask = None
-        if previous == "flash" or own_mask is mask:
+        if own_mask is mask and not eager:
             keywords["is_causal"] = mask.causal
         return run_own(module, (query, key, value), own_mask, bounds and bounds[0], eager, keywords)
     if mask.tokens is not None and previous == "eager" and sinks is None and query.shape[2] > 1:
@@ -81,8 +81,8 @@ def _as_seen_before(
         causal = getattr(module, "is_causal", True)
     if not isinstance(given, Mask):
         shape = (query.shape[0], 1, query.shape[2], key.shape[2])
-        # An encoder that is given no mask is one of images or sounds, which no text's bounds cut.
-        config = getattr(module, "config", None) if causal else None
+        # No text's bounds cut a ready-made mask, or an encoder without one: that reads images.
+        config = getattr(module, "config", None) if causal and given is None else None
         causal = bool(causal and previous != "eager" and shape[2] > 1)
         return Mask(shape, query.dtype, query.device, causal, config=config)
     if causal == given.causal or previous == "eager":

@@ -4,10 +4,12 @@ model's own code."""
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from types import NoneType
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch._C import _get_deterministic_algorithms, _is_any_autocast_enabled
 from torch._dynamo.comptime import ComptimeContext, comptime
 from torch._subclasses import FakeTensor
 from torch._subclasses.functional_tensor import FunctionalTensor
@@ -24,7 +26,7 @@ POLICY = "_tileops_policy"
 LEFT = "_tileops_left"
 
 # The last two stand in for plain tensors while PyTorch traces.
-_PLAIN = (Tensor, nn.Parameter, FakeTensor, FunctionalTensor)
+_ORDINARY = (Tensor, nn.Parameter, NoneType, float, str, FakeTensor, FunctionalTensor)
 _MAX_VERDICTS = 1024
 _verdicts: dict[tuple[Any, ...], str | None] = {}
 _traced_verdict: list[str | None] = [None]
@@ -50,18 +52,15 @@ _DEFAULT_POLICY = Policy()
 
 def attempt(module: nn.Module, function: Callable[..., Any], *args: Any, **options: Any) -> Any:
     """`function(*args, **options)` from `tileops.functional`, or None after `leave`."""
-    trains = False
     for x in args:
-        if isinstance(x, Tensor):
-            if type(x) not in _PLAIN and (reason := subclass_obstacle(x)):
-                return leave(module, reason)
-            trains = trains or x.requires_grad
+        if type(x) not in _ORDINARY and (reason := subclass_obstacle(x)):
+            return leave(module, reason)
     if is_compiling():  # A graph cannot catch an error, so ask first.
         if reason := _traced_obstacle(function, args, options):
             return leave(module, reason)
         return function(*args, **options)
     # Trying costs nothing when it works. But a refusal is slow, and a backward pass's comes late.
-    asks = (trains and torch.is_grad_enabled()) or LEFT in module.__dict__
+    asks = torch.is_grad_enabled() or LEFT in module.__dict__
     if asks and (reason := _remembered_obstacle(function, args, options)):
         return leave(module, reason)
     try:
@@ -74,9 +73,10 @@ def attempt(module: nn.Module, function: Callable[..., Any], *args: Any, **optio
     return leave(module, reason)
 
 
-def subclass_obstacle(x: Tensor) -> str | None:
+def subclass_obstacle(x: object) -> str | None:
     """A subclass, such as a quantised weight, gives PyTorch's own functions their meaning."""
-    if type(x) in _PLAIN or is_dtensor(x) or type(x).__name__ == "AsyncCollectiveTensor":
+    is_sharded = is_dtensor(x) or type(x).__name__ == "AsyncCollectiveTensor"
+    if type(x) in _ORDINARY or is_sharded or not isinstance(x, Tensor):
         return None
     return f"it has a tensor of type {type(x).__name__}"
 
@@ -109,20 +109,16 @@ def _remembered_obstacle(
     function: Callable[..., Any], args: tuple[Any, ...], options: dict[str, Any]
 ) -> str | None:
     """Kernels decline by dtype, width and options, so one answer serves every batch and length."""
-    key = [
+    known: tuple[Any, ...] = (
         function,
         current_selection(),
         args[0].device,
         torch.is_grad_enabled(),
-        torch._C._is_any_autocast_enabled(),
-        torch.are_deterministic_algorithms_enabled(),
-    ]
+        _is_any_autocast_enabled(),
+        _get_deterministic_algorithms(),
+    )
     for x in (*args, *options.values()):
-        if isinstance(x, Tensor):
-            key += (x.dtype, x.requires_grad, x.dim() > 1 and x.shape[-1])
-        else:
-            key.append(x)
-    known = tuple(key)
+        known += (x.dtype, x.requires_grad, x.shape[-1:]) if isinstance(x, Tensor) else (x,)
     try:
         return _verdicts[known]
     except KeyError:

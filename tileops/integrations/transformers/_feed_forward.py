@@ -59,10 +59,10 @@ class MLP(_Gated, GatedMLP):  # type: ignore[override]
     def fused(self, x: Tensor) -> Tensor | None:
         if reason := self.obstacle(self):
             return leave(self, reason)
-        gate, up = self.gate_proj(x), self.up_proj(x)
+        gate, up = self.member("gate_proj")(x), self.member("up_proj")(x)
         gated = attempt(self, gated_activation, gate, up, self.activation)
         # The projections have run, hooks and all, so only the rest is left to PyTorch.
-        return self.down_proj(self.act_fn(gate) * up if gated is None else gated)
+        return self.member("down_proj")(self.act_fn(gate) * up if gated is None else gated)
 
 
 class Experts(_Gated):

@@ -12,7 +12,8 @@ class Linear(Style, layers.Linear):
     op = "gemm"
 
     def fused(self, input: Tensor) -> Tensor | None:
-        if input.dim() > 1:
-            return attempt(self, gemm, input, self.weight, self.bias)
-        out = attempt(self, gemm, input[None], self.weight, self.bias)
+        weight, bias = self.member("weight"), self.member("bias")
+        if input.dim() != 1:
+            return attempt(self, gemm, input, weight, bias)
+        out = attempt(self, gemm, input[None], weight, bias)
         return None if out is None else out[0]

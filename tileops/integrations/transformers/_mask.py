@@ -102,6 +102,9 @@ class Mask:
     def dim(self) -> int:
         return 4
 
+    def size(self, dim: int | None = None) -> Any:
+        return torch.Size(self.shape) if dim is None else self.shape[dim]
+
     def contiguous(self) -> "Mask":
         return self
 

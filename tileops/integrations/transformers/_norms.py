@@ -64,7 +64,7 @@ class _Norm(Style):
 
 class LlamaNorm(_Norm):
     def fused(self, hidden_states: Tensor) -> Tensor | None:
-        weight = self.weight
+        weight = self.member("weight")
         if weight.dtype is hidden_states.dtype:
             return attempt(self, rms_norm, hidden_states, weight, self.variance_epsilon)
         out = attempt(self, rms_norm, hidden_states, None, self.variance_epsilon)

@@ -36,7 +36,6 @@ def run_own(
     keywords: dict[str, Any],
 ) -> Any:
     """The model's eager function or transformers' SDPA, with the mask that it would have got."""
-    query, key, _ = tensors
     made: Any = mask
     if isinstance(mask, Mask):
         skip = not eager and bounds is None
@@ -45,8 +44,8 @@ def run_own(
             made = mask.once(f"boolean {skip}", lambda: mask.boolean(may_skip=skip))
             if eager:
                 made = mask.once("additive", lambda: additive(made, mask.dtype))
-        made = None if made is None else made.to(query.device)
-    made = within_sequences(made, bounds, (*query.shape[:3], key.shape[2]))
+        made = None if made is None else made.to(tensors[0].device)
+        made = within_sequences(made, bounds, mask.shape)
     function = eager_function(type(module)) if eager else sdpa_attention_forward
     return function(module, *tensors, made, **keywords)
 

@@ -16,6 +16,7 @@ from tileops.integrations.transformers._report import (
     findings,
     modules_and_owners,
 )
+from tileops.integrations.transformers._style import Style
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -38,23 +39,17 @@ def patch(model: Model, *, strict: bool = False) -> Model:
     if strict and reasons:
         raise strict_error("; ".join(reasons))
 
-    policy = policy_of(model)
-    policy.strict = strict
+    earlier = filter(None, (vars(module).get(POLICY) for module in model.modules()))
+    policy = Policy(strict, {reason for each in earlier for reason in each.warned})
     for module in model.modules():
         if style := derived_class(type(module)):
             module.__class__ = style
-        if hasattr(type(module), "known_forward") or attention_method(type(module)):
+        if isinstance(module, Style) or attention_method(type(module)):
             vars(module)[POLICY] = policy
     _switch_attention(model)
     for reason in reasons:
         policy.warn(reason)
     return model
-
-
-def policy_of(model: nn.Module) -> Policy:
-    """The one that it has, so that patching again repeats no warning, or a new one."""
-    policies = (vars(module).get(POLICY) for module in model.modules())
-    return Policy(warned=set(next(filter(None, policies), Policy()).warned))
 
 
 def _switch_attention(model: nn.Module) -> None:

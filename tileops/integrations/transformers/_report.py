@@ -15,6 +15,7 @@ from tileops.integrations.transformers._derived import derived_class
 from tileops.integrations.transformers._fallback import LEFT, describe, subclass_obstacle
 from tileops.integrations.transformers._own_attention import attention_method, model_obstacle
 from tileops.integrations.transformers._style import REPLACED_FORWARD, Style
+from tileops_core.specs.attention.rules import check_head_size
 
 NOT_PATCHED = "it is not patched"
 ROTATION, LOSS = "TileOPs does not take over the rotation", "TileOPs does not take over the loss"
@@ -59,7 +60,7 @@ def report(model: nn.Module) -> Report:
 
     Some reasons, such as a dtype that the backend lacks, show only once the model has run.
     """
-    found = list(findings(model))
+    found = [f._replace(reason=f.reason or vars(f.module).get(LEFT)) for f in findings(model)]
     attentions = [f for f in found if f.op == "attention"]
     others = [f for f in found if f.op != "attention"]
     replaced, left = {}, {}
@@ -78,16 +79,16 @@ def report(model: nn.Module) -> Report:
 
 
 def findings(model: nn.Module) -> Iterator[Finding]:
-    """One for each module that computes more than an elementwise function or a look-up."""
+    """What shows without a call, for each module that is more than elementwise or a look-up."""
     for name, module, owner in modules_and_owners(model):
         if _is_attention(module):
             reason = attention_obstacle(module, owner) or _call_obstacle(module)
             config = getattr(module, "config", None)
             if getattr(config, "_attn_implementation", None) != IMPLEMENTATION:
                 reason = reason or NOT_PATCHED
-            yield Finding(name, module, "attention", reason or vars(module).get(LEFT))
+            yield Finding(name, module, "attention", reason)
         elif isinstance(module, Style):
-            yield Finding(name, module, module.op, _obstacle(module) or vars(module).get(LEFT))
+            yield Finding(name, module, module.op, _obstacle(module))
         elif op := next((op for ours, op in _OPS.items() if isinstance(module, ours)), None):
             yield Finding(name, module, op, None)
         elif style := derived_class(type(module)):
@@ -131,7 +132,12 @@ def attention_obstacle(module: nn.Module, owner: Any) -> str | None:
 
 
 def _call_obstacle(module: nn.Module) -> str | None:
-    """What is plain before any call: T5 and its relatives add a bias to every score."""
+    """What would stop every call: the heads' size, or the bias that T5 and its relatives add."""
+    try:
+        if isinstance(size := getattr(module, "head_dim", None), int):
+            check_head_size("q's", size)
+    except ValueError as error:
+        return f"attention: {error}"
     method = attention_method(type(module))
     keywords = (x for x in method.__code__.co_consts if isinstance(x, tuple)) if method else ()
     return takes("position_bias") if any("position_bias" in x for x in keywords) else None

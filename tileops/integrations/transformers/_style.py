@@ -29,6 +29,12 @@ class Style(nn.Module):
             out = leave(self, REPLACED_FORWARD)
         return forward(self, *args, **kwargs) if out is None else out
 
+    def member(self, name: str) -> Any:
+        """A parameter or a submodule, in a fraction of the time that reading an attribute takes."""
+        if name in self._parameters:
+            return self._parameters[name]
+        return self._modules[name] if name in self._modules else getattr(self, name)
+
     @staticmethod
     def obstacle(module: Any) -> str | None:
         """Why a module of a recognised class cannot be served as it is now."""
