@@ -22,7 +22,7 @@ from tileops_cuda.hopper import pipeline
 from tileops_cuda.hopper.attention_schedule import Schedule, locate, next_item
 from tileops_cuda.hopper.pipeline import CONSUMERS, WARP, WARPGROUP, Ring
 from tileops_portable.attention import softmax as online
-from tileops_portable.attention.bounds import assert_in_range, count_checkers
+from tileops_portable.attention.bounds import assert_in_range, blocks_per_sequence
 from tileops_portable.attention.forward import BY_ROWS
 from tileops_portable.attention.mask import QueryTile, Reach, query_tile
 from tileops_portable.attention.sequences import QUERIES, Sequences
@@ -236,7 +236,7 @@ def consume(
 @T.macro
 def _prepare(sequences: Sequences, behind: Expr, counter: Buffer) -> None:
     """A small launch that zeroes the counter and checks the lengths, while the main one starts."""
-    blocks = T.meta_var(count_checkers(sequences))
+    blocks = T.meta_var(T.max(sequences.count, 1) * blocks_per_sequence(sequences))
     with T.Kernel(blocks, threads=WARPGROUP) as block:
         T.pdl_trigger()
         if block == 0:

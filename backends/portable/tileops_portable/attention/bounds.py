@@ -9,14 +9,7 @@ from tileops_portable.language import Buffer, Expr, divide, opaque
 _ENTRIES_PER_BLOCK = 512
 
 
-def count_checkers(sequences: Sequences) -> Expr:
-    """The blocks to start, where they do nothing else."""
-    if not sequences.variant.ragged:
-        return 0
-    return T.max(sequences.count, 1) * _blocks_per_sequence(sequences)
-
-
-def _blocks_per_sequence(sequences: Sequences) -> Expr:
+def blocks_per_sequence(sequences: Sequences) -> Expr:
     """The most that are of use."""
     if not sequences.variant.paged:
         return 1
@@ -28,7 +21,7 @@ def assert_in_range(op: str, sequences: Sequences, behind: Expr, block: Expr, bl
     """Every block of a launch calls it, and there is at least one for each sequence."""
     if sequences.variant.ragged:
         available = divide(blocks, T.max(sequences.count, 1))
-        parts = opaque(T.min(available, _blocks_per_sequence(sequences)))
+        parts = opaque(T.min(available, blocks_per_sequence(sequences)))
         sequence = divide(block, parts)
         if sequence < sequences.count:
             span = sequences.span(sequence)

@@ -13,7 +13,7 @@ import tilelang.language as T
 
 from tileops_portable.attention import softmax as online
 from tileops_portable.attention import transfers
-from tileops_portable.attention.bounds import assert_in_range, count_checkers
+from tileops_portable.attention.bounds import assert_in_range
 from tileops_portable.attention.mask import QueryTile, query_tile
 from tileops_portable.attention.sequences import QUERIES, Sequences
 from tileops_portable.attention.softmax import Scales, Softmax
@@ -100,36 +100,30 @@ def flash_attention(
         T.annotate_pass_configs(transfers.PASS_CONFIGS)
         sequences = Sequences(variant, q, k, (q_bounds, k_bounds, kv_len, block_table))
         slots, heads = sequences.slots(QUERIES, block_m), q.shape[2]
-        # The last blocks check the lengths and pages, while processors fall idle.
-        checkers = count_checkers(sequences)
-        with T.Kernel(slots * heads + checkers, threads=threads) as item:
+        with T.Kernel(slots * heads, threads=threads) as item:
             assume_aligned(q, k, v, out)
             q_shared = T.alloc_shared((block_m, max(width, v_width)), variant.dtype)
             output = T.alloc_fragment((block_m, v_width), "float32")
             softmax = online.alloc_softmax(block_m)
 
-            if item >= slots * heads if variant.ragged else False:
-                assert_in_range(variant.op, sequences, behind, item - slots * heads, checkers)
-            else:
-                rank = divide(item, heads)
-                head = opaque(item - rank * heads)
-                kv_head = divide(head, divide(heads, k.shape[2]))
-                span, row = sequences.find(QUERIES, block_m, opaque(slots - 1 - rank))
-                tile = query_tile(span, (behind, ahead), row, block_m, block_n, variant.piece)
-                corner = (span.batch, row, head)
-                T.assume(T.And(kv_head >= 0, kv_head < k.shape[2]))
-                if not variant.paged:
-                    T.assume(T.And(span.batch >= 0, span.batch < k.shape[0]))
+            rank = divide(item, heads)
+            head = opaque(item - rank * heads)
+            kv_head = divide(head, divide(heads, k.shape[2]))
+            span, row = sequences.find(QUERIES, block_m, opaque(slots - 1 - rank))
+            tile = query_tile(span, (behind, ahead), row, block_m, block_n, variant.piece)
+            corner = (span.batch, row, head)
+            T.assume(T.And(kv_head >= 0, kv_head < k.shape[2]))
+            if not variant.paged:
+                T.assume(T.And(span.batch >= 0, span.batch < k.shape[0]))
 
-                if tile.owned_rows > 0:
-                    transfers.start_loading(q, corner, q_shared)
-                    source = KeySource(sequences, span, k, v, kv_head)
-                    walk_keys(
-                        source, tile, q_shared, block_n, (scale_log2, cap_scale), softmax, output
-                    )
-                    online.finish_softmax(variant, softmax, tile, sinks, lse, corner, scale_log2)
-                    online.rescale_output(softmax, output)
-                    online.clear_padding(variant, tile, output)
-                    transfers.store_tile(output, q_shared, out, corner, tile.owned_rows)
+            if tile.owned_rows > 0:
+                transfers.start_loading(q, corner, q_shared)
+                source = KeySource(sequences, span, k, v, kv_head)
+                walk_keys(source, tile, q_shared, block_n, (scale_log2, cap_scale), softmax, output)
+                online.finish_softmax(variant, softmax, tile, sinks, lse, corner, scale_log2)
+                online.rescale_output(softmax, output)
+                online.clear_padding(variant, tile, output)
+                transfers.store_tile(output, q_shared, out, corner, tile.owned_rows)
+            assert_in_range(variant.op, sequences, behind, item, slots * heads)
 
     return program

@@ -78,12 +78,7 @@ class Share:
 
 @T.macro
 def find_share(
-    item: Expr,
-    tensors: tuple[Buffer, ...],
-    tile_tokens: int,
-    block_n: int,
-    chunk: Expr,
-    table: Buffer = None,
+    item: Expr, tensors: tuple[Buffer, ...], tile_tokens: int, block_n: int, chunk: Expr
 ) -> Share:
     start, end, scores = tensors
     tokens, keys = scores.shape
@@ -95,8 +90,6 @@ def find_share(
     low = opaque((item - rank * chunks) * chunk)
     high = opaque(low + T.min(chunk, keys - low))
     T.assume(T.And(token >= 0, low >= 0))
-    if table is not None:  # This miss then overlaps that of the bounds.
-        T.prefetch_l2(table[token, divide(low, divide(keys, table.shape[1]))])
     wanted[0] = high
     wanted[1] = low
     for t in T.unroll(tile_tokens):

@@ -165,10 +165,12 @@ def index_scores(
             totals = T.alloc_fragment((block_n, tile_tokens), "float32")
             T.annotate_layout({values: _in_vectors(values, k_shared)})
 
-            table = T.meta_var(None if variant.block_table is None else block_table)
-            share = find_share(item, (start, end, scores), tile_tokens, block_n, chunk, table)
+            share = find_share(item, (start, end, scores), tile_tokens, block_n, chunk)
             token = share.token
-            side = (k_scale if variant.scaled else None, table)
+            side = (
+                k_scale if variant.scaled else None,
+                None if variant.block_table is None else block_table,
+            )
             keys = _Keys(k, *side, token, page, row, places, values, scales, strays)
             T.clear(strays)
             T.assume(token >= 0)
