@@ -131,7 +131,7 @@ class TransformableFunction(torch.autograd.Function):
 
     @staticmethod
     def forward(op: Callable[..., Tensors], context: Context, *tensors: Tensor | None) -> Tensors:
-        return op(*tensors, *context.options, *context.selection)
+        return op(tensors, context.options, context.selection)
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:

@@ -61,7 +61,7 @@ class Operator:
 
     def run(self, tensors: Tensors, options: Options, selection: Selection) -> tuple[Tensor, ...]:
         if is_compiling():
-            return self._registered(*tensors, *options, *selection)
+            return self._registered(tensors, options, selection)
         if forward_ad._current_level >= 0:
             self._refuse_tangents(tensors)
         intercepted = (
@@ -82,7 +82,7 @@ class Operator:
             self.spec.validate(tensors, options)
             if _are_functorch_transforms_active():
                 return self.run_transformable(tensors, options, selection)
-            return self._registered(*tensors, *options, *selection)
+            return self._registered(tensors, options, selection)
         plan = self._plan(tensors, options, selection)
         if requires_grad and torch.is_grad_enabled():
             context = autograd.Context(self.spec, options, selection, run_by_name)

@@ -54,6 +54,8 @@ class Spec:
 
     name: str
     outputs: tuple[str, ...] = ("out",)
+    added: tuple[str, ...] = ()
+    """The arguments that came after the op's first release, oldest first. Each needs a default."""
     autocast: tuple[str, ...] = ()
     """The tensors that autocast lowers."""
     checked: tuple[str, ...] = ()
@@ -126,6 +128,13 @@ class Spec:
     @cached_property
     def _defaults(self) -> tuple[Any, ...]:
         return tuple(None if p.default is p.empty else p.default for p in self.parameters.values())
+
+    @cached_property
+    def added_defaults(self) -> Mapping[str, Any]:
+        defaults = {name: self.parameters[name].default for name in self.added}
+        if inspect.Parameter.empty in defaults.values():
+            raise TypeError(f"each of {self.name}'s added arguments needs a default: {self.added}")
+        return defaults
 
     def split(self, arguments: Mapping[str, Any]) -> tuple[Tensors, Options]:
         """Order named arguments as the operator takes them, filling in defaults."""

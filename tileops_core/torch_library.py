@@ -8,26 +8,12 @@ from torch import Tensor
 
 from tileops_core import autograd
 from tileops_core.flop_counter import register_flops
+from tileops_core.schema import Schema
 from tileops_core.selection import Selection
 from tileops_core.sharding import is_dtensor
 from tileops_core.spec import Options, Spec, Tensors
 
 _LIBRARY = torch.library.Library("tileops", "FRAGMENT")
-_SCHEMA_TYPES: dict[object, str] = {
-    Tensor: "Tensor",
-    Tensor | None: "Tensor?",
-    bool: "bool",
-    int: "SymInt",  # A plain int would compile a graph for each value.
-    int | None: "SymInt?",
-    float: "float",
-    float | None: "float?",
-    str: "str",
-    str | None: "str?",
-    torch.dtype: "ScalarType",
-    torch.dtype | None: "ScalarType?",
-    tuple[int, int]: "int[]",
-    tuple[int, int] | None: "int[]?",
-}
 
 
 def register(
@@ -35,13 +21,14 @@ def register(
     launch: Callable[[Tensors, Options, Selection], tuple[Tensor, ...]],
     run_by_name: autograd.RunByName,
 ) -> Callable[..., tuple[Tensor, ...]]:
-    """Define the op. Its last two arguments are the backend and the fallback, so that a
-    compiled or exported graph and its backward pass keep the backend they were traced with."""
-    tensor_count = len(spec.tensor_names)
+    """Define the op. Its arguments include the backend and the fallback, so that a compiled or
+    exported graph and its backward pass keep the backend that they were traced with."""
+    schema = Schema(spec)
+    unpack = schema.unpack
 
-    def unpack(arguments: tuple[Any, ...]) -> tuple[Tensors, Options, Selection]:
-        options = tuple(tuple(o) if isinstance(o, list) else o for o in arguments[tensor_count:-2])
-        return arguments[:tensor_count], options, arguments[-2:]
+    def needs_grad(ctx: Any) -> tuple[bool, ...]:
+        given = dict(zip(schema.names, ctx.needs_input_grad, strict=False))
+        return tuple(given.get(name, False) for name in spec.tensor_names)
 
     def real(*arguments: Any) -> Any:
         return _as_returned(launch(*unpack(arguments)))
@@ -57,20 +44,14 @@ def register(
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
         tensors, options, selection = unpack(inputs)
         context = autograd.Context(spec, options, selection, run_by_name)
-        autograd.save(ctx, context, tensors, _as_tuple(output), ctx.needs_input_grad)
+        autograd.save(ctx, context, tensors, _as_tuple(output), needs_grad(ctx))
 
     def backward(ctx: Any, *grads: Tensor) -> Tensors:
-        gradients = autograd.backward(ctx, grads, ctx.needs_input_grad)
-        return gradients + (None,) * (len(spec.option_names) + 2)
+        gradients = autograd.backward(ctx, grads, needs_grad(ctx))
+        by_name = dict(zip(spec.tensor_names, gradients, strict=True))
+        return tuple(map(by_name.get, schema.names[: len(ctx.needs_input_grad)]))
 
-    types = {name: _SCHEMA_TYPES[p.annotation] for name, p in spec.parameters.items()}
-    types |= {name: f"Tensor(a{index}!)" for index, name in enumerate(spec.mutates)}
-    parameters = [f"{schema_type} {name}" for name, schema_type in types.items()]
-    returns = ", ".join(["Tensor"] * len(spec.outputs))
-    _LIBRARY.define(
-        f"{spec.name}({', '.join(parameters)}, str backend, str? fallback) -> ({returns})",
-        tags=(torch.Tag.pt2_compliant_tag,),
-    )
+    _LIBRARY.define(str(schema), tags=(torch.Tag.pt2_compliant_tag,))
     _LIBRARY.impl(spec.name, real, "CompositeExplicitAutograd")
     op = getattr(torch.ops.tileops, spec.name).default
     torch.library.register_fake(op, fake, lib=_LIBRARY)
@@ -78,12 +59,12 @@ def register(
     if not spec.mutates:
         torch.library.register_autograd(op, backward, setup_context=setup_context, lib=_LIBRARY)
 
-    def call(*arguments: Any) -> tuple[Tensor, ...]:
-        if any(is_dtensor(tensor) for tensor in arguments[:tensor_count]):
+    def call(tensors: Tensors, options: Options, selection: Selection) -> tuple[Tensor, ...]:
+        if any(is_dtensor(tensor) for tensor in tensors):
             from tileops_core.sharding.dtensor import run_sharded
 
-            return run_sharded(spec.name, *unpack(arguments))
-        return _as_tuple(op(*arguments))
+            return run_sharded(spec.name, tensors, options, selection)
+        return _as_tuple(op(*schema.pack(tensors, options, selection)))
 
     return call
 

@@ -47,7 +47,7 @@ def run_sharded(
 
 def _concrete(option: Any) -> Any:
     """Fix the symbols that the registered op's schema would fix: floats, and pairs of ints."""
-    if isinstance(option, tuple):
+    if isinstance(option, tuple | list):
         return tuple(int(n) if isinstance(n, torch.SymInt) else n for n in option)
     return float(option) if isinstance(option, torch.SymFloat) else option
 

@@ -27,12 +27,12 @@ class Problem(NamedTuple):
     @classmethod
     def of(cls, route: Route) -> "Problem":
         call = route.call
-        stacked = SPECS[call.op].stacked
+        stacked, added = SPECS[call.op].stacked, SPECS[call.op].added_defaults
         parts = [f"{name}={_tensor_text(t, name in stacked)}" for name, t in call.tensors.items()]
         parts += [
             f"{name}={_option_text(value)}"
             for name, value in call.options.items()
-            if value is not None and value is not False
+            if value is not None and value is not False and value != added.get(name)
         ]
         kernel = route.require_kernel().name
         return cls(_card(call.device), route.backend, call.op, kernel, " ".join(parts))
