@@ -6,7 +6,7 @@ from typing import Any
 
 from tileops import functional
 from tileops._arguments import spec_arguments
-from tileops.ops._base import _Op
+from tileops.functional._op import _Op
 from tileops_core.dispatch import OPERATORS
 from tileops_core.explain import Explanation, explain_call
 

@@ -17,6 +17,11 @@ if TYPE_CHECKING:
 
 Tensors = tuple[Tensor | None, ...]
 Options = tuple[Any, ...]
+Label = str | int
+Labels = Mapping[str, tuple[Label | None, ...]]
+
+HEAD = "head"
+"""A label that is split only into equal parts, which keeps each key head with its query heads."""
 
 
 class Output(NamedTuple):
@@ -49,7 +54,7 @@ class Backward(NamedTuple):
 class Spec:
     """An operator. `infer`'s signature is the operator's: tensors first, then options.
 
-    `reference`, `flops` and the checks of values are called with every argument by keyword.
+    `reference`, `flops`, `sharding` and the checks of values get every argument by keyword.
     """
 
     name: str
@@ -64,6 +69,8 @@ class Spec:
     """The tensors changed in place. Such an op has no outputs; its reference returns these."""
     stacked: tuple[str, ...] = ()
     """The tensors whose leading dimensions are only more rows. Tuning counts them as one."""
+    may_be_plain: tuple[str, ...] = ()
+    """Descriptions of the batch, which every rank builds alike, and so need not be DTensors."""
     saves_outputs: bool = False
     saved_only_for: Mapping[str, tuple[str, ...]] = MappingProxyType({})
     """Inputs that `gradients` gets as None, unless one of the inputs listed wants a gradient."""
@@ -77,6 +84,11 @@ class Spec:
     flops: Callable[..., int]
     gradients: Callable[[Backward], Mapping[str, Tensor]] | None = None
     """The gradients by input name, computed by other specs."""
+    sharding: Callable[..., Labels] | None = None
+    """Labels the last dimensions of inputs and outputs, as `einsum` does. DTensors may stay split
+    along any label. `None` marks a dimension that must stay whole, as do tensors left unnamed. An
+    input's dimension of size 1 broadcasts, and a label that the outputs lack is summed. A backward
+    spec needs no rule, because it runs on the forward's shards."""
 
     def bounds(self, **arguments: Any) -> Iterable[Bound]:
         """The ranges of the `checked` tensors. A value outside is an error on every device."""

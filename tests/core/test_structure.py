@@ -1,13 +1,15 @@
 """What imports what, and where each part of an op lives."""
 
+import inspect
 import subprocess
 import sys
 from importlib import import_module
 from pathlib import Path
 
 import pytest
+import torch
 
-from tileops import functional
+from tileops import functional, ops
 from tileops_core.specs import SPECS
 
 ROOT = Path(__file__).parents[2]
@@ -53,3 +55,39 @@ def test_a_spec_in_another_package_gives_its_own_cases(tmp_path, monkeypatch):
     assert list(outside.Twice().workloads()) == []
     with pytest.raises(AttributeError, match="thrice_cases"):  # Or it would pass, untested.
         outside.Thrice().cases()
+
+
+OP_CLASSES = {name.removesuffix("Op").lower(): getattr(ops, name) for name in ops.__all__}
+
+
+def described(*functions):
+    found = [p for f in functions for p in inspect.signature(f).parameters.values()]
+    return {p.name: (p.annotation, p.default) for p in found if p.name != "self"}
+
+
+def test_every_function_has_a_spec_and_an_op_class():
+    assert {*functional.__all__} <= {*SPECS}
+    assert {name.replace("_", "") for name in functional.__all__} == {*OP_CLASSES}
+
+
+@pytest.mark.parametrize("name", functional.__all__)
+def test_an_op_class_has_its_functions_arguments_and_passes_each_on(name, monkeypatch):
+    function, cls = getattr(functional, name), OP_CLASSES[name.replace("_", "")]
+    assert described(cls.__init__, cls.__call__) == described(function)
+
+    options = {option: object() for option in described(cls.__init__)}
+    tensors = {tensor: torch.ones(()) for tensor in described(cls.__call__)}
+    op = cls(**options)
+    monkeypatch.setattr(op, "_call", dict)
+    passed, given = op._options | op(**tensors), options | tensors
+    assert op._function is function
+    assert {n: id(x) for n, x in passed.items()} == {n: id(x) for n, x in given.items()}
+
+
+@pytest.mark.parametrize("name", functional.__all__)
+def test_a_function_has_its_specs_defaults(name):
+    ours, specs = described(getattr(functional, name)), described(SPECS[name].infer)
+    for argument in ours.keys() & specs.keys():
+        (_, default), (_, specs_default) = ours[argument], specs[argument]
+        if inspect.Parameter.empty not in (default, specs_default):
+            assert specs_default in (default, (default, default)), argument  # conv2d has pairs.

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from tileops.functional._op import _Op
 from tileops_core.dispatch import OPERATORS
 
 _ACTIVATION = OPERATORS["activation"]
@@ -47,3 +48,33 @@ def _operands(a: Any, b: Any) -> tuple[Tensor, Tensor]:
 def _scalar(number: float, beside: Tensor) -> Tensor:
     wide = beside.dim() > 0 and beside.dtype != torch.float64
     return beside.new_full((), number, dtype=torch.float32 if wide else beside.dtype)
+
+
+class ActivationOp(_Op):
+    """`tileops.functional.activation` with its option bound."""
+
+    def __init__(self, kind: str) -> None:
+        super().__init__(activation, kind=kind)
+
+    def __call__(self, x: Tensor) -> Any:
+        return self._call(x=x)
+
+
+class _ArithmeticOp(_Op):
+    def __call__(self, a: Tensor | float, b: Tensor | float) -> Any:
+        a, b = _operands(a, b)
+        return self._call(a=a, b=b)
+
+
+class AddOp(_ArithmeticOp):
+    """`tileops.functional.add`."""
+
+    def __init__(self) -> None:
+        super().__init__(add)
+
+
+class MulOp(_ArithmeticOp):
+    """`tileops.functional.mul`."""
+
+    def __init__(self) -> None:
+        super().__init__(mul)

@@ -1,11 +1,12 @@
 """The product with 4-bit weights."""
 
+from typing import Any
+
 from torch import Tensor
 
+from tileops.functional._op import _Op
 from tileops.quant._int4 import Int4Weight
 from tileops_core.dispatch import OPERATORS
-
-__all__ = ["gemm_int4"]
 
 _GEMM_INT4 = OPERATORS["gemm_int4"]
 
@@ -27,3 +28,13 @@ def gemm_int4(a: Tensor, weight: Int4Weight, bias: Tensor | None = None) -> Tens
         )
     tensors = (a, weight._codes, weight._scales, weight._order, bias)
     return _GEMM_INT4(tensors, (weight._n, weight._k, weight._group_size))[0]
+
+
+class GemmInt4Op(_Op):
+    """`tileops.functional.gemm_int4`."""
+
+    def __init__(self) -> None:
+        super().__init__(gemm_int4)
+
+    def __call__(self, a: Tensor, weight: Int4Weight, bias: Tensor | None = None) -> Any:
+        return self._call(a=a, weight=weight, bias=bias)

@@ -4,6 +4,7 @@ from typing import Any
 
 from torch import Tensor
 
+from tileops.functional._op import _Op
 from tileops_core.dispatch import OPERATORS
 
 _MLA_DECODE = OPERATORS["mla_decode"]
@@ -127,3 +128,68 @@ def pack_mla_cache(kv: Tensor) -> Tensor:
     128 of them, and the 64 rotary values in bfloat16.
     """
     return _PACK_MLA_CACHE((kv,), ())[0]
+
+
+class MLADecodeOp(_Op):
+    """`tileops.functional.mla_decode` with its options bound."""
+
+    def __init__(
+        self, *, scale: float, v_dim: int = 512, causal: bool = True, return_lse: bool = False
+    ) -> None:
+        super().__init__(mla_decode, scale=scale, v_dim=v_dim, causal=causal, return_lse=return_lse)
+
+    def __call__(
+        self, q: Tensor, cache: Tensor, kv_len: Tensor, block_table: Tensor | None = None
+    ) -> Any:
+        return self._call(q=q, cache=cache, kv_len=kv_len, block_table=block_table)
+
+
+class IndexScoresOp(_Op):
+    """`tileops.functional.index_scores`."""
+
+    def __init__(self) -> None:
+        super().__init__(index_scores)
+
+    def __call__(
+        self,
+        q: Tensor,
+        k: Tensor,
+        weights: Tensor,
+        start: Tensor,
+        end: Tensor,
+        *,
+        k_scale: Tensor | None = None,
+        block_table: Tensor | None = None,
+    ) -> Any:
+        lengths = {"start": start, "end": end, "block_table": block_table}
+        return self._call(q=q, k=k, weights=weights, k_scale=k_scale, **lengths)
+
+
+class TopKIndicesOp(_Op):
+    """`tileops.functional.topk_indices` with its options bound."""
+
+    def __init__(self, k: int, *, page_size: int | None = None) -> None:
+        super().__init__(topk_indices, k=k, page_size=page_size)
+
+    def __call__(self, scores: Tensor, *, block_table: Tensor | None = None) -> Any:
+        return self._call(scores=scores, block_table=block_table)
+
+
+class SparseMLAOp(_Op):
+    """`tileops.functional.sparse_mla` with its options bound."""
+
+    def __init__(self, *, scale: float, v_dim: int = 512, return_lse: bool = False) -> None:
+        super().__init__(sparse_mla, scale=scale, v_dim=v_dim, return_lse=return_lse)
+
+    def __call__(self, q: Tensor, kv: Tensor, indices: Tensor) -> Any:
+        return self._call(q=q, kv=kv, indices=indices)
+
+
+class PackMLACacheOp(_Op):
+    """`tileops.functional.pack_mla_cache`."""
+
+    def __init__(self) -> None:
+        super().__init__(pack_mla_cache)
+
+    def __call__(self, kv: Tensor) -> Any:
+        return self._call(kv=kv)

@@ -1,11 +1,12 @@
 """The product with 2:4 sparse weights."""
 
+from typing import Any
+
 from torch import Tensor
 
+from tileops.functional._op import _Op
 from tileops.quant._sparse24 import Sparse24Weight
 from tileops_core.dispatch import OPERATORS
-
-__all__ = ["gemm_sparse24"]
 
 _GEMM_SPARSE24 = OPERATORS["gemm_sparse24"]
 
@@ -27,3 +28,13 @@ def gemm_sparse24(a: Tensor, weight: Sparse24Weight, bias: Tensor | None = None)
             "make one with Sparse24Weight.from_dense"
         )
     return _GEMM_SPARSE24((a, weight._values, weight._positions, bias), ())[0]
+
+
+class GemmSparse24Op(_Op):
+    """`tileops.functional.gemm_sparse24`. Its roofline counts the dense product's operations."""
+
+    def __init__(self) -> None:
+        super().__init__(gemm_sparse24)
+
+    def __call__(self, a: Tensor, weight: Sparse24Weight, bias: Tensor | None = None) -> Any:
+        return self._call(a=a, weight=weight, bias=bias)

@@ -1,18 +1,23 @@
 """The operators as objects: options go to the constructor, and tensors to the call."""
 
-from tileops.ops._attention import AttentionOp, AttentionVarlenOp, MergeAttentionOp, WriteCacheOp
-from tileops.ops._elements import ActivationOp, AddOp, MulOp
-from tileops.ops._experts import MoEOp, MoERouteOp
-from tileops.ops._int4 import GemmInt4Op
-from tileops.ops._latent import (
+from tileops.functional._attention import (
+    AttentionOp,
+    AttentionVarlenOp,
+    MergeAttentionOp,
+    WriteCacheOp,
+)
+from tileops.functional._elements import ActivationOp, AddOp, MulOp
+from tileops.functional._experts import MoEOp, MoERouteOp
+from tileops.functional._int4 import GemmInt4Op
+from tileops.functional._latent import (
     IndexScoresOp,
     MLADecodeOp,
     PackMLACacheOp,
     SparseMLAOp,
     TopKIndicesOp,
 )
-from tileops.ops._matmul import Conv2dOp, GemmFP8Op, GemmOp, GroupedGemmOp, QuantizeFP8Op
-from tileops.ops._rows import (
+from tileops.functional._matmul import Conv2dOp, GemmFP8Op, GemmOp, GroupedGemmOp, QuantizeFP8Op
+from tileops.functional._rows import (
     AddRMSNormOp,
     CrossEntropyOp,
     GatedActivationOp,
@@ -23,8 +28,12 @@ from tileops.ops._rows import (
     RopeOp,
     SoftmaxOp,
 )
-from tileops.ops._sparse24 import GemmSparse24Op
-from tileops.ops._subquadratic import BlockSparseAttentionOp, GatedDeltaRuleOp, LinearAttentionOp
+from tileops.functional._sparse24 import GemmSparse24Op
+from tileops.functional._subquadratic import (
+    BlockSparseAttentionOp,
+    GatedDeltaRuleOp,
+    LinearAttentionOp,
+)
 
 __all__ = [
     "ActivationOp",

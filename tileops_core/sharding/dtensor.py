@@ -18,7 +18,6 @@ from tileops_core.dispatch import MAX_PLANS, OPERATORS
 from tileops_core.errors import UnsupportedError
 from tileops_core.selection import Selection
 from tileops_core.sharding.layout import Layout, PlacedInput, lay_out
-from tileops_core.sharding.rules import MAY_BE_PLAIN, RULES
 from tileops_core.spec import Options, Spec, Tensors
 
 _layouts: dict[tuple[Any, ...], Layout] = {}
@@ -28,14 +27,14 @@ _layouts: dict[tuple[Any, ...], Layout] = {}
 def run_sharded(
     op: str, tensors: Tensors, options: Options, selection: Selection
 ) -> tuple[Tensor, ...]:
-    if op not in RULES:
+    operator, options = OPERATORS[op], tuple(map(_concrete, options))
+    if operator.spec.sharding is None:
         raise UnsupportedError(
             f"{op} has no sharding rule, so it cannot take a DTensor; pass it the tensors' "
             "to_local() or full_tensor()"
         )
-    operator, options = OPERATORS[op], tuple(map(_concrete, options))
     names = operator.spec.tensor_names
-    mesh, inputs = _on_one_mesh(dict(zip(names, tensors, strict=True)))
+    mesh, inputs = _on_one_mesh(operator.spec, tensors)
     placed_inputs, placed_outputs = _layout(operator.spec, mesh, inputs, options)
     shards = {name: _shard(x, placed_inputs[name]) for name, x in inputs.items()}
     results = operator.run(tuple(map(shards.get, names)), options, selection)
@@ -52,7 +51,8 @@ def _concrete(option: Any) -> Any:
     return float(option) if isinstance(option, torch.SymFloat) else option
 
 
-def _on_one_mesh(given: Mapping[str, Tensor | None]) -> tuple[DeviceMesh, dict[str, DTensor]]:
+def _on_one_mesh(spec: Spec, tensors: Tensors) -> tuple[DeviceMesh, dict[str, DTensor]]:
+    given = dict(zip(spec.tensor_names, tensors, strict=True))
     first, mesh = next((n, x.device_mesh) for n, x in given.items() if isinstance(x, DTensor))
     if mesh.get_coordinate() is None:
         raise ValueError(f"{first} is on {mesh}, which this rank is not part of")
@@ -61,7 +61,7 @@ def _on_one_mesh(given: Mapping[str, Tensor | None]) -> tuple[DeviceMesh, dict[s
         if x is None:
             continue
         if not isinstance(x, DTensor):
-            if name not in MAY_BE_PLAIN and x.dim() > 0:
+            if name not in spec.may_be_plain and x.dim() > 0:
                 raise TypeError(
                     f"{first} is a DTensor and {name} is not; say how {name} is spread over the "
                     "ranks with DTensor.from_local or distribute_tensor"
@@ -82,7 +82,8 @@ def _layout(
     def find() -> Layout:
         tensors = tuple(map(inputs.get, spec.tensor_names))
         outputs = dict(zip(spec.outputs, spec.validate(tensors, options), strict=True))
-        labels = RULES[spec.name](**spec.named(tensors, options))
+        assert spec.sharding is not None
+        labels = spec.sharding(**spec.named(tensors, options))
         return lay_out(labels, mesh.shape, inputs, outputs)
 
     if _len_torch_dispatch_stack():  # A tracer's sizes may be symbols, which make no key.

@@ -6,8 +6,7 @@ from typing import NamedTuple
 import torch
 from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
 
-from tileops_core.sharding.rules import HEAD, Label, Labels
-from tileops_core.spec import Output
+from tileops_core.spec import HEAD, Label, Labels, Output
 
 Placements = tuple[Placement, ...]
 Axes = dict[Label, int]

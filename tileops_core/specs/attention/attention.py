@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from tileops_core.bounds import Bound
-from tileops_core.spec import Output, Spec
+from tileops_core.spec import HEAD, Labels, Output, Spec
 from tileops_core.specs.attention import rules
 from tileops_core.specs.attention.base import GRADIENTS, AttentionSpec, Extent, capacity, clamped
 from tileops_core.specs.attention.formula import Formula, unpaged
@@ -25,6 +25,7 @@ class Attention(AttentionSpec):
 
     name = "attention"
     checked = (*_LENGTHS, "block_table")
+    may_be_plain = ("q_len", "kv_start", "kv_len", "block_table")
 
     def infer(
         self,
@@ -77,6 +78,26 @@ class Attention(AttentionSpec):
             strict=True,
         )
         return [Extent(q_len, max(end - start, 0)) for q_len, start, end in lengths]
+
+    def sharding(
+        self,
+        q_len: Tensor | None,
+        block_table: Tensor | None,
+        causal: bool,
+        window: object,
+        **_: Any,
+    ) -> Labels:
+        # A shard of the queries does not know their positions.
+        query = "query" if not causal and window is None and q_len is None else None
+        keys = ("batch" if block_table is None else None, None, HEAD, None)
+        return {
+            **dict.fromkeys(("q", "out"), ("batch", query, HEAD, None)),
+            **dict.fromkeys(("k", "v"), keys),
+            **dict.fromkeys(("q_len", "kv_start", "kv_len"), ("batch",)),
+            "sinks": (HEAD,),
+            "block_table": ("batch", None),
+            "lse": ("batch", HEAD, query),
+        }
 
 
 _FORWARD = Attention()

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from tileops_core.checks import FLOATS, check_dtype
-from tileops_core.spec import Backward, Output, Spec
+from tileops_core.spec import HEAD, Backward, Labels, Output, Spec
 from tileops_core.specs.attention.rules import check_like, lse_shape
 
 
@@ -37,6 +37,12 @@ class MergeAttention(Spec):
             "merge_attention_backward", grad=grad, grad_lse=grad_lse, **backward.arguments
         )
         return dict(zip(self.tensor_names, found, strict=True))
+
+    def sharding(self, **_: Any) -> Labels:
+        return {
+            **dict.fromkeys(("out_a", "out_b", "out"), ("batch", "query", HEAD, None)),
+            **dict.fromkeys(("lse_a", "lse_b", "lse"), ("batch", HEAD, "query")),
+        }
 
 
 class MergeAttentionBackward(Spec):

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from tileops_core.bounds import Bound, ascending
 from tileops_core.checks import INDICES, check_count, check_dtype, check_shape
-from tileops_core.spec import Output, Spec
+from tileops_core.spec import HEAD, Labels, Output, Spec
 from tileops_core.specs.attention import rules
 from tileops_core.specs.attention.base import GRADIENTS, AttentionSpec, Extent, capacity, clamped
 from tileops_core.specs.attention.formula import Formula, unpaged
@@ -25,6 +25,7 @@ class AttentionVarlen(AttentionSpec):
 
     name = "attention_varlen"
     checked = ("cu_seqlens_q", "cu_seqlens_k", "kv_len", "block_table")
+    may_be_plain = ("cu_seqlens_q", "cu_seqlens_k", "kv_len", "block_table")
 
     def infer(
         self,
@@ -95,6 +96,9 @@ class AttentionVarlen(AttentionSpec):
 
     def extents(self, **arguments: Any) -> Sequence[Extent]:
         return [Extent(*(s.stop - s.start for s in span)) for span in _spans(**arguments)]
+
+    def sharding(self, **_: Any) -> Labels:
+        return {**dict.fromkeys(("q", "k", "v", "out", "lse"), (HEAD, None)), "sinks": (HEAD,)}
 
 
 _FORWARD = AttentionVarlen()

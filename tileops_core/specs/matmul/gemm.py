@@ -15,7 +15,7 @@ from tileops_core.checks import (
     check_same_dtype,
     check_shape,
 )
-from tileops_core.spec import Backward, Output, Spec
+from tileops_core.spec import Backward, Labels, Output, Spec
 from tileops_core.specs.rows.activation_backward import ACTIVATIONS
 
 
@@ -116,3 +116,15 @@ class Gemm(Spec):
             ones = grad.new_ones(1, math.prod(grad.shape[:-1]))
             found["bias"] = product(ones, grad.flatten(0, -2), False, False)[0]
         return found
+
+    def sharding(
+        self, a: Tensor, trans_a: bool, trans_b: bool, activation: str | None, **_: Any
+    ) -> Labels:
+        batch = range(a.dim() - 2)
+        k = "k" if activation is None else None  # An activation needs the finished sum.
+        return {
+            "a": (*batch, k, "m") if trans_a else (*batch, "m", k),
+            "b": (*batch, "n", k) if trans_b else (*batch, k, "n"),
+            "bias": ("n",),
+            "out": (*batch, "m", "n"),
+        }

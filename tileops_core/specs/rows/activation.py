@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor
 
 from tileops_core.checks import FLOATS, check_choice, check_dtype
-from tileops_core.spec import Backward, Output, Spec
+from tileops_core.spec import Backward, Labels, Output, Spec
 from tileops_core.specs.rows.activation_backward import ACTIVATIONS
 
 
@@ -29,6 +29,9 @@ class Activation(Spec):
     def gradients(self, backward: Backward) -> Mapping[str, Tensor]:
         (dx,) = backward.run("activation_backward", grad=backward.grads[0], **backward.arguments)
         return {"x": dx}
+
+    def sharding(self, x: Tensor, **_: Any) -> Labels:
+        return dict.fromkeys(("x", "out"), tuple(range(x.dim())))
 
 
 def plain_activation(x: Tensor, kind: str) -> Tensor:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from tileops_core.checks import check_same_dtype, check_shape
-from tileops_core.spec import Backward, Options, Output, Spec
+from tileops_core.spec import Backward, Labels, Options, Output, Spec
 from tileops_core.specs.rows.rms_norm import RMSNorm, RMSNormBackward, check_norm, gradient_of
 
 
@@ -52,6 +52,9 @@ class AddRMSNorm(Spec):
                 "add_rms_norm_backward", grad_total=grad_total, total=total, **norm
             )
         return {"x": dx, "residual": dx, "weight": dweight}
+
+    def sharding(self, x: Tensor, **_: Any) -> Labels:
+        return dict.fromkeys(("x", "residual", "out", "total"), (*range(x.dim() - 1), None))
 
 
 class AddRMSNormBackward(Spec):

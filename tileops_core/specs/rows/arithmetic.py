@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from tileops_core.checks import FLOATS, check_dtype, check_same_dtype, check_shape
-from tileops_core.spec import Backward, Options, Output, Spec
+from tileops_core.spec import Backward, Labels, Options, Output, Spec
 
 
 class _Arithmetic(Spec):
@@ -18,6 +18,9 @@ class _Arithmetic(Spec):
 
     def flops(self, a: Tensor, b: Tensor) -> int:
         return math.prod(_result(a, b).shape)
+
+    def sharding(self, a: Tensor, b: Tensor) -> Labels:
+        return dict.fromkeys(("a", "b", "out"), tuple(range(max(a.dim(), b.dim()))))
 
 
 class Add(_Arithmetic):

@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor
 
 from tileops_core.checks import FLOATS, check_choice, check_dtype, check_same_dtype, check_shape
-from tileops_core.spec import Backward, Output, Spec
+from tileops_core.spec import Backward, Labels, Output, Spec
 from tileops_core.specs.rows.activation_backward import ACTIVATIONS, slope
 
 
@@ -27,6 +27,9 @@ class GatedActivation(Spec):
     def gradients(self, backward: Backward) -> Mapping[str, Tensor]:
         found = backward.run(f"{self.name}_backward", grad=backward.grads[0], **backward.arguments)
         return dict(zip(self.tensor_names, found, strict=True))
+
+    def sharding(self, gate: Tensor, **_: Any) -> Labels:
+        return dict.fromkeys(("gate", "up", "out"), tuple(range(gate.dim())))
 
 
 class GatedActivationBackward(Spec):

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from tileops_core.checks import check_dtype, check_same_dtype, check_shape
-from tileops_core.spec import Backward, Output, Spec
+from tileops_core.spec import Backward, Labels, Output, Spec
 from tileops_core.specs.rows.rms_norm import check_norm, gradient_of, inverse_rms
 
 
@@ -37,6 +37,9 @@ class LayerNorm(Spec):
     def gradients(self, backward: Backward) -> Mapping[str, Tensor]:
         found = backward.run("layer_norm_backward", grad=backward.grads[0], **backward.arguments)
         return dict(zip(self.tensor_names, found, strict=True))
+
+    def sharding(self, x: Tensor, **_: Any) -> Labels:
+        return dict.fromkeys(("x", "out"), (*range(x.dim() - 1), None))
 
 
 class LayerNormBackward(Spec):

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from tileops_core.checks import FLOATS, check_dtype, check_number, check_same_dtype, check_shape
-from tileops_core.spec import Backward, Output, Spec
+from tileops_core.spec import Backward, Labels, Output, Spec
 
 
 class RMSNorm(Spec):
@@ -38,6 +38,9 @@ class RMSNorm(Spec):
             "rms_norm_backward", grad=backward.grads[0], **backward.arguments
         )
         return {"x": dx, "weight": dweight}
+
+    def sharding(self, x: Tensor, **_: Any) -> Labels:
+        return dict.fromkeys(("x", "out"), (*range(x.dim() - 1), None))
 
 
 class RMSNormBackward(Spec):

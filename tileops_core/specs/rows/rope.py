@@ -15,7 +15,7 @@ from tileops_core.checks import (
     check_same_dtype,
     check_shape,
 )
-from tileops_core.spec import Backward, Output, Spec
+from tileops_core.spec import HEAD, Backward, Labels, Output, Spec
 
 
 class Rope(Spec):
@@ -28,6 +28,7 @@ class Rope(Spec):
 
     name = "rope"
     saved_only_for = MappingProxyType({"x": ("cos", "sin")})
+    may_be_plain = ("cos", "sin")
 
     def infer(
         self, x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool = False, inverse: bool = False
@@ -74,6 +75,13 @@ class Rope(Spec):
             for name, per_token in (("cos", dcos), ("sin", -dsin if given["inverse"] else dsin)):
                 found[name] = per_token.sum_to_size(cos.shape).to(cos.dtype)
         return found
+
+    def sharding(self, x: Tensor, **_: Any) -> Labels:
+        tokens = range(x.dim() - 2)
+        return {
+            **dict.fromkeys(("x", "out"), (*tokens, HEAD, None)),
+            **dict.fromkeys(("cos", "sin"), (*tokens, None)),
+        }
 
 
 class RopeTableBackward(Spec):

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from tileops_core.checks import FLOATS, check_dim, check_dtype, check_same_dtype, check_shape
-from tileops_core.spec import Backward, Output, Spec
+from tileops_core.spec import Backward, Labels, Output, Spec
 
 
 class Softmax(Spec):
@@ -37,6 +37,10 @@ class Softmax(Spec):
         dim = backward.arguments["dim"]
         (dx,) = backward.run(f"{self.name}_backward", grad=grad, out=out, dim=dim)
         return {"x": dx}
+
+    def sharding(self, x: Tensor, dim: int, **_: Any) -> Labels:
+        axes = tuple(None if axis == dim % x.dim() else axis for axis in range(x.dim()))
+        return {"x": axes, "out": axes}
 
 
 class SoftmaxBackward(Spec):
