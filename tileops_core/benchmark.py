@@ -15,6 +15,7 @@ from tileops_core.checks import FP8
 from tileops_core.plan import record_calls
 from tileops_core.selection import use_backend
 from tileops_core.spec import Spec
+from tileops_core.torch_private import no_donated_buffers
 
 DTYPE = torch.bfloat16
 # Rounding to DTYPE alone costs eps / 2, and a misplaced or unwritten value costs about 1.
@@ -89,14 +90,11 @@ def measure_peaks(device: torch.device) -> Peaks:
 
 def run_job(job: Job, function: Callable[..., Any], device: torch.device, peaks: Peaks) -> Result:
     """Measure `function`, the op's public form. A failure spoils only this result."""
-    from torch._functorch import config
-
     work = job.workload
     floor = work.floor if job.backend == work.backend else None
     result = Result(job.spec.name, work.name, job.backend, work.host, floor, work.floor_unit)
     try:
-        # With donated buffers, a compiled peer's backward pass could run only once.
-        with use_backend(job.backend), torch.no_grad(), config.patch(donated_buffer=False):
+        with use_backend(job.backend), torch.no_grad(), no_donated_buffers():
             _measure(job, function, device, result)
     except Exception as error:
         result.failure = _describe(error)

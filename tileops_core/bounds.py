@@ -7,6 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from tileops_core.torch_private import assert_async
+
 
 class Bound(NamedTuple):
     """Each entry of the argument `name` lies within `low..high`. Making one reads no value."""
@@ -48,7 +50,7 @@ def assert_on_device(op: str, bounds: Iterable[Bound]) -> None:
     """Queue a device-side assertion for each bound, with no wait."""
     for bound in bounds:
         if bound.values is not None and bound.values.numel():
-            torch._assert_async(~bound.violated().any(), out_of_range(op, bound.name))
+            assert_async(~bound.violated().any(), out_of_range(op, bound.name))
 
 
 def out_of_range(op: str, argument: str) -> str:

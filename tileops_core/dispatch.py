@@ -4,14 +4,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._C import (
-    _are_functorch_transforms_active,
-    _get_deterministic_algorithms,
-    _is_any_autocast_enabled,
-    _is_torch_function_mode_enabled,
-    _is_tracing,
-    _len_torch_dispatch_stack,
-)
 from torch.autograd import forward_ad
 from torch.compiler import is_compiling
 
@@ -23,6 +15,16 @@ from tileops_core.routing import describe_call, route
 from tileops_core.selection import Selection, current_selection
 from tileops_core.spec import Options, Spec, Tensors
 from tileops_core.specs import SPECS
+from tileops_core.torch_private import (
+    any_autocast_enabled,
+    deterministic_algorithms,
+    dispatch_mode_count,
+    forward_ad_level,
+    function_mode_enabled,
+    functorch_active,
+    is_alias_of,
+    jit_tracing,
+)
 from tileops_core.tuning.choice import choose_config
 
 # A growing KV cache makes a new plan at every step, so the cache must be bounded.
@@ -38,10 +40,10 @@ class Operator:
         self.spec = spec
         self.plans: dict[tuple[Any, ...], Plan] = {}
         self._tensor_names = spec.tensor_names
-        self._registered = torch_library.register(spec, self._launch, run_by_name)
+        self._registered = torch_library.register(spec, self._launch, self.run, run_by_name)
 
     def __call__(self, tensors: Tensors, options: Options) -> tuple[Tensor, ...]:
-        if _is_any_autocast_enabled():
+        if any_autocast_enabled():
             tensors = self.autocast(tensors)
         return self.run(tensors, options, current_selection())
 
@@ -62,13 +64,10 @@ class Operator:
     def run(self, tensors: Tensors, options: Options, selection: Selection) -> tuple[Tensor, ...]:
         if is_compiling():
             return self._registered(tensors, options, selection)
-        if forward_ad._current_level >= 0:
+        if forward_ad_level() >= 0:
             self._refuse_tangents(tensors)
         intercepted = (
-            _len_torch_dispatch_stack()
-            or _is_torch_function_mode_enabled()
-            or _are_functorch_transforms_active()
-            or _is_tracing()
+            dispatch_mode_count() or function_mode_enabled() or functorch_active() or jit_tracing()
         )
         requires_grad = False
         for tensor in tensors:
@@ -80,7 +79,7 @@ class Operator:
                 requires_grad = True
         if intercepted:
             self.spec.validate(tensors, options)
-            if _are_functorch_transforms_active():
+            if functorch_active():
                 return self.run_transformable(tensors, options, selection)
             return self._registered(tensors, options, selection)
         plan = self._plan(tensors, options, selection)
@@ -101,7 +100,7 @@ class Operator:
         return self._plan(tensors, options, selection)(tensors)
 
     def _plan(self, tensors: Tensors, options: Options, selection: Selection) -> Plan:
-        key: tuple[Any, ...] = (selection, options, _get_deterministic_algorithms())
+        key: tuple[Any, ...] = (selection, options, deterministic_algorithms())
         try:
             for t in tensors:
                 if t is None:
@@ -167,7 +166,7 @@ class InPlaceOperator(Operator):
 
 def _share_storage(a: Tensor, b: Tensor) -> bool:
     plain = type(a) in _PLAIN_TYPES and type(b) in _PLAIN_TYPES
-    return plain and torch._C._is_alias_of(a, b)  # type: ignore[attr-defined]
+    return plain and is_alias_of(a, b)
 
 
 def run_by_name(selection: Selection, op: str, /, **arguments: Any) -> tuple[Tensor, ...]:

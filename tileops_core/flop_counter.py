@@ -12,7 +12,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import _disable_current_modes
+
+from tileops_core.torch_private import no_dispatch_modes
 
 _COUNTER = "torch.utils.flop_counter"
 _formulas: dict[Any, Callable[..., int]] = {}
@@ -23,7 +24,7 @@ def register_flops(op: Any, count: Callable[[tuple[Any, ...]], int]) -> None:
 
     def formula(*arguments: Any, out_val: Any) -> int:
         readable = all(_readable(t) for t in arguments if isinstance(t, Tensor))
-        with _disable_current_modes():  # Reading a length is no part of the user's program.
+        with no_dispatch_modes():  # Reading a length is no part of the user's program.
             return count(arguments if readable else tuple(map(_without_values, arguments)))
 
     _formulas[op] = formula

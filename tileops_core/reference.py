@@ -7,6 +7,7 @@ from tileops_core.checks import FP8
 from tileops_core.plugin import INTERFACE_VERSION, Backend, Call, Config, Kernel, Launcher
 from tileops_core.spec import Spec
 from tileops_core.specs import SPECS
+from tileops_core.torch_private import no_autocast
 
 
 class ReferenceKernel(Kernel):
@@ -27,7 +28,7 @@ class ReferenceKernel(Kernel):
         def launch(*tensors: Tensor | None) -> None:
             given = tensors if self._spec.mutates else map(_widen, tensors)
             inputs = dict(zip(names, given, strict=False))
-            with torch.no_grad(), torch._C._DisableAutocast():
+            with torch.no_grad(), no_autocast():
                 results = self._spec.reference(**inputs, **call.options)
                 for out, result in zip(
                     tensors[len(names) :], results, strict=not self._spec.mutates

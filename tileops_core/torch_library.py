@@ -1,6 +1,5 @@
 """Register a spec as `torch.ops.tileops.<name>`, for compilers, modes and tensor subclasses."""
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -10,7 +9,7 @@ from tileops_core import autograd
 from tileops_core.flop_counter import register_flops
 from tileops_core.schema import Schema
 from tileops_core.selection import Selection
-from tileops_core.sharding import is_dtensor
+from tileops_core.sharding import LOCAL_OPS, Run, is_dtensor
 from tileops_core.spec import Options, Spec, Tensors
 
 _LIBRARY = torch.library.Library("tileops", "FRAGMENT")
@@ -18,11 +17,14 @@ _LIBRARY = torch.library.Library("tileops", "FRAGMENT")
 
 def register(
     spec: Spec,
-    launch: Callable[[Tensors, Options, Selection], tuple[Tensor, ...]],
+    launch: Run,
+    run: Run,
     run_by_name: autograd.RunByName,
-) -> Callable[..., tuple[Tensor, ...]]:
+) -> Run:
     """Define the op. Its arguments include the backend and the fallback, so that a compiled or
-    exported graph and its backward pass keep the backend that they were traced with."""
+    exported graph and its backward pass keep the backend that they were traced with. The op itself
+    calls `launch`; a call on DTensors gives their shards to `run`."""
+    LOCAL_OPS[spec.name] = spec, run
     schema = Schema(spec)
     unpack = schema.unpack
 

@@ -1,6 +1,9 @@
 """What imports what, and where each part of an op lives."""
 
+import ast
+import graphlib
 import inspect
+import re
 import subprocess
 import sys
 from importlib import import_module
@@ -13,6 +16,34 @@ from tileops import functional, ops
 from tileops_core.specs import SPECS
 
 ROOT = Path(__file__).parents[2]
+CORE = {
+    ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__"): path
+    for path in (ROOT / "tileops_core").rglob("*.py")
+}
+
+
+def imports_of(path):
+    """Those inside functions and under `TYPE_CHECKING` too."""
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            assert node.level == 0, f"{path} has a relative import"
+            for name in (f"{node.module}.{alias.name}" for alias in node.names):
+                yield name if name in CORE else node.module
+
+
+def test_the_core_has_no_import_cycle():
+    graph = {name: {*imports_of(path)} for name, path in CORE.items()}
+    assert any(name.endswith(".dtensor") for name in set().union(*graph.values()))  # A late import.
+    graphlib.TopologicalSorter(graph).prepare()
+
+
+def test_pytorchs_private_names_are_in_one_file():
+    private = re.compile(r"\b(torch[\w.]*|forward_ad)\._[A-Za-z]|from torch\S* import .*\b_[a-z]")
+    # The benchmark's peers are private ops of PyTorch, and no user's call depends on them.
+    found = [name for name, path in CORE.items() if private.search(path.read_text())]
+    assert [name for name in found if not name.endswith("_cases")] == ["tileops_core.torch_private"]
 
 
 def test_importing_tileops_loads_no_cases():

@@ -10,16 +10,17 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._C import _len_torch_dispatch_stack
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
-from tileops_core.dispatch import MAX_PLANS, OPERATORS
 from tileops_core.errors import UnsupportedError
 from tileops_core.selection import Selection
+from tileops_core.sharding import LOCAL_OPS
 from tileops_core.sharding.layout import Layout, PlacedInput, lay_out
 from tileops_core.spec import Options, Spec, Tensors
+from tileops_core.torch_private import dispatch_mode_count
 
+_MAX_LAYOUTS = 1024
 _layouts: dict[tuple[Any, ...], Layout] = {}
 
 
@@ -27,17 +28,16 @@ _layouts: dict[tuple[Any, ...], Layout] = {}
 def run_sharded(
     op: str, tensors: Tensors, options: Options, selection: Selection
 ) -> tuple[Tensor, ...]:
-    operator, options = OPERATORS[op], tuple(map(_concrete, options))
-    if operator.spec.sharding is None:
+    (spec, run), options = LOCAL_OPS[op], tuple(map(_concrete, options))
+    if spec.sharding is None:
         raise UnsupportedError(
             f"{op} has no sharding rule, so it cannot take a DTensor; pass it the tensors' "
             "to_local() or full_tensor()"
         )
-    names = operator.spec.tensor_names
-    mesh, inputs = _on_one_mesh(operator.spec, tensors)
-    placed_inputs, placed_outputs = _layout(operator.spec, mesh, inputs, options)
+    mesh, inputs = _on_one_mesh(spec, tensors)
+    placed_inputs, placed_outputs = _layout(spec, mesh, inputs, options)
     shards = {name: _shard(x, placed_inputs[name]) for name, x in inputs.items()}
-    results = operator.run(tuple(map(shards.get, names)), options, selection)
+    results = run(tuple(map(shards.get, spec.tensor_names)), options, selection)
     return tuple(
         DTensor.from_local(result, mesh, placements, shape=shape, stride=stride)
         for result, (placements, shape, stride) in zip(results, placed_outputs, strict=True)
@@ -86,11 +86,11 @@ def _layout(
         labels = spec.sharding(**spec.named(tensors, options))
         return lay_out(labels, mesh.shape, inputs, outputs)
 
-    if _len_torch_dispatch_stack():  # A tracer's sizes may be symbols, which make no key.
+    if dispatch_mode_count():  # A tracer's sizes may be symbols, which make no key.
         return find()
     key = (spec.name, mesh, options, *((n, x.shape, x.placements) for n, x in inputs.items()))
     if (layout := _layouts.get(key)) is None:
-        if len(_layouts) >= MAX_PLANS:
+        if len(_layouts) >= _MAX_LAYOUTS:
             _layouts.clear()
         layout = _layouts[key] = find()
     return layout
@@ -100,7 +100,7 @@ def _shard(x: DTensor, placed: PlacedInput) -> Tensor:
     if x.placements != placed.placements:  # Even an idle call would reduce a partial gradient.
         x = x.redistribute(placements=placed.placements)
     shard = x.to_local(grad_placements=placed.grad_placements)
-    if _len_torch_dispatch_stack():
+    if dispatch_mode_count():
         _settle_sizes(x, shard)
     if any(x.device_mesh.get_local_rank(index) > 0 for index in placed.added_along):
         return _AddedElsewhere.apply(shard)
