@@ -73,6 +73,7 @@ nav:
       - timing.md
       - conformance.md
   - Extending:
+      - inside.md
       - writing-a-spec.md
       - writing-a-kernel.md
       - kernels.md

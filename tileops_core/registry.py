@@ -97,7 +97,7 @@ class Registry:
         return backends
 
     def add(self, backend: Backend, origin: str = "TileOPs") -> None:
-        if not 1 <= backend.interface_version <= INTERFACE_VERSION:
+        if backend.interface_version != INTERFACE_VERSION:
             older = "TileOPs" if backend.interface_version > INTERFACE_VERSION else "the plugin"
             raise ValueError(
                 f"{origin} needs plugin interface {backend.interface_version}, "
