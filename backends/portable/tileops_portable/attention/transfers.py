@@ -12,6 +12,7 @@ from tileops_portable.language import QUICK_PROVER, Buffer, Expr, copy_layout, o
 
 PASS_CONFIGS = {**QUICK_PROVER, "tl.enable_fast_math": True, "tl.disable_thread_storage_sync": True}
 NO_WAIT = {"parallel_async_without_async_commit_wait": True}
+_BAND = 8
 
 Corner = tuple[Expr, Expr, Expr]
 """A tile's batch, first row and head."""
@@ -47,9 +48,14 @@ def finish_loading(in_flight: int = 0) -> None:
 @T.macro
 def zero_unused_rows(shared: Buffer, start: Expr, end: Expr) -> None:
     """Keep rows `start..end`: a weight of 0 would not cancel a NaN in the others."""
-    if T.Or(start > 0, end < shared.shape[0]):
-        for i, d in T.Parallel(*shared.shape):
-            shared[i, d] = T.if_then_else(T.And(i >= start, i < end), shared[i, d], 0)
+    rows, width = shared.shape
+    if T.Or(start > 0, end < rows):
+        # Loops of a fixed length would be unrolled, and their addresses kept in registers.
+        first = opaque(T.if_then_else(start > 0, 0, T.max(end, 0) // _BAND))
+        for band in T.serial(first, rows // _BAND):
+            for i, d in T.Parallel(_BAND, width):
+                if T.Or(band * _BAND + i < start, band * _BAND + i >= end):
+                    shared[band * _BAND + i, d] = 0
         T.sync_threads()
 
 

@@ -42,9 +42,10 @@ from tileops_portable.language import (
 from tileops_portable.target import ceil_div
 
 _PASS_CONFIGS = {"tl.disable_shared_memory_reuse": True}
-# Blocks for each processor, if chunks within these sizes allow.
-_BLOCKS = 12
-_MIN_CHUNK, _MAX_CHUNK = 256, 2048
+_MIN_CHUNK = 256
+# Blocks for each processor, and the most keys for one. A paged block starts with three loads that
+# wait for each other, so it needs longer chunks.
+_DENSE_SPLIT, _PAGED_SPLIT = (12, 2048), (3, 1536)
 
 
 @dataclass(frozen=True)
@@ -247,5 +248,6 @@ class IndexScores(ScoresKernel):
         program = target.load(index_scores, variant=self.variant(call), wgmma=self.wgmma, **config)
         tile_tokens = config["tile_tokens"]
         each = ceil_div(math.prod(call.outputs["scores"].shape), tile_tokens * target.processors)
-        chunk = min(ceil_div(each, _BLOCKS * _MIN_CHUNK) * _MIN_CHUNK, _MAX_CHUNK)
+        blocks, longest = _PAGED_SPLIT if "block_table" in call.tensors else _DENSE_SPLIT
+        chunk = min(ceil_div(each, blocks * _MIN_CHUNK) * _MIN_CHUNK, longest)
         return launch_in_chunks(call, program, tile_tokens, chunk)
