@@ -31,7 +31,8 @@ torch.save((found, [tuple(served) for served in calls], graphs, skips), sys.argv
 @torch.no_grad()
 def clear_cut_prompts(model, steps):
     """The prompts whose greedy tokens lead by the most, so that rounding cannot change them."""
-    tokens = torch.randint(1, 96, (512, 14), generator=torch.Generator().manual_seed(1))
+    # Long enough for the tuned kernels, which leave a few rows to the portable ones.
+    tokens = torch.randint(1, 96, (512, 40), generator=torch.Generator().manual_seed(1))
     mask = torch.ones_like(tokens)
     mask[::2, :3] = 0
     options = {"max_new_tokens": steps, "do_sample": False}
@@ -60,7 +61,7 @@ def test_the_first_call_may_be_a_compiled_generate(tiny_model, tmp_path):
     assert {op for op, _, _ in calls} == {"attention", "gemm", "rms_norm", "gated_activation"}
     assert {backend for _, backend, _ in calls} == {"cuda"}
     if torch.cuda.get_device_capability()[0] == 9:
-        assert any("hopper" in kernel for _, _, kernel in calls)
+        assert {kernel for _, _, kernel in calls} >= {"hopper_gemm", "hopper_attention"}
 
 
 @torch.no_grad()
