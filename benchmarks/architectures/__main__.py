@@ -17,10 +17,10 @@ import torch
 import transformers
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
+from benchmarks.report.models import FORMAT_VERSION, faults
 from tileops_core.provenance import commit
 from tileops_core.registry import registry
 
-from ..report.models import FORMAT_VERSION, faults
 from .checks import CHECKS, compare
 
 RESULTS = Path(__file__).resolve().parents[1] / "results"

@@ -10,7 +10,7 @@ from tileops.cli import _charts
 from tileops.cli._bench_results import Run
 from tileops.cli._common import CommandError
 
-from . import speed, support
+from . import models, speed, support
 
 ROOT = Path(__file__).resolve().parents[2]
 RESULTS = "benchmarks/results"
@@ -52,6 +52,7 @@ def _texts(root: Path) -> dict[str, str]:
         "README.md": {"speed": speed.brief(runs), "support": matrix.brief()},
         "docs/speed.md": {**speed.blocks(runs), "model": speed.whole_model(root / RESULTS)},
         "docs/support.md": matrix.blocks(),
+        "docs/transformers.md": models.blocks(root / RESULTS),
     }
     return {name: _filled(root / name, some) for name, some in blocks.items()}
 

@@ -7,7 +7,7 @@ from dataclasses import asdict
 import pytest
 
 import tileops_conformance
-from benchmarks.report import evidence, pages, speed
+from benchmarks.report import evidence, models, pages, speed
 from benchmarks.report.support import Matrix
 from tileops.cli._common import CommandError
 from tileops_core.benchmark import Result
@@ -134,3 +134,25 @@ def test_a_real_run_of_part_of_the_suite(tmp_path):
     evidence.digest(path, tmp_path)
     cell = Matrix(tmp_path).cell("reference", "pack_mla_cache", "forward")
     assert str(cell).startswith(f"CPU, {passed} of ")
+
+
+def test_a_model_that_was_not_compared_is_no_pass(tmp_path):
+    def ran(checks, **stock_fails):
+        run = {"checks": checks, "calls": {"attention": 2}, "attention_left": []}
+        return {"stock_fails": stock_fails, "patched": run, "by_name": run}
+
+    rows = {
+        "good": ran({"plain": "same"}),
+        "half": ran({"plain": "same"}, train="no gradient"),
+        "wrong": ran({"plain": "differs by 0.5"}),
+        "broken": ran({}, plain="a|b <i>"),
+        "absent": {"not_built": "ImportError"},
+    }
+    sweep = {"format_version": 1, "backend": "reference", "transformers": "5.17.0", "commit": "abc"}
+    (tmp_path / "architectures-a.json").write_text(json.dumps(sweep | {"models": rows}))
+    blocks = models.blocks(tmp_path)
+    assert blocks["sweeps"].endswith("| 5 | 1 | 1 | 1 | 1 | 1 |")
+    assert blocks["models"].endswith("| On TileOPs | 2 | good, half |")
+    assert (
+        r"| broken | 5.17.0 | Stock cannot run it | plain: a\|b &lt;i&gt; |" in blocks["untested"]
+    )

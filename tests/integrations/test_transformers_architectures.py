@@ -15,6 +15,8 @@ LEFT = {
     "llama4_text": "chunks",
     "doge": "kind of mask",
     "deepseek_v32": "implementation's name",
+    "glm_moe_dsa": "implementation's name",
+    "qwen4_text": "implementation's name",
     "bloom": "code of its own",
 }
 
@@ -26,7 +28,7 @@ def assert_same(row):
     assert faults(row) == []
 
 
-@pytest.mark.parametrize("family", ["gpt2", "lfm2_moe", "gemma4_text"])
+@pytest.mark.parametrize("family", ["gpt2", "bert", "lfm2_moe", "gemma4_text"])
 def test_causal_models_on_kernels(family):
     row = checks.compare(family, "interpreter", "cpu")
     assert_same(row)

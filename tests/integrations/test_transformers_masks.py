@@ -178,6 +178,14 @@ def test_after_flash_attention_is_causal_counts_with_padding_too(tiny_model, tok
     assert_close(patch(model, strict=True)(tokens, attention_mask=mask).logits, expected, **CLOSE)
 
 
+def test_after_flash_attention_positions_part_an_encoder(tiny_model, tokens):
+    stock, model = (tiny_model("llama", is_causal=False) for _ in range(2))
+    model.config._attn_implementation = "flash_attention_2"
+    expected = torch.cat([stock(part).logits for part in tokens.split([9, 5], 1)], 1)
+    positions = torch.tensor([[*range(9), *range(5)]])
+    assert_close(patch(model)(tokens, position_ids=positions).logits, expected, **CLOSE)
+
+
 def test_deterministic_is_passed_on(tokens, monkeypatch):
     seen, attention = [], _attention.attention
 

@@ -42,7 +42,11 @@ def attend(
     softcap, sinks = keywords.get("softcap"), keywords.get("s_aux")
     eager = previous == "eager" or softcap is not None or sinks is not None
     mask = _as_seen_before(module, query, key, attention_mask, previous, keywords)
-    bounds = find_bounds(mask, keywords, keywords.get("position_ids"))
+    # An encoder's positions may restart for other reasons. Only flash attention parts it there.
+    may_restart = previous == "flash" or (
+        isinstance(attention_mask, Mask) and attention_mask.causal
+    )
+    bounds = find_bounds(mask, keywords, keywords.get("position_ids") if may_restart else None)
 
     if reason := _obstacle(module, query, key, attention_mask, mask, keywords):
         out = leave(module, reason)
@@ -52,7 +56,9 @@ def attend(
         options["deterministic"] = bool(keywords.get("deterministic"))
         out = _serve(module, q, k, v, mask, bounds, options)
     if out is None:
-        own_mask = attention_mask if isinstance(attention_mask, Tensor) else mask
+        own_mask: Mask | Tensor | None = (
+            attention_mask if isinstance(attention_mask, Tensor) else mask
+        )
         if attention_mask is None and bounds is None:
             own_mask = None
         if own_mask is mask and not eager:

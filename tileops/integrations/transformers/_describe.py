@@ -68,7 +68,7 @@ def describe_mask(
             device=device,
         )
         return mask
-    if first_step and causal and mask.bounds is None and q_length > 1:
+    if first_step and mask.bounds is None and q_length > 1:
         mask.restarts = []
 
     # A static cache has unused keys at the end.

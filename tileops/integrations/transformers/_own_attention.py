@@ -63,7 +63,7 @@ def _methods(kind: type) -> Iterator[FunctionType]:
             yield from (x for x in map(inspect.unwrap, functions) if isinstance(x, FunctionType))
 
 
-@cache
+@_constant
 def attention_method(kind: type) -> FunctionType | None:
     """The method that calls transformers' attention hook, if the class has one."""
     methods = _methods(kind)
@@ -113,7 +113,7 @@ def unserved_keywords(kind: type) -> tuple[str, ...]:
     return tuple(sorted(names.difference(_SERVED)))
 
 
-@cache
+@_constant
 def model_obstacle(model: type[PreTrainedModel], loading: bool = False) -> str | None:
     """Why a class of model cannot take our implementation's name."""
     # A model that supports no fused attention does something of its own in eager's.

@@ -46,7 +46,8 @@ def find_bounds(
     mask: Mask, given: dict[str, Any], position_ids: Tensor | None
 ) -> tuple[Tensor, Tensor] | None:
     """The queries' and the keys' bounds, if sequences are packed. `given` is the hook's kwargs."""
-    of_queries, of_keys = given.get("cu_seq_lens_q"), given.get("cu_seq_lens_k")
+    of_queries: Any = given.get("cu_seq_lens_q")
+    of_keys: Any = given.get("cu_seq_lens_k")
     _, _, queries, keys = mask.shape
     if (of_queries is not None or of_keys is not None) and _is_over_text(mask):
         if keys != queries:
