@@ -1,7 +1,7 @@
 """Run one architecture as stock, patched and loaded by name, and compare the results."""
 
 import copy
-import re
+import textwrap
 import warnings
 from collections import Counter
 from collections.abc import Callable
@@ -12,7 +12,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import tileops
-from tileops.integrations.transformers import patch, report
+from tileops import functional
+from tileops.integrations.transformers import patch
+from tileops.integrations.transformers._fallback import LEFT
+from tileops.integrations.transformers._report import findings
 from tileops_core.plan import record_calls
 
 from .tiny import VOCABULARY, check_size, tiny_config, tiny_model
@@ -143,7 +146,8 @@ def _run(make: Callable[[], Any], stock: Any, expected: dict[str, Any]) -> dict[
         except Exception as error:
             outcomes[name] = f"crashes: {_one_line(error)}"
         for served, count in calls.items():
-            ops[served.op] += count
+            if served.op in functional.__all__:
+                ops[served.op] += count
         if name != "train":  # Dropout would hide why the other calls were left.
             left = _attention_left(model)
     row = {"checks": outcomes, "calls": dict(sorted(ops.items())), "attention_left": left}
@@ -182,10 +186,9 @@ def _packing(model: Any, stock: Any, allowed: float) -> str:
 
 
 def _attention_left(model: Any) -> list[str]:
-    found = report(model).left
-    whole = re.split(r"; (?=\w+: )", found["attention"]) if "attention" in found else []
-    reasons = [*whole, *(x for name, x in found.items() if re.match(r"\w*Attention: ", x))]
-    return list(dict.fromkeys(x.partition(": ")[2] for x in reasons if "recurrence" not in x))
+    attentions = (f for f in findings(model) if f.op == "attention")
+    reasons = (f.reason or vars(f.module).get(LEFT) for f in attentions)
+    return [reason for reason in dict.fromkeys(reasons) if reason]
 
 
 def _error(found: Tensor, exact: Tensor) -> float:
@@ -196,4 +199,4 @@ def _error(found: Tensor, exact: Tensor) -> float:
 
 
 def _one_line(error: Exception) -> str:
-    return f"{type(error).__name__}: {' '.join(str(error).split())}"[:160]
+    return textwrap.shorten(f"{type(error).__name__}: {error}", 160, placeholder=" ...")

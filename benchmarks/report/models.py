@@ -69,7 +69,7 @@ def _attention(sweep: dict[str, Any]) -> str:
             if left:
                 where = f"{'Partly on TileOPs' if served else 'In PyTorch'}: {left}"
             else:
-                where = "On TileOPs" if served else "None reached TileOPs, and none was reported"
+                where = "On TileOPs" if served else "The model has none"
             groups[where].append(text(name))
     largest_first = sorted(groups.items(), key=lambda group: -len(group[1]))
     rows = [(where, len(names), ", ".join(names)) for where, names in largest_first]

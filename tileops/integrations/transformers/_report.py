@@ -27,7 +27,14 @@ _OPS = {
     layers.RMSNorm: "rms_norm",
     layers.LayerNorm: "layer_norm",
 }
-_RECURRENT_NAMES = ("DeltaNet", "Mixer", "Rglru", "LinearAttention", "LightningAttention")
+_RECURRENT_NAMES = (
+    "DeltaNet",
+    "Mixer",
+    "Rglru",
+    "LinearAttention",
+    "DeltaAttention",
+    "LightningAttention",
+)
 
 
 @dataclass(frozen=True)
