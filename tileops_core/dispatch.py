@@ -16,10 +16,11 @@ from tileops_core.selection import Selection, current_selection
 from tileops_core.spec import Options, Spec, Tensors
 from tileops_core.specs import SPECS
 from tileops_core.torch_private import (
+    FORWARD_AD,
+    LEVEL,
     any_autocast_enabled,
     deterministic_algorithms,
     dispatch_mode_count,
-    forward_ad_level,
     function_mode_enabled,
     functorch_active,
     is_alias_of,
@@ -64,7 +65,7 @@ class Operator:
     def run(self, tensors: Tensors, options: Options, selection: Selection) -> tuple[Tensor, ...]:
         if is_compiling():
             return self._registered(tensors, options, selection)
-        if forward_ad_level() >= 0:
+        if FORWARD_AD[LEVEL] >= 0:
             self._refuse_tangents(tensors)
         intercepted = (
             dispatch_mode_count() or function_mode_enabled() or functorch_active() or jit_tracing()

@@ -1,7 +1,6 @@
 """Every private name of PyTorch that the core uses. Look here first when a release breaks us."""
 
 from contextlib import AbstractContextManager
-from functools import partial
 from typing import Any
 
 import torch
@@ -12,13 +11,15 @@ any_autocast_enabled = torch._C._is_any_autocast_enabled
 assert_async = torch._assert_async
 deterministic_algorithms = torch._C._get_deterministic_algorithms
 dispatch_mode_count = torch._C._len_torch_dispatch_stack
-forward_ad_level = partial(getattr, forward_ad, "_current_level")  # -1 outside forward mode.
 function_mode_enabled = torch._C._is_torch_function_mode_enabled
 functorch_active = torch._C._are_functorch_transforms_active
 is_alias_of = torch._C._is_alias_of  # type: ignore[attr-defined]
 jit_tracing = torch._C._is_tracing
 no_autocast = torch._C._DisableAutocast
 no_dispatch_modes = _python_dispatch._disable_current_modes
+
+# `FORWARD_AD[LEVEL]` is -1 outside forward mode. A function would slow every eager call.
+FORWARD_AD, LEVEL = vars(forward_ad), "_current_level"
 
 
 def no_donated_buffers() -> AbstractContextManager[Any]:
