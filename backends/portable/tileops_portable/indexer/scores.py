@@ -173,7 +173,8 @@ def index_scores(
                 None if variant.block_table is None else block_table,
             )
             keys = _Keys(k, *side, token, page, row, places, values, scales, strays)
-            T.clear(strays)
+            if variant.block_table is not None:
+                T.clear(strays)
             T.assume(token >= 0)
             _exclude(scores, share, tile_tokens, block_n)
             if share.blocks > 0:
