@@ -134,6 +134,11 @@ class Operator:
 class InPlaceOperator(Operator):
     """A kernel writes behind autograd's back, so this tells autograd what changed."""
 
+    def __init__(self, spec: Spec) -> None:
+        super().__init__(spec)
+        self._written = [spec.tensor_names.index(name) for name in spec.mutates]
+        self._read = [i for i in range(len(spec.tensor_names)) if i not in self._written]
+
     def run(self, tensors: Tensors, options: Options, selection: Selection) -> tuple[Tensor, ...]:
         if any(isinstance(t, Tensor) and t.requires_grad for t in tensors):
             if not is_compiling():
@@ -153,21 +158,20 @@ class InPlaceOperator(Operator):
 
     def _unaliased(self, tensors: Tensors) -> Tensors:
         """Copy each input that shares a target's storage, or a kernel might overwrite it first."""
-        copies = list(tensors)
-        for target in self._targets(tensors):
-            for index, source in enumerate(tensors):
-                if source is not None and source is not target and _share_storage(source, target):
-                    copies[index] = source.clone()
-        return tuple(copies)
+        for target in self._written:
+            for source in self._read:
+                a, b = tensors[source], tensors[target]
+                if (
+                    a is not None
+                    and type(a) in _PLAIN_TYPES
+                    and type(b) in _PLAIN_TYPES
+                    and is_alias_of(a, b)
+                ):
+                    tensors = (*tensors[:source], a.clone(), *tensors[source + 1 :])
+        return tensors
 
     def _targets(self, tensors: Tensors) -> list[Tensor]:
-        named = zip(self._tensor_names, tensors, strict=True)
-        return [t for name, t in named if t is not None and name in self.spec.mutates]
-
-
-def _share_storage(a: Tensor, b: Tensor) -> bool:
-    plain = type(a) in _PLAIN_TYPES and type(b) in _PLAIN_TYPES
-    return plain and is_alias_of(a, b)
+        return [t for index in self._written if (t := tensors[index]) is not None]
 
 
 def run_by_name(selection: Selection, op: str, /, **arguments: Any) -> tuple[Tensor, ...]:
