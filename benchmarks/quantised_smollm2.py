@@ -18,6 +18,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 import tileops
 from tileops.integrations.transformers import patch
 from tileops.layers import FP8Linear, Int4Linear
+from tileops_core.disk_cache import write_output
 from tileops_core.plan import record_calls
 from tileops_core.provenance import provenance
 
@@ -99,7 +100,7 @@ def main() -> None:
         rows = measure(arguments.device, dtype, arguments.tokens, arguments.new_tokens)
     if arguments.json:
         found = {**header, "model": MODEL, "question": QUESTION, "results": rows}
-        arguments.json.write_text(json.dumps(found, indent=2) + "\n")
+        write_output(arguments.json, json.dumps(found, indent=2).encode() + b"\n")
 
 
 if __name__ == "__main__":

@@ -18,6 +18,7 @@ import transformers
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from benchmarks.report.models import FORMAT_VERSION, faults
+from tileops_core.disk_cache import write_output
 from tileops_core.provenance import commit
 from tileops_core.registry import registry
 
@@ -49,7 +50,8 @@ def main() -> int:
     whole = RESULTS / f"architectures-{backend.name}-transformers-{version}.json"
     if path := arguments.json or (None if arguments.models else whole):
         text = json.dumps(document, indent=1)
-        path.write_text(re.sub(r"\n {3,}|\n  (?=[]}])", " ", text) + "\n")  # A line for each model.
+        text = re.sub(r"\n {3,}|\n  (?=[]}])", " ", text) + "\n"  # A line for each model.
+        write_output(path, text.encode())
         print("wrote", path)
     rows: Any = document["models"]
     failed = [name for name, row in rows.items() if faults(row)]

@@ -14,6 +14,7 @@ from xml.etree import ElementTree
 from tileops import functional
 from tileops.cli._common import CommandError
 from tileops_conformance.report import FORMAT_VERSION as CONFORMANCE_VERSION
+from tileops_core.disk_cache import write_output
 
 FORMAT_VERSION = 1
 CONFORMANCE, COMPILED = "*conformance*.json", "*compiled*.json"
@@ -48,7 +49,8 @@ def digest(path: Path, folder: Path) -> Path:
     if not target.match(pattern):
         raise CommandError(f"{path} needs a name like {Path(pattern).stem}{path.suffix}")
     document = json.dumps({"digest_format": FORMAT_VERSION, **summarise(path)}, indent=1)
-    target.write_text(re.sub(r"\n {3,}|\n  (?=[]}])", " ", document) + "\n")  # Two levels of lines.
+    text = re.sub(r"\n {3,}|\n  (?=[]}])", " ", document) + "\n"  # Two levels of lines.
+    write_output(target, text.encode())
     return target
 
 

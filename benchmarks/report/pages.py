@@ -9,6 +9,7 @@ from pathlib import Path
 from tileops.cli import _charts
 from tileops.cli._bench_results import Run
 from tileops.cli._common import CommandError
+from tileops_core.disk_cache import write_output
 
 from . import models, speed, support
 
@@ -26,7 +27,7 @@ def write(root: Path) -> list[Path]:
     run = speed.merged(speed.read_runs(root / RESULTS))
     for name in changed:
         if name in texts:
-            (root / name).write_text(texts[name])
+            write_output(root / name, texts[name].encode())
         else:
             _charts.save(root / name, [_CHARTS[name](run)], _fingerprint(run))
     return [root / name for name in changed]
