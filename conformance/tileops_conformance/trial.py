@@ -81,7 +81,7 @@ class Trial:
     def assert_outputs(self, arguments: Named, outputs: Outputs, context: str = "") -> None:
         described = self.spec.validate(*self.spec.split(arguments))
         exact = self.reference(_in_float64(arguments))
-        plain = [*map(self._rounded, exact)] if self.case.overflows else self.reference(arguments)
+        plain = [*map(self._rounded, exact)] if self._plain_overflows else self.reference(arguments)
         names = self.spec.outputs or self.spec.mutates
         for i, (name, out) in enumerate(zip(names, outputs, strict=True)):
             label = context + name
@@ -118,12 +118,17 @@ class Trial:
 
     def assert_gradients(self, arguments: Named, upstream: Upstream, found: Named) -> None:
         exact = gradients(self.reference, _in_float64(arguments), upstream)
-        if self.case.overflows:
+        if self._plain_overflows:
             plain = {name: self._rounded(grad) for name, grad in exact.items()}
         else:
             plain = gradients(self.reference, arguments, upstream)
         for name, grad in found.items():
             assert_close(f"the gradient of {name}", grad, exact[name], plain[name], self.dtype)
+
+    @property
+    def _plain_overflows(self) -> bool:
+        """Not in the wider dtypes that the reference backend also gets."""
+        return self.case.overflows and self.dtype in self.case.dtypes
 
     def _rounded(self, exact: Tensor) -> Tensor:
         """Off by two roundings to the trial's dtype, if that had no limit to its range."""
