@@ -13,6 +13,8 @@ pytestmark = pytest.mark.slow
 CHECKOUT = Path(__file__).parents[3]
 INDEX = {
     "torch": "2.13.0",
+    "filelock": "3.20.0",
+    "msgspec": "0.19.0",
     "pluggy": "1.6.0",
     "tqdm": "4.67.0",
     "tilelang": "0.1.16",
@@ -49,4 +51,5 @@ def test_the_extra_brings_the_fork_where_it_runs(tmp_path, machine, python, expe
     index = ["--no-index", "--find-links", tmp_path]
     report = subprocess.check_output([*pip, "install", *options, *index, f"{CHECKOUT}[ascend]"])
     names = {entry["metadata"]["name"].replace("-", "_") for entry in json.loads(report)["install"]}
-    assert names == {"tileops", "tileops_ascend", "torch", "pluggy", "tqdm"} | expected
+    core = {"tileops", "torch", "filelock", "msgspec", "pluggy", "tqdm"}
+    assert names == {"tileops_ascend", *core, *expected}
