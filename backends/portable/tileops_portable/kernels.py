@@ -1,12 +1,18 @@
 """Bind kernel classes to a backend's own target."""
 
 import pkgutil
+import threading
 from collections.abc import Callable
 
 import torch
 
+from tileops.backend import no_fork
 from tileops_portable import OPS, KernelTable, class_name
 from tileops_portable.target import Target, TileKernel
+
+PARSING = threading.RLock()
+"""TileLang parses Python to import a macro or to trace a program. In some releases of CPython,
+that fails if two threads do it at once."""
 
 
 class BoundKernels:
@@ -25,6 +31,7 @@ class BoundKernels:
     def __getattr__(self, name: str) -> TileKernel:
         if name not in self._paths:
             raise AttributeError(name)
-        kernel: TileKernel = pkgutil.resolve_name(self._paths[name])(self._target_of)
+        with no_fork(), PARSING:
+            kernel: TileKernel = pkgutil.resolve_name(self._paths[name])(self._target_of)
         setattr(self, name, kernel)
         return kernel

@@ -5,7 +5,7 @@ from typing import Any
 
 from tileops.backend import Launcher, no_fork
 from tileops_portable.interpreter.program import InterpretedProgram
-from tileops_portable.kernels import BoundKernels
+from tileops_portable.kernels import PARSING, BoundKernels
 from tileops_portable.target import ProgramFactory, Target
 
 
@@ -20,7 +20,8 @@ class InterpreterTarget(Target):
 @cache
 @no_fork()
 def _trace(factory: ProgramFactory, static: tuple[tuple[str, Any], ...]) -> Launcher:
-    return InterpretedProgram(factory(**dict(static)))
+    with PARSING:
+        return InterpretedProgram(factory(**dict(static)))
 
 
 # A small GPU, so that test-sized calls reach the configurations that large calls get on a real one.
