@@ -27,6 +27,7 @@ from tileops_core.cases import (
 )
 from tileops_core.specs.int4.inputs import product, random_weight
 from tileops_core.specs.int4.packing import TILE_ROWS, pack_codes, pack_scales, unpack_codes
+from tileops_core.specs.matmul.sweeps import row_sweeps
 
 _TRAINING = Check.VALUES | Check.GRADIENTS
 
@@ -158,11 +159,7 @@ def _sequences() -> Iterator[Case]:
         replayed = product(m, 72, 1160, ordered=True)
         yield Case("basic", f"replay_{m}_rows", replayed, Check.STREAMS, then=[replayed] * 2)
 
-    batches = [product(5, 64, 128, batch=(batch,)) for batch in range(1, 10)]
-    for name, rows in (("sweep", range(2, 301, 23)), ("full_sweep", range(2, 301))):
-        sweep = [*(product(m, 64, 128) for m in rows), *batches]
-        first = product(1, 64, 128)
-        yield Case("basic", name, first, Check.COMPILE_STORM, then=sweep, hardware=name != "sweep")
+    yield from row_sweeps(product, 64, 128)
 
 
 def dequantize_int4_cases() -> Iterator[Case]:

@@ -26,6 +26,7 @@ from tileops_core.cases import (
     misaligned,
     viewed,
 )
+from tileops_core.specs.matmul.sweeps import row_sweeps
 from tileops_core.specs.rows.activation_backward import ACTIVATIONS
 
 _TRAINING = Check.VALUES | Check.GRADIENTS
@@ -218,11 +219,7 @@ def _sequences() -> Iterator[Case]:
         replayed = _sizes(m, 72, 4104)
         yield Case("basic", f"replay_{m}_rows", replayed, Check.STREAMS, then=[replayed] * 2)
 
-    batches = [_sizes(5, 64, 64, batch=(batch,)) for batch in range(1, 10)]
-    for name, rows in (("sweep", range(2, 301, 23)), ("full_sweep", range(2, 301))):
-        sweep = [*(_sizes(m, 64, 64) for m in rows), *batches]
-        first = _sizes(1, 64, 64)
-        yield Case("basic", name, first, Check.COMPILE_STORM, then=sweep, hardware=name != "sweep")
+    yield from row_sweeps(_sizes, 64, 64)
 
 
 def gemm_workloads() -> Iterator[Workload]:

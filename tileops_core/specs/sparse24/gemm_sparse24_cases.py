@@ -22,6 +22,7 @@ from tileops_core.cases import (
     misaligned,
     viewed,
 )
+from tileops_core.specs.matmul.sweeps import row_sweeps
 from tileops_core.specs.sparse24.packing import compress, expand
 
 _MATRICES = ("a", "values", "positions")
@@ -159,11 +160,7 @@ def _sequences() -> Iterator[Case]:
         replayed = sizes(m, 72, 4112)
         yield Case("basic", f"replay_{m}_rows", replayed, Check.STREAMS, then=[replayed] * 2)
 
-    batches = [sizes(5, 64, 64, batch=(batch,)) for batch in range(1, 10)]
-    for name, rows in (("sweep", range(2, 301, 23)), ("full_sweep", range(2, 301))):
-        sweep = [*(sizes(m, 64, 64) for m in rows), *batches]
-        first = sizes(1, 64, 64)
-        yield Case("basic", name, first, Check.COMPILE_STORM, then=sweep, hardware=name != "sweep")
+    yield from row_sweeps(sizes, 64, 64)
 
 
 def gemm_sparse24_workloads() -> Iterator[Workload]:
