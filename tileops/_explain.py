@@ -14,6 +14,7 @@ from tileops_core.explain import Explanation, explain_call
 def explain(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Explanation:
     """Say which kernel would serve `function(*args, **kwargs)`, and why others would not.
 
+    TileOPs' own kernels also list their programs, their scratch, and any copies that they make.
     `function` is one of `tileops.functional`, or an instance from `tileops.ops`. Nothing is
     compiled or launched.
     """

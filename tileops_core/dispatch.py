@@ -11,10 +11,13 @@ from tileops_core import autograd, torch_library
 from tileops_core.errors import UnsupportedError
 from tileops_core.forks import no_fork
 from tileops_core.plan import Plan
-from tileops_core.routing import describe_call, route
+from tileops_core.plans import Key, Plans, growing_key
+from tileops_core.plugin import Config
+from tileops_core.routing import Route, describe_call, route
 from tileops_core.selection import Selection, current_selection
 from tileops_core.spec import Options, Spec, Tensors
 from tileops_core.specs import SPECS
+from tileops_core.steps.recipe import RecipeKernel
 from tileops_core.torch_private import (
     FORWARD_AD,
     LEVEL,
@@ -28,8 +31,6 @@ from tileops_core.torch_private import (
 )
 from tileops_core.tuning.choice import choose_config
 
-# A growing KV cache makes a new plan at every step, so the cache must be bounded.
-MAX_PLANS = 1024
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 _AUTOCAST_DTYPES = (torch.float16, torch.bfloat16, torch.float32)
 
@@ -39,7 +40,7 @@ class Operator:
 
     def __init__(self, spec: Spec) -> None:
         self.spec = spec
-        self.plans: dict[tuple[Any, ...], Plan] = {}
+        self.plans = Plans()
         self._tensor_names = spec.tensor_names
         self._registered = torch_library.register(spec, self._launch, self.run, run_by_name)
 
@@ -101,7 +102,7 @@ class Operator:
         return self._plan(tensors, options, selection)(tensors)
 
     def _plan(self, tensors: Tensors, options: Options, selection: Selection) -> Plan:
-        key: tuple[Any, ...] = (selection, options, deterministic_algorithms())
+        key: Key = (selection, options, deterministic_algorithms())
         try:
             for t in tensors:
                 if t is None:
@@ -112,15 +113,23 @@ class Operator:
         except (TypeError, RuntimeError):
             self.spec.validate(tensors, options)  # Names the argument that made no key.
             raise
-        if plan is None:
-            with no_fork():  # A first call imports kernels, and parts of PyTorch.
-                chosen = route(self.spec, describe_call(self.spec, tensors, options), selection)
-            config = choose_config(self.spec, chosen, tensors)
-            plan = Plan(self.spec, chosen, config)
-            if len(self.plans) >= MAX_PLANS:
-                self.plans.clear()
-            if config is not None:
-                self.plans[key] = plan
+        return plan or self._new_plan(tensors, options, selection, key)
+
+    def _new_plan(self, tensors: Tensors, options: Options, selection: Selection, key: Key) -> Plan:
+        spec = self.spec
+        with no_fork():  # A first call imports kernels, and parts of PyTorch.
+            outputs = spec.validate(tensors, options)
+            shared_key = growing_key(spec, tensors, key[:3])
+            if shared_key and (plan := self.plans.get(shared_key)):
+                self.plans.add(key, plan)
+                return plan
+            chosen = route(spec, describe_call(spec, tensors, options, outputs), selection)
+        config = choose_config(spec, chosen, tensors)
+        plan = Plan(spec, chosen, config)
+        if config is not None:
+            self.plans.add(key, plan)
+            if shared_key and _serves_similar_lengths(chosen, config):
+                self.plans.add(shared_key, plan)
         return plan
 
     def _refuse_tangents(self, tensors: Tensors) -> None:
@@ -172,6 +181,13 @@ class InPlaceOperator(Operator):
 
     def _targets(self, tensors: Tensors) -> list[Tensor]:
         return [t for index in self._written if (t := tensors[index]) is not None]
+
+
+def _serves_similar_lengths(chosen: Route, config: Config) -> bool:
+    """A kernel that declined this length might take the next."""
+    if chosen.declined or not isinstance(chosen.kernel, RecipeKernel):
+        return False
+    return chosen.kernel.serves_similar_lengths(chosen.call, config)
 
 
 def run_by_name(selection: Selection, op: str, /, **arguments: Any) -> tuple[Tensor, ...]:

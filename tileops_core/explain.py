@@ -7,6 +7,8 @@ from typing import Any
 from tileops_core.dispatch import Operator
 from tileops_core.routing import describe_call, route
 from tileops_core.selection import current_selection
+from tileops_core.steps.recipe import RecipeKernel
+from tileops_core.tuning.choice import stored_config
 
 
 @dataclass(frozen=True)
@@ -18,10 +20,13 @@ class Explanation:
     kernel: str | None
     declined: Mapping[str, str]
     """Each passed-over kernel's reason, by kernel name."""
+    steps: tuple[tuple[str, str], ...] = ()
+    """The kernel's programs, scratch and copies in order, if it describes them."""
 
     def __str__(self) -> str:
         rows = [("op", self.op), ("backend", self.backend), ("kernel", self.kernel or "none")]
         rows += [("declined", f"{name}: {reason}") for name, reason in self.declined.items()]
+        rows += self.steps
         return "\n".join(f"{label:<9} {text}" for label, text in rows)
 
     __repr__ = __str__
@@ -33,4 +38,7 @@ def explain_call(operator: Operator, arguments: Mapping[str, Any]) -> Explanatio
     call = describe_call(spec, operator.autocast(tensors), options)
     found = route(spec, call, current_selection())
     kernel = None if found.kernel is None else found.kernel.name
-    return Explanation(spec.name, found.backend, kernel, found.declined)
+    steps: tuple[tuple[str, str], ...] = ()
+    if isinstance(found.kernel, RecipeKernel):
+        steps = tuple(found.kernel.steps(call, stored_config(found)).describe())
+    return Explanation(spec.name, found.backend, kernel, found.declined, steps)

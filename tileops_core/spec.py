@@ -69,6 +69,8 @@ class Spec:
     """The tensors changed in place. Such an op has no outputs; its reference returns these."""
     stacked: tuple[str, ...] = ()
     """The tensors whose leading dimensions are only more rows. Tuning counts them as one."""
+    kv_cache: tuple[str, ...] = ()
+    """The tensors whose second dimension grows while decoding. No output's shape depends on it."""
     may_be_plain: tuple[str, ...] = ()
     """Descriptions of the batch, which every rank builds alike, and so need not be DTensors."""
     saves_outputs: bool = False

@@ -4,6 +4,7 @@ import torch
 from tileops.backend import INTERFACE_VERSION, Backend
 from tileops_core import plan, selection
 from tileops_core.dispatch import OPERATORS
+from tileops_core.plans import Plans
 from tileops_core.reference import ReferenceKernel
 from tileops_core.registry import registry
 from tileops_core.specs import SPECS
@@ -16,7 +17,7 @@ def fresh_process(monkeypatch):
     monkeypatch.setattr(plan, "_warned_fallbacks", set())
     monkeypatch.delenv("TILEOPS_CHECK", raising=False)
     for operator in OPERATORS.values():
-        monkeypatch.setattr(operator, "plans", {})
+        monkeypatch.setattr(operator, "plans", Plans())
     torch.manual_seed(0)
     yield
     registry.cache_clear()

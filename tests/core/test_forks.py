@@ -77,7 +77,7 @@ def work():
     assert list(POOL.map(lambda worker, item: pause() or item, [1, 2], 2)) == [1, 2]
 """,
     "Ascend's compiler is asked": """
-from tileops_ascend._simulator import compiler
+from tileops_ascend.simulator import compiler
 class Worker:
     is_usable = lambda self: True
     ask = lambda self, request: pause() or {"source": "code"}

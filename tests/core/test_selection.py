@@ -11,7 +11,7 @@ import torch
 
 import tileops
 from tileops.functional import attention, gemm, rms_norm
-from tileops_core import dispatch
+from tileops_core import dispatch, plans
 from tileops_core.plan import record_calls
 
 X = torch.ones(2, 8)
@@ -196,8 +196,10 @@ def test_only_equal_metadata_shares_a_launcher(add_backend, right_kernel):
     ]
 
 
-def test_the_plan_cache_is_bounded(monkeypatch):
-    monkeypatch.setattr(dispatch, "MAX_PLANS", 4)
+def test_a_full_table_of_plans_loses_only_its_oldest(monkeypatch):
+    monkeypatch.setattr(plans, "MAX_PLANS", 4)
+    dispatch.OPERATORS["rms_norm"].plans.clear()
     for rows in range(1, 20):
         rms_norm(torch.ones(rows, 8))
-        assert 0 < len(dispatch.OPERATORS["rms_norm"].plans) <= 4
+        kept = [key[3][0] for key in dispatch.OPERATORS["rms_norm"].plans]
+        assert kept == [*range(1, rows + 1)][-4:]

@@ -4,7 +4,7 @@ from functools import cache
 
 import pytest
 
-from tileops_ascend._simulator import compiler, layout
+from tileops_ascend.simulator import compiler, layout
 
 
 @pytest.fixture(scope="session")
@@ -17,4 +17,10 @@ def toolchain(missing_toolchain):
 @pytest.fixture(scope="session")
 def lowered(toolchain):
     """Gives a program's generated source, lowering each only once."""
-    return cache(lambda program, target="pto", **static: compiler.lower(program, static, target))
+
+    @cache
+    def lower(program, target="pto", **static):
+        path = f"tileops_ascend.{program.removeprefix('tileops_ascend.')}"
+        return compiler.lower(path, static, target)
+
+    return lower

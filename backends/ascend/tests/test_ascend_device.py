@@ -13,10 +13,9 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from tileops.backend import Call, TensorMeta
-from tileops_ascend import _device
-from tileops_ascend._kernels.gemm import Gemm
-from tileops_ascend._kernels.rows import RMSNorm
+from tileops.backend import Call, TensorMeta, bind_recipes
+from tileops_ascend import device
+from tileops_ascend.kernels import KERNELS
 
 pytestmark = pytest.mark.compile
 
@@ -92,11 +91,13 @@ class Machine:
 @pytest.fixture
 def machine(lowered, tmp_path, monkeypatch):
     machine = Machine(tmp_path)
-    lowered("write_cache")  # Starts the compiler before the cache folder moves.
+    lowered(
+        "attention.programs.write_cache:write_cache"
+    )  # Starts the compiler before the cache folder moves.
     modules = {
         "torch_npu": SimpleNamespace(npu=machine, get_npu_format=lambda _: machine.format),
         "tilelang.jit.adapter.libgen": SimpleNamespace(LibraryGenerator=machine.generator),
-        "tileops_ascend._programs.lowering": SimpleNamespace(
+        "tileops_ascend.authoring.lowering": SimpleNamespace(
             PLATFORM="A2", lower=lambda program, static: lowered(program, **static)
         ),
     }
@@ -105,25 +106,26 @@ def machine(lowered, tmp_path, monkeypatch):
     (tmp_path / "bisheng").touch(0o755)
     monkeypatch.setenv("PATH", str(tmp_path), prepend=":")
     monkeypatch.setenv("TILEOPS_CACHE_DIR", str(tmp_path / "cache"))
-    monkeypatch.setattr(_device.metadata, "version", {"tilelang-ascend": "0.1.4"}.__getitem__)
+    monkeypatch.setattr(device.metadata, "version", {"tilelang-ascend": "0.1.4"}.__getitem__)
     return machine
 
 
-def launcher(kernel, out, options, **tensors):
+def launcher(op, npu, out, options, **tensors):
     def meta(tensor):
         return TensorMeta(tuple(tensor.shape), tensor.stride(), tensor.dtype)
 
     inputs = {name: meta(tensor) for name, tensor in tensors.items()}
-    call = Call(op="", device=CPU, tensors=inputs, options=options, outputs={"out": meta(out)})
+    call = Call(op=op, device=CPU, tensors=inputs, options=options, outputs={"out": meta(out)})
+    (kernel,) = bind_recipes(KERNELS, lambda device: npu)[op]
     return kernel.launcher(call, {})
 
 
 def norm(npu, x, out):
-    return launcher(RMSNorm(npu), out, {"eps": 0.25, "weight_offset": -2}, x=x)
+    return launcher("rms_norm", npu, out, {"eps": 0.25, "weight_offset": -2}, x=x)
 
 
 def test_each_argument_reaches_its_parameter(machine):
-    npu, x, out = _device.NPU(), torch.ones(3, 24)[:, 4:20], torch.ones(3, 16)
+    npu, x, out = device.NPU(), torch.ones(3, 24)[:, 4:20], torch.ones(3, 16)
     norm(npu, x, out)(x, None, out)
     assert machine.builds == [("pto", "A2")]
     assert machine.last_launch(npu) == {
@@ -135,7 +137,7 @@ def test_each_argument_reaches_its_parameter(machine):
 
 
 def test_each_launch_takes_the_stream_of_its_time(machine):
-    npu, x, out = _device.NPU(), torch.ones(3, 16), torch.ones(3, 16)
+    npu, x, out = device.NPU(), torch.ones(3, 16), torch.ones(3, 16)
     launch = norm(npu, x, out)
     for machine.stream in (0x7F00_0000_0001, 0x7F12_3456_789A):
         launch(x, None, out)
@@ -143,11 +145,11 @@ def test_each_launch_takes_the_stream_of_its_time(machine):
 
 
 def test_sizes_keep_64_bits_and_a_workspace_goes_by_the_cores(machine, monkeypatch):
-    npu, sizes, empty = _device.NPU(), [], torch.empty
+    npu, sizes, empty = device.NPU(), [], torch.empty
     a = empty(2**32 + 40, dtype=torch.bfloat16).as_strided((2, 3, 8), (2**32 + 16, 8, 1))
     b, bias, out = (torch.ones(shape).bfloat16() for shape in ((2, 5, 8), 5, (2, 3, 5)))
     options = {"trans_a": False, "trans_b": True, "activation": None}
-    launch = launcher(Gemm(npu), out, options, a=a, b=b, bias=bias)
+    launch = launcher("gemm", npu, out, options, a=a, b=b, bias=bias)
     monkeypatch.setattr(torch, "empty", lambda size, **kw: sizes.append(size) or empty(size, **kw))
     launch(a, b, bias, out)
     found = machine.last_launch(npu)
@@ -159,14 +161,14 @@ def test_sizes_keep_64_bits_and_a_workspace_goes_by_the_cores(machine, monkeypat
 def test_a_tensor_in_fractals_is_refused(machine):
     x, machine.format = torch.ones(3, 16), 29
     with pytest.raises(ValueError, match=r"x is in the NPU's private format 29; .*npu_format_cast"):
-        norm(_device.NPU(), x, x)(x, None, x)
+        norm(device.NPU(), x, x)(x, None, x)
 
 
 def test_a_library_is_kept_until_cann_changes(machine, tmp_path):
     x = torch.ones(3, 16)
     for _ in range(2):
-        norm(_device.NPU(), x, x)
+        norm(device.NPU(), x, x)
     assert len(machine.builds) == 1
     (tmp_path / "bisheng").write_text("a later release")
-    norm(_device.NPU(), x, x)
+    norm(device.NPU(), x, x)
     assert len(machine.builds) == 2

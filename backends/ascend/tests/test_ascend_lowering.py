@@ -18,24 +18,31 @@ LATENT = ATTENTION | {"rows": 64, "dim": 576, "v_dim": 512, "gathered": True, "s
 ROPE = {"dtype": "float16", "table_dtype": "float32"}
 # Each program, down each branch that is taken at compile time, and an instruction that it needs.
 PROGRAMS = [
-    ("gemm", GEMM, "mma<"),
-    ("gemm", GEMM | {"trans_a": True, "trans_b": False, "epilogue": False}, "mma<"),
-    ("attention.forward", ATTENTION, "CrossCoreWaitFlag"),
-    ("attention.forward", LATENT, "CrossCoreWaitFlag"),
-    ("rms_norm", ROWS | {"weight_dtype": "float32"}, "Sqrt"),
-    ("softmax", ROWS, "Exp"),
-    ("gated_activation", ROWS, "Exp"),
-    ("rope", ROPE | {"interleaved": False}, "Mul"),
-    ("rope", ROPE | {"interleaved": True}, "Gather"),
-    ("write_cache", {}, "copy_ub_to_gm"),
+    ("matmul.programs.gemm:gemm", GEMM, "mma<"),
+    (
+        "matmul.programs.gemm:gemm",
+        GEMM | {"trans_a": True, "trans_b": False, "epilogue": False},
+        "mma<",
+    ),
+    ("attention.programs.forward:attention", ATTENTION, "CrossCoreWaitFlag"),
+    ("attention.programs.forward:attention", LATENT, "CrossCoreWaitFlag"),
+    ("rows.programs.rms_norm:rms_norm", ROWS | {"weight_dtype": "float32"}, "Sqrt"),
+    ("rows.programs.softmax:softmax", ROWS, "Exp"),
+    ("rows.programs.gated_activation:gated_activation", ROWS, "Exp"),
+    ("rows.programs.rope:rope", ROPE | {"interleaved": False}, "Mul"),
+    ("rows.programs.rope:rope", ROPE | {"interleaved": True}, "Gather"),
+    ("attention.programs.write_cache:write_cache", {}, "copy_ub_to_gm"),
 ]
 
 
 def test_every_program_is_listed():
-    folder = Path(tileops_ascend.__file__).with_name("_programs")
-    files = [path for path in folder.rglob("*.py") if "\ndef build(" in path.read_text()]
-    names = {".".join(path.relative_to(folder).with_suffix("").parts) for path in files}
-    assert names == {name for name, _, _ in PROGRAMS}
+    root = Path(tileops_ascend.__file__).parent
+    named = {
+        f"{path.parent.name}.programs.{program}"
+        for path in root.glob("*/*.py")
+        for program in re.findall(r'program\(\s*"([\w:]+)"', path.read_text())
+    }
+    assert named == {name for name, _, _ in PROGRAMS}
 
 
 @pytest.mark.parametrize(("program", "static", "instruction"), PROGRAMS)
@@ -58,11 +65,11 @@ def test_the_compiler_adds_no_division(lowered, program, static, _):
 @pytest.mark.parametrize(
     ("program", "static", "memory"),
     [
-        ("softmax", ROWS | {"tile_rows": 32}, "UB"),
+        ("rows.programs.softmax:softmax", ROWS | {"tile_rows": 32}, "UB"),
         # The tiles fit, but not with the scratch of their reduction.
-        ("softmax", ROWS | {"tile_rows": 16, "tile_width": 1280}, "UB"),
-        ("gemm", GEMM | {"tile_n": 512}, "L1"),
-        ("gemm", GEMM | {"tile_m": 256, "tile_n": 192}, "L0C"),
+        ("rows.programs.softmax:softmax", ROWS | {"tile_rows": 16, "tile_width": 1280}, "UB"),
+        ("matmul.programs.gemm:gemm", GEMM | {"tile_n": 512}, "L1"),
+        ("matmul.programs.gemm:gemm", GEMM | {"tile_m": 256, "tile_n": 192}, "L0C"),
     ],
 )
 def test_an_oversized_tile_is_an_error_and_no_crash(lowered, program, static, memory):

@@ -9,13 +9,14 @@ import torch.nn.functional as F
 
 import tileops
 from tileops import functional
-from tileops_ascend._kernels.bound import simulator
-from tileops_ascend._simulator import compiler, target
-from tileops_ascend._target import Library
+from tileops.backend import Program
+from tileops_ascend.simulator import compiler, target
+from tileops_ascend.target import Library
 
 pytestmark = pytest.mark.compile
 
 NEW_DEPTHS = count(50)
+WRITE_CACHE = Program("tileops_ascend.attention.programs.write_cache:write_cache", ())
 
 
 @pytest.fixture(autouse=True)
@@ -49,12 +50,12 @@ def assert_attention(out, q, k, v):
     ],
 )
 def test_a_damaged_kernel_is_caught(lowered, tmp_path, monkeypatch, pattern, replacement, fault):
-    def load(program, **static):
-        source = lowered(program, **static)
+    def library(program):
+        source = lowered(program.path, **dict(program.static))
         target.build(re.sub(pattern, replacement, source) if pattern else source, tmp_path / "k.so")
         return Library(tmp_path / "k.so")
 
-    monkeypatch.setattr(simulator.gemm.target, "load", load)
+    monkeypatch.setattr(target.SIMULATOR, "library", library)
     depth = next(NEW_DEPTHS)  # A launcher is kept for each shape.
     a, b, bias = randn(3, depth), randn(40, depth), randn(40)
     if fault is None:
@@ -66,7 +67,7 @@ def test_a_damaged_kernel_is_caught(lowered, tmp_path, monkeypatch, pattern, rep
 
 
 def test_the_24_cores_of_a_real_chip(monkeypatch):
-    monkeypatch.setattr(simulator.attention.target, "_cores", 24)
+    monkeypatch.setattr(target.SIMULATOR, "_cores", 24)
     q, k, v = randn(5, 1, 14, 128), randn(5, 150, 7, 128), randn(5, 150, 7, 128)
     assert_attention(functional.attention(q, k, v), q, k, v)
 
@@ -88,18 +89,18 @@ def test_offsets_past_32_bits():
 
 
 def test_a_cached_kernel_needs_no_compiler(monkeypatch):
-    target.Simulator().load("write_cache")
+    target.Simulator().library(WRITE_CACHE)
     monkeypatch.setattr(target, "lower", None)
     before = tileops.cache_info()
-    assert "slots_bits" in target.Simulator().load("write_cache").parameters
+    assert "slots_bits" in target.Simulator().library(WRITE_CACHE).parameters
     assert tileops.cache_info().disk_hits == before.disk_hits + 1
 
 
 def test_a_dead_compiler_is_replaced(lowered):
-    lowered("write_cache")
+    lowered(WRITE_CACHE.path)
     compiler._worker._process.kill()
     compiler._worker._process.wait()
-    assert compiler.lower("write_cache", {}) == lowered("write_cache")
+    assert compiler.lower(WRITE_CACHE.path, {}) == lowered(WRITE_CACHE.path)
 
 
 @pytest.mark.parametrize(

@@ -5,7 +5,7 @@ import sys
 import pytest
 
 from tileops_ascend import toolchain
-from tileops_ascend._simulator import layout
+from tileops_ascend.simulator import layout
 
 STEPS = ("_unpack_debian", "_unpack_wheels", "_install_gxx", "_build_runtime")
 

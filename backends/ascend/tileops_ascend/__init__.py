@@ -1,15 +1,13 @@
 """TileOPs for the Ascend 910B, and for its simulator."""
 
-from tileops.backend import Backend, hookimpl
-from tileops_ascend import _probe
-from tileops_ascend._kernels import CLASSES
-from tileops_ascend._simulator import layout
+from tileops.backend import Backend, bind_recipes, hookimpl
+from tileops_ascend import probe
+from tileops_ascend.device import npu
+from tileops_ascend.kernels import KERNELS
+from tileops_ascend.simulator import layout
+from tileops_ascend.simulator.target import SIMULATOR
 
 __version__ = "0.1.0+tl"
-
-
-def _kernel_paths(target: str) -> dict[str, list[str]]:
-    return {op: [f"tileops_ascend._kernels.bound:{target}.{op}"] for op in CLASSES}
 
 
 @hookimpl
@@ -20,15 +18,15 @@ def tileops_backends() -> list[Backend]:
             aliases=("npu",),
             interface_version=1,
             device_type="npu",
-            kernels=_kernel_paths("npu"),
-            probe=_probe.probe,
-            devices=_probe.devices,
+            kernels=bind_recipes(KERNELS, lambda device: npu()),
+            probe=probe.probe,
+            devices=probe.devices,
         ),
         Backend(
             name="ascend-sim",
             interface_version=1,
             device_type="cpu",
-            kernels=_kernel_paths("simulator"),
+            kernels=bind_recipes(KERNELS, lambda device: SIMULATOR),
             probe=layout.probe,
             devices=lambda: ["a simulated 910B, on the CPU"],
             auto=False,

@@ -15,7 +15,7 @@ import tempfile
 from collections.abc import Callable
 from pathlib import Path
 
-from tileops_ascend._simulator.layout import RUNTIME_SOURCES, Toolchain
+from tileops_ascend.simulator.layout import RUNTIME_SOURCES, Toolchain
 
 __all__ = ["main"]
 

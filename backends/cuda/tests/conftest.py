@@ -11,6 +11,7 @@ import pytest
 
 from tileops.backend import cached_build
 from tileops_cuda.probe import missing_nvcc
+from tileops_cuda.target import CudaTarget
 
 
 @pytest.fixture(scope="session")
@@ -47,25 +48,29 @@ def compiling_target(nvcc, monkeypatch):
     """Makes a target that keeps each program's cubin, and launches nothing."""
     from tilelang.cache.cuda_binary_cache import CUDABinaryCache
 
-    from tileops_cuda.target import CudaTarget
+    from tileops_cuda.compiler import CudaCompiler
 
     compiled = []
     monkeypatch.setattr(CUDABinaryCache, "load", lambda *_: None)
     monkeypatch.setattr(CUDABinaryCache, "save", lambda key, form, binary: compiled.append(binary))
 
+    class CubinCompiler(CudaCompiler):
+        def build(self, traced, path):
+            self.compile(traced)
+            path.write_bytes(compiled.pop())
+
+        def load(self, program):
+            traced = self.trace(program)
+            build = partial(self.build, traced)
+            cubin = cached_build(self.program_key(traced), ".cubin", build, Path.read_bytes)
+            self.target.binaries.append(cubin)
+            return lambda *arguments: None
+
     @dataclass(frozen=True)
     class Compiling(CudaTarget):
         binaries: list = field(default_factory=list)
 
-        def build(self, program, path):
-            self.compile(program)
-            path.write_bytes(compiled.pop())
-
-        def load(self, factory, **static):
-            program = self.trace(factory, static)
-            build = partial(self.build, program)
-            cubin = cached_build(self.program_key(program), ".cubin", build, Path.read_bytes)
-            self.binaries.append(cubin)
-            return lambda *arguments: None
+        def compiler(self):
+            return CubinCompiler(self)
 
     return Compiling

@@ -31,13 +31,13 @@ def fill(out, value):
         out[i] = value * 1.0
 """
 LOAD = """
-import importlib, tileops
+import tileops
+from tileops.backend import Program
 from tileops_cuda.target import CudaTarget
 
 for name in ("first", "second", "alone"):
     before = tileops.cache_info().compiles
-    factory = getattr(importlib.import_module(f"toys.{name}"), name)
-    CudaTarget(108, 99 << 10, (8, 0)).load(factory)
+    CudaTarget(108, 99 << 10, (8, 0)).load(Program(f"toys.{name}:{name}", ()))
     if tileops.cache_info().compiles > before:
         print("compiled", name)
 """

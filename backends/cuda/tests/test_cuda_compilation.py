@@ -1,18 +1,17 @@
 """Every kernel compiles, within its card's shared memory and to the instructions it is meant to."""
 
-import pkgutil
 import re
 
 import pytest
 import torch
 
 import tileops
+from tileops.backend import bind_recipes
 from tileops_core.cases import Inputs
 from tileops_core.routing import decline_reason, describe_call
 from tileops_core.specs import SPECS
 from tileops_core.specs.latent.inputs import decode
-from tileops_cuda import AMPERE_OPS, HOPPER_OPS
-from tileops_portable import OPS, class_name
+from tileops_cuda.kernels import AMPERE, EVERY
 
 pytestmark = pytest.mark.compile
 
@@ -21,30 +20,24 @@ CARDS = {"sm_80": (108, 99 << 10, (8, 0)), "sm_90a": (132, 227 << 10, (9, 0))}
 ADA = (128, 99 << 10, (8, 9))
 MATRIX_OPS = ("gemm", "grouped", "conv2d", "attention", "mla_decode", "sparse_mla", "index_scores")
 # These widen their narrow operands in registers; the others copy asynchronously.
-THROUGH_REGISTERS = ("IndexScores",)
+THROUGH_REGISTERS = ("tiled_index_scores",)
 # The only portable kernels that take up Hopper's products.
-SCANS = ("LinearAttention", "LinearAttentionBackward", "GatedDeltaRule")
+SCANS = ("chunked_scan", "chunked_scan_backward")
 # In these, products overlap between warpgroups and not within one.
 ONE_PRODUCT_AT_A_TIME = (
-    "HopperMLADecode",
-    "HopperSparseMLA",
-    "HopperIndexScores",
-    "HopperGemmFP8",
-    "HopperGemmInt4",
-    "HopperGemmSparse24",
+    "hopper_latent_attention",
+    "hopper_index_scores",
+    "hopper_gemm_fp8",
+    "hopper_gemm_int4",
+    "hopper_gemm_sparse24",
 )
+PORTABLE = [(op, recipe.name) for op, recipes in AMPERE.items() for recipe in recipes]
+HOPPER = [(op, r.name) for op, recipes in EVERY.items() for r in recipes if r not in AMPERE[op]]
 
 
-def by_name(ops):
-    return {class_name(path): (op, path) for op, paths in ops.items() for path in paths}
-
-
-PORTABLE, HOPPER = by_name(OPS) | by_name(AMPERE_OPS), by_name(HOPPER_OPS)
-
-
-def make_kernel(name, target):
-    op, path = (PORTABLE | HOPPER)[name]
-    return op, pkgutil.resolve_name(path)(lambda device: target)
+def make_kernel(op, name, target):
+    (kernel,) = (k for k in bind_recipes(EVERY, lambda device: target)[op] if k.name == name)
+    return kernel
 
 
 def first_accepted_call(kernel, op):
@@ -60,8 +53,8 @@ def first_accepted_call(kernel, op):
     pytest.fail(f"no case of {op} reaches {kernel.name}")
 
 
-def compile_default(name, target, call=None):
-    op, kernel = make_kernel(name, target)
+def compile_default(op, name, target, call=None):
+    kernel = make_kernel(op, name, target)
     call = call or first_accepted_call(kernel, op)
     kernel.launcher(call, kernel.configs(call)[0])
     assert target.binaries
@@ -69,36 +62,38 @@ def compile_default(name, target, call=None):
 
 
 @pytest.mark.parametrize("arch", CARDS)
-@pytest.mark.parametrize("name", PORTABLE)
+@pytest.mark.parametrize(("op", "name"), PORTABLE)
 def test_portable_kernel_keeps_to_ampere_instructions(
-    name, arch, compiling_target, disassemble, note_compilation
+    op, name, arch, compiling_target, disassemble, note_compilation
 ):
     card = CARDS[arch]
-    if (name, arch) == ("GemmFP8", "sm_80"):
+    if (name, arch) == ("tiled_gemm_fp8", "sm_80"):
         card, arch = ADA, "sm_89"
-    note_compilation("cuda-sm80" if arch == "sm_80" else "cuda", arch, PORTABLE[name][0])
-    code = "".join(map(disassemble, compile_default(name, compiling_target(*card))))
+    note_compilation("cuda-sm80" if arch == "sm_80" else "cuda", arch, op)
+    code = "".join(map(disassemble, compile_default(op, name, compiling_target(*card))))
     assert f"code for {arch}" in code
     assert "UTMA" not in code and ("HGMMA" in code) == (arch == "sm_90a" and name in SCANS)
-    if PORTABLE[name][0].startswith(MATRIX_OPS):
+    if op.startswith(MATRIX_OPS):
         assert ("QMMA" if arch == "sm_89" else "HMMA") in code
         load = "LDG" if name in THROUGH_REGISTERS else "LDGSTS"
         assert re.search(rf"{load}\.\S*128", code), "tiles do not load in whole vectors"
 
 
 def test_a_card_without_fp8_says_so(compiling_target):
-    _, kernel = make_kernel("GemmFP8", compiling_target(*ADA))
+    kernel = make_kernel("gemm_fp8", "tiled_gemm_fp8", compiling_target(*ADA))
     call = first_accepted_call(kernel, "gemm_fp8")
-    _, kernel = make_kernel("GemmFP8", compiling_target(*CARDS["sm_80"]))
+    kernel = make_kernel("gemm_fp8", "tiled_gemm_fp8", compiling_target(*CARDS["sm_80"]))
     assert "FP8 tensor cores" in kernel.decline(call)
 
 
-@pytest.mark.parametrize("name", HOPPER)
-def test_hopper_kernel_overlaps_its_products(name, compiling_target, disassemble, note_compilation):
-    note_compilation("cuda", "sm_90a", HOPPER[name][0])
-    code = "".join(map(disassemble, compile_default(name, compiling_target(*CARDS["sm_90a"]))))
+@pytest.mark.parametrize(("op", "name"), HOPPER)
+def test_hopper_kernel_overlaps_its_products(
+    op, name, compiling_target, disassemble, note_compilation
+):
+    note_compilation("cuda", "sm_90a", op)
+    code = "".join(map(disassemble, compile_default(op, name, compiling_target(*CARDS["sm_90a"]))))
     # Latent attention gathers small pages row by row, which TMA cannot.
-    assert ("LDGSTS" if "MLA" in name else "UTMALDG") in code and "USETMAXREG" in code
+    assert ("LDGSTS" if "mla" in op else "UTMALDG") in code and "USETMAXREG" in code
     # Where ptxas cannot prove an overlap safe, it quietly waits after every WGMMA.
     assert code.count("GMMA") > code.count("WARPGROUP.DEPBAR")
     if name not in ONE_PRODUCT_AT_A_TIME:
@@ -120,7 +115,9 @@ def backward_call(length, heads, dim=128, v_dim=128, batch=1, **options):
 )
 def test_hopper_backward_fits_its_registers(dim, v_dim, softcap, compiling_target, disassemble):
     call = backward_call(256, (2, 1), dim, v_dim, softcap=softcap)
-    binaries = compile_default("HopperAttentionBackward", compiling_target(*CARDS["sm_90a"]), call)
+    binaries = compile_default(
+        "attention_backward", "hopper_attention_backward", compiling_target(*CARDS["sm_90a"]), call
+    )
     code = "".join(map(disassemble, binaries))
     assert not re.search(r"\b(STL|LDL)\b", code)
     assert code.count("GMMA") > 4 * code.count("WARPGROUP.DEPBAR")
@@ -137,18 +134,27 @@ def test_hopper_backward_fits_its_registers(dim, v_dim, softcap, compiling_targe
     ],
 )
 def test_hopper_backward_shares_only_few_long_tiles(batch, length, heads, shared, compiling_target):
-    _, kernel = make_kernel("HopperAttentionBackward", compiling_target(*CARDS["sm_90a"]))
+    kernel = make_kernel(
+        "attention_backward", "hopper_attention_backward", compiling_target(*CARDS["sm_90a"])
+    )
     default = kernel.configs(backward_call(length, heads, batch=batch, causal=True))[0]
     assert (default["parts"] > 1) == shared
 
 
-@pytest.mark.parametrize("name", ["FlashAttention", "FlashDecode", "FlashAttentionBackward"])
-def test_the_widest_heads_fit_the_smallest_card(name, compiling_target):
+@pytest.mark.parametrize(
+    ("op", "name"),
+    [
+        ("attention", "flash_attention"),
+        ("attention", "flash_decode"),
+        ("attention_backward", "flash_attention_backward"),
+    ],
+)
+def test_the_widest_heads_fit_the_smallest_card(op, name, compiling_target):
     q = torch.empty(1, 8, 8, 256, dtype=torch.bfloat16)
     arguments = {"q": q, "k": q[:, :, :1], "v": q[:, :, :1], "grad": q, "out": q}
-    spec = SPECS[PORTABLE[name][0]]
+    spec = SPECS[op]
     call = describe_call(spec, *spec.split({**arguments, "lse": torch.empty(1, 8, 8)}))
-    assert compile_default(name, compiling_target(*CARDS["sm_80"]), call)
+    assert compile_default(op, name, compiling_target(*CARDS["sm_80"]), call)
 
 
 @pytest.mark.parametrize(("page", "by_tma"), [(128, True), (48, False)])
@@ -156,12 +162,14 @@ def test_hopper_mla_streams_only_whole_blocks(page, by_tma, compiling_target, di
     spec = SPECS["mla_decode"]
     arguments = decode(1, [100], 128, page)(Inputs(torch.bfloat16, torch.device("cpu")))
     call = describe_call(spec, *spec.split(arguments))
-    (binary,) = compile_default("HopperMLADecode", compiling_target(*CARDS["sm_90a"]), call)
+    (binary,) = compile_default(
+        "mla_decode", "hopper_latent_attention", compiling_target(*CARDS["sm_90a"]), call
+    )
     assert ("UTMALDG" in disassemble(binary)) == by_tma
 
 
 def test_too_much_shared_memory_is_refused_before_a_launch(compiling_target):
-    _, kernel = make_kernel("TiledGemm", compiling_target(*CARDS["sm_80"]))
+    kernel = make_kernel("gemm", "tiled_gemm", compiling_target(*CARDS["sm_80"]))
     call = first_accepted_call(kernel, "gemm")
     with pytest.raises(tileops.UnsupportedError, match=r"needs \d+ bytes of shared memory"):
         kernel.launcher(call, {**kernel.configs(call)[0], "stages": 8})

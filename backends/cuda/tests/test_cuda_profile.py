@@ -7,12 +7,13 @@ import tilelang.language as T
 import torch
 
 import tileops
+from tileops.backend import Program, bind_recipes
 from tileops.cli import main
 from tileops_core.routing import describe_call
 from tileops_core.specs import SPECS
 from tileops_cuda.target import CudaTarget
 from tileops_portable import compiler
-from tileops_portable.rows.activation_backward import ActivationBackward
+from tileops_portable.kernels import PORTABLE
 
 AMPERE = (108, 99 << 10, (8, 0))
 
@@ -39,7 +40,8 @@ def two_functions():
 def test_each_function_has_its_own_figures(compiling_target, disassemble):
     target = compiling_target(*AMPERE)
     stacked, shared = sorted(
-        target.inspect(target.trace(two_functions, {})), key=lambda found: found.shared_bytes
+        target.profile(Program(f"{__name__}:two_functions", ())),
+        key=lambda found: found.shared_bytes,
     )
     assert (stacked.spilled_bytes, stacked.shared_bytes) == (100 * 4, 0)
     assert (shared.spilled_bytes, shared.shared_bytes) == (0, 4096 * 4)
@@ -53,12 +55,13 @@ def test_a_kernel_from_the_disk_cache_has_a_profile(compiling_target, disassembl
     x = torch.empty(64, dtype=torch.float16)
     spec = SPECS["activation_backward"]
     call = describe_call(spec, *spec.split({"grad": x, "x": x, "kind": "gelu"}))
-    kernel = ActivationBackward(lambda device: CudaTarget(*AMPERE))
+    (kernel,) = bind_recipes(PORTABLE, lambda device: CudaTarget(*AMPERE))[spec.name]
     kernel.launcher(call, {})
     compiler._library.cache_clear()
     hits = tileops.cache_info().disk_hits
-    (found,) = kernel.profile(call, {})
+    kernel.launcher(call, {})
     assert tileops.cache_info().disk_hits == hits + 1
+    (found,) = kernel.profile(call, {})
     assert re.search(rf"__global__ .* {found.name}\(", found.source)
     cubin = compiling_target(*AMPERE).binaries[-1]
     assert f"REG:{found.registers} STACK:0 " in disassemble(cubin, "-res-usage")

@@ -10,16 +10,14 @@ import pytest
 import torch
 
 from tileops import layers
-from tileops.backend import Backend
+from tileops.backend import Backend, bind_recipes
 from tileops.cli._serving import Server, read_config
 from tileops_core.registry import registry
 from tileops_core.routing import route
 from tileops_core.specs import SPECS
 from tileops_core.tuning.ahead import rehearsal
-from tileops_cuda import AMPERE_OPS, HOPPER_OPS, kernels, tileops_backends
+from tileops_cuda.kernels import EVERY
 from tileops_cuda.target import CudaTarget
-from tileops_portable import OPS
-from tileops_portable.kernels import BoundKernels
 
 pytestmark = pytest.mark.slow
 AMPERE, HOPPER = (8, 0), (9, 0)
@@ -36,33 +34,26 @@ AWQ = {"quant_method": "awq", "bits": 4, "group_size": 128}
 
 
 @pytest.fixture
-def programs_on(monkeypatch):
+def programs_on():
     """From a card's capability to a function that gives the programs of some calls."""
 
     def on(capability):
-        found = set()
-
-        class Listing(CudaTarget):
-            def load(self, factory, **static):
-                found.add((factory.__name__, repr(static)))
+        name, target = f"listed-{capability[0]}", CudaTarget(12, 227 << 10, capability)
+        kernels = bind_recipes(EVERY, lambda device: target)
+        registry().add(
+            Backend(name=name, interface_version=1, device_type="cpu", kernels=kernels, auto=False)
+        )
 
         def programs(calls):
-            found.clear()
+            found = set()
             for call in calls:
-                kernel = route(SPECS[call.op], call, ("listed", None)).require_kernel()
+                kernel = route(SPECS[call.op], call, (name, None)).require_kernel()
                 for config in kernel.configs(call):
-                    kernel.launcher(call, config)
-            return set(found)
+                    found.update(kernel.steps(call, config).programs)
+            return found
 
-        target = Listing(12, 227 << 10, capability)
-        for name, ops in (("portable", (OPS, AMPERE_OPS)), ("hopper", (HOPPER_OPS,))):
-            monkeypatch.setattr(kernels, name, BoundKernels(lambda device: target, *ops))
         return programs
 
-    paths = tileops_backends()[0].kernels
-    registry().add(
-        Backend(name="listed", interface_version=1, device_type="cpu", kernels=paths, auto=False)
-    )
     yield on
     registry.cache_clear()
 

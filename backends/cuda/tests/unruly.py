@@ -1,12 +1,7 @@
 """A plugin of `cuda`'s kernels with their rules ignored: the rule's last choice is the default."""
 
-import pkgutil
-from functools import cache
-
 import tileops_cuda
 from tileops.backend import Backend, Kernel, hookimpl
-
-_PATHS = tileops_cuda.tileops_backends()[0].kernels
 
 
 class Unruly(Kernel):
@@ -23,17 +18,10 @@ class Unruly(Kernel):
         return self._kernel.launcher(call, config)
 
 
-@cache
-def __getattr__(name):
-    op, _, index = name.partition("_at_")
-    if not index:
-        raise AttributeError(name)
-    return Unruly(pkgutil.resolve_name(_PATHS[op][int(index)]))
-
-
 @hookimpl
 def tileops_backends():
-    kernels = {op: [f"{__name__}:{op}_at_{i}" for i in range(len(_PATHS[op]))] for op in _PATHS}
+    ruly = tileops_cuda.tileops_backends()[0].kernels
+    kernels = {op: [*map(Unruly, listed)] for op, listed in ruly.items()}
     return [
         Backend(name="unruly", interface_version=1, device_type="cuda", kernels=kernels, auto=False)
     ]

@@ -1,10 +1,38 @@
-"""This plugin's kernels, bound to the device's target."""
+"""Each op's kernels, in the order to try them."""
 
-from tileops_cuda import AMPERE_OPS, HOPPER_OPS
-from tileops_cuda.target import ampere_target_of, target_of
-from tileops_portable import OPS
-from tileops_portable.kernels import BoundKernels
+from tileops.backend import Recipes
+from tileops_cuda.attention.backward import HopperAttentionBackward
+from tileops_cuda.attention.forward import HopperAttention
+from tileops_cuda.experts.moe import HopperMoe
+from tileops_cuda.int4.hopper import HopperGemmInt4
+from tileops_cuda.int4.mma import MmaGemmInt4
+from tileops_cuda.latent.attention import HopperLatentAttention
+from tileops_cuda.latent.index_scores import HopperIndexScores
+from tileops_cuda.matmul.gemm import HopperConv2d, HopperGemm
+from tileops_cuda.matmul.grouped import HopperGemmFP8, HopperGroupedGemm, HopperGroupedGemmBackward
+from tileops_cuda.sparse24.kernel import HopperGemmSparse24
+from tileops_portable.attention.kernel import FlashAttention, FlashDecode
+from tileops_portable.int4.kernel import TiledGemmInt4
+from tileops_portable.kernels import PORTABLE
 
-ampere = BoundKernels(ampere_target_of, OPS, AMPERE_OPS)
-portable = BoundKernels(target_of, OPS, AMPERE_OPS)
-hopper = BoundKernels(target_of, HOPPER_OPS)
+AMPERE: Recipes = {**PORTABLE, "gemm_int4": [MmaGemmInt4, TiledGemmInt4]}
+"""Those that need no instruction newer than sm_80's."""
+
+EVERY: Recipes = {
+    **AMPERE,
+    "gemm": [HopperGemm, *AMPERE["gemm"]],
+    "gemm_fp8": [HopperGemmFP8, *AMPERE["gemm_fp8"]],
+    "grouped_gemm": [HopperGroupedGemm, *AMPERE["grouped_gemm"]],
+    "grouped_gemm_backward": [HopperGroupedGemmBackward, *AMPERE["grouped_gemm_backward"]],
+    "conv2d": [HopperConv2d, *AMPERE["conv2d"]],
+    "gemm_int4": [HopperGemmInt4, *AMPERE["gemm_int4"]],
+    "gemm_sparse24": [HopperGemmSparse24, *AMPERE["gemm_sparse24"]],
+    "moe": [HopperMoe, *AMPERE["moe"]],
+    "attention": [FlashDecode, HopperAttention, FlashAttention],
+    "attention_backward": [HopperAttentionBackward, *AMPERE["attention_backward"]],
+    "attention_varlen": [HopperAttention, *AMPERE["attention_varlen"]],
+    "attention_varlen_backward": [HopperAttentionBackward, *AMPERE["attention_varlen_backward"]],
+    "mla_decode": [HopperLatentAttention, *AMPERE["mla_decode"]],
+    "sparse_mla": [HopperLatentAttention, *AMPERE["sparse_mla"]],
+    "index_scores": [HopperIndexScores, *AMPERE["index_scores"]],
+}

@@ -2,15 +2,14 @@
 
 import pytest
 
-from tileops_hip import _probe, toolchain
+from tileops_hip import probe, toolchain
+from tileops_hip.target import EMULATED
 
 
 @pytest.fixture(scope="session")
 def emulator(missing_toolchain):
-    if reason := _probe.missing_host_tools():
+    if reason := probe.missing_host_tools():
         missing_toolchain(reason)
-    from tileops_hip._emulator.target import EMULATED
-
     return EMULATED
 
 

@@ -2,10 +2,9 @@
 
 import json
 import os
-import pkgutil
 import re
 import subprocess
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import asdict, replace
 
 import pytest
 import torch
@@ -13,14 +12,13 @@ from tilelang import tvm
 from tilelang.rocm.backend import tilelang_callback_hip_compile
 
 import tileops
+from tileops.backend import bind_recipes
 from tileops_core.cases import Inputs
 from tileops_core.routing import decline_reason, describe_call
 from tileops_core.specs import SPECS
-from tileops_hip._emulator.target import EmulatedTarget
-from tileops_hip._kernels import CDNA_OPS
-from tileops_hip._target import HipTarget
-from tileops_portable import class_name
-from tileops_portable.rows.activation_backward import activation_backward
+from tileops_hip.kernels import CDNA
+from tileops_hip.target import HipTarget
+from tileops_portable.rows import templates
 
 pytestmark = pytest.mark.compile
 
@@ -30,27 +28,20 @@ ON_REQUEST = pytest.mark.skipif(
     not os.environ.get("TILEOPS_ALL_CHIPS"), reason="set TILEOPS_ALL_CHIPS=1 to compile for it"
 )
 CHIPS = [chip if chip == "gfx942" else pytest.param(chip, marks=ON_REQUEST) for chip in LDS]
-KERNELS = {class_name(path): (op, path) for op, paths in CDNA_OPS.items() for path in paths}
+KERNELS = [(op, recipe.name) for op, recipes in CDNA.items() for recipe in recipes]
 MATRIX_OPS = ("gemm", "grouped", "conv2d", "attention", "mla_decode", "sparse_mla", "index_scores")
 # How many of an op's launches multiply, if more than one. The others add up, copy or prepare.
 PRODUCTS = {"attention_backward": 2, "attention_varlen_backward": 2}
 
 
-@dataclass(frozen=True)
-class Describing(HipTarget):
-    """Notes each program's source. The emulator's cache has it, so it is lowered only once."""
-
-    programs: list = field(default_factory=list)
-
-    def load(self, factory, **static):
-        emulated = EmulatedTarget(self.processors, self.shared_bytes, self.chip)
-        self.programs.append(json.loads(emulated.library(factory, **static)["description"]()))
-        return lambda *arguments: None
+def make_kernel(op, name, target):
+    (kernel,) = (k for k in bind_recipes(CDNA, lambda device: target)[op] if k.name == name)
+    return SPECS[op], kernel
 
 
-def make_kernel(name, target):
-    op, path = KERNELS[name]
-    return SPECS[op], pkgutil.resolve_name(path)(lambda device: target)
+def describe(program, emulator):
+    """The emulator's cache has each program's source, so it is lowered only once."""
+    return json.loads(emulator.compiler().library(program)["description"]())
 
 
 def telling_calls(spec, kernel):
@@ -62,15 +53,16 @@ def telling_calls(spec, kernel):
             call = describe_call(spec, *spec.split(arguments))
             if decline_reason(kernel, spec, call) is None:
                 calls.append(call)
-    widest = max(calls, key=lambda call: call.tensors[kernel.arguments[0]].shape[-1:])
+    widest = max(calls, key=lambda call: call.tensors[kernel.recipe.arguments[0]].shape[-1:])
     fp8 = [call for call in calls if any(t.dtype.itemsize == 1 for t in call.tensors.values())]
     return calls[0], widest, *fp8[:1]
 
 
 def inspect(source, target, rocm, path):
     """Each function's metadata and instructions."""
-    described = tvm.target.Target(target.description())
-    path.write_bytes(tilelang_callback_hip_compile(source, described, target.pass_configs()))
+    compiler = HipTarget(**asdict(target)).compiler()
+    described = tvm.target.Target(compiler.description())
+    path.write_bytes(tilelang_callback_hip_compile(source, described, compiler.pass_configs()))
     notes, code = (
         subprocess.check_output([rocm / "llvm/bin" / tool, option, path], text=True)
         for tool, option in (("llvm-readelf", "--notes"), ("llvm-objdump", "-d"))
@@ -83,15 +75,18 @@ def inspect(source, target, rocm, path):
 
 
 @pytest.mark.parametrize("chip", CHIPS)
-@pytest.mark.parametrize("name", KERNELS)
-def test_code_object(name, chip, emulator, rocm, tmp_path, note_compilation):
-    note_compilation("hip", chip, KERNELS[name][0])
-    target = Describing(emulator.processors, LDS[chip], chip)
-    spec, kernel = make_kernel(name, target)
-    for call in telling_calls(spec, kernel):
-        kernel.launcher(call, kernel.configs(call)[0])
-    assert target.programs
-    for source, dynamic_lds in {p["source"]: p["dynamic_lds"] for p in target.programs}.items():
+@pytest.mark.parametrize(("op", "name"), KERNELS)
+def test_code_object(op, name, chip, emulator, rocm, tmp_path, note_compilation):
+    note_compilation("hip", chip, op)
+    target = replace(emulator, shared_bytes=LDS[chip], chip=chip)
+    spec, kernel = make_kernel(op, name, target)
+    programs = [
+        describe(program, target)
+        for call in telling_calls(spec, kernel)
+        for program in kernel.steps(call, kernel.configs(call)[0]).programs
+    ]
+    assert programs
+    for source, dynamic_lds in {p["source"]: p["dynamic_lds"] for p in programs}.items():
         functions = list(inspect(source, target, rocm, tmp_path / "kernel.hsaco"))
         assert {fields["name"] for fields, _ in functions} == set(dynamic_lds)
         for fields, code in functions:
@@ -105,13 +100,13 @@ def test_code_object(name, chip, emulator, rocm, tmp_path, note_compilation):
             products = [code for _, code in functions if "v_mfma_f32_16x16x16" in code]
             assert len(products) >= PRODUCTS.get(spec.name, 1)
             # Eight FP8 values widen to one vector.
-            load = "global_load_dwordx2" if name == "GemmFP8" else "global_load_dwordx4"
+            load = "global_load_dwordx2" if op == "gemm_fp8" else "global_load_dwordx4"
             assert all(load in code for code in products)
 
 
 def test_a_profile_agrees_with_the_code_object(emulator, rocm, tmp_path):
     target = HipTarget(**asdict(emulator))
-    spec, kernel = make_kernel("TiledGemm", target)
+    spec, kernel = make_kernel("gemm", "tiled_gemm", target)
     call = telling_calls(spec, kernel)[0]
     config = kernel.configs(call)[0]
     profiles = {profile.name: profile for profile in kernel.profile(call, config)}
@@ -125,7 +120,7 @@ def test_a_profile_agrees_with_the_code_object(emulator, rocm, tmp_path):
 
 
 def test_too_much_lds_is_refused_before_a_launch(emulator):
-    spec, kernel = make_kernel("TiledGemm", emulator)
+    spec, kernel = make_kernel("gemm", "tiled_gemm", emulator)
     call = telling_calls(spec, kernel)[0]
     with pytest.raises(tileops.UnsupportedError, match=r"needs \d+ bytes .* has 65536"):
         kernel.launcher(call, {**kernel.configs(call)[0], "block_k": 512})
@@ -133,13 +128,13 @@ def test_too_much_lds_is_refused_before_a_launch(emulator):
 
 def test_the_devices_library_builds_loads_and_holds_the_emulated_source(emulator, rocm, tmp_path):
     static = {"dtype": "bfloat16", "x_dtype": "bfloat16", "kind": "relu", "vector": 8}
-    target = HipTarget(**asdict(replace(emulator, processors=304)))
-    compiled = target.compile(target.trace(activation_backward, static))
-    emulated = json.loads(emulator.library(activation_backward, **static)["description"]())
-    assert compiled.kernel_source == emulated["source"]
+    program = templates.program("activation_backward:activation_backward", **static)
+    compiler = HipTarget(**asdict(replace(emulator, processors=304))).compiler()
+    compiled = compiler.compile(compiler.trace(program))
+    assert compiled.kernel_source == describe(program, emulator)["source"]
 
-    target.export(compiled, tmp_path / "kernel.so")
+    compiler.export(compiled, tmp_path / "kernel.so")
     assert b"amdgcn-amd-amdhsa--gfx942" in (tmp_path / "kernel.so").read_bytes()
     x = torch.ones(8, dtype=torch.bfloat16)
     with pytest.raises(RuntimeError, match="expected rocm"):
-        target.load(activation_backward, **static)(x, x, x)
+        compiler.load(program)(x, x, x)

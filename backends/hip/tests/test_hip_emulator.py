@@ -7,10 +7,10 @@ import tilelang.language as T
 import torch
 import tvm_ffi
 
-from tileops_hip._emulator.build import build_library, load_machine
-from tileops_portable.gemm.parts import GemmVariant
-from tileops_portable.gemm.program import tiled_gemm
+from tileops.backend import Program
+from tileops_hip.emulator.build import build_library, load_machine
 from tileops_portable.language import assume_aligned, strided
+from tileops_portable.matmul import gemm
 
 pytestmark = pytest.mark.compile
 
@@ -20,9 +20,12 @@ BARRIER = "__syncthreads();"
 @pytest.fixture(scope="module")
 def edited_gemm(emulator, tmp_path_factory):
     """Multiplies small whole numbers with the generated source, after an edit to it."""
-    variant = GemmVariant("bfloat16", "float32", False, True, False, False, None)
+    variant = gemm.GemmVariant("bfloat16", "float32")
     static = {"block_m": 64, "block_n": 64, "block_k": 64, "stages": 1, "threads": 256}
-    compiled = emulator.compile(emulator.trace(tiled_gemm, {"variant": variant, **static}))
+    compiler = emulator.compiler()
+    compiled = compiler.compile(
+        compiler.trace(gemm.program("gemm:tiled_gemm", variant=variant, **static))
+    )
     a, b = torch.randint(-4, 5, (2, 128, 256), generator=torch.Generator().manual_seed(0))
     load_machine()
 
@@ -77,6 +80,11 @@ def convert(source_dtype, target_dtype):
     return program
 
 
+def converter(emulator, source_dtype, target_dtype):
+    static = (("source_dtype", source_dtype), ("target_dtype", target_dtype))
+    return emulator.load(Program(f"{__name__}:convert", static)).function
+
+
 def assert_same(found, expected):
     assert torch.equal(found.isnan(), expected.isnan())
     assert torch.equal(*(t.nan_to_num(0).view(torch.int32) for t in (found, expected)))
@@ -85,7 +93,7 @@ def assert_same(found, expected):
 def test_every_fp8_code_widens_as_in_pytorch(emulator):
     codes = torch.arange(256, dtype=torch.uint8).view(torch.float8_e4m3fn)[None]
     found = torch.empty(1, 256)
-    emulator.load(convert, source_dtype="float8_e4m3fn", target_dtype="float32")(codes, found)
+    converter(emulator, "float8_e4m3fn", "float32")(codes, found)
     assert_same(found, codes.float())
 
 
@@ -94,5 +102,5 @@ def test_floats_round_to_fp8_as_in_pytorch(emulator):
     bits = torch.arange(-(2**15), 2**15, dtype=torch.int32) << 16
     values = torch.cat([bits - 1, bits, bits + 1]).view(torch.float32).view(-1, 256)
     found = torch.empty(values.shape, dtype=torch.float8_e4m3fn)
-    emulator.load(convert, source_dtype="float32", target_dtype="float8_e4m3fn")(values, found)
+    converter(emulator, "float32", "float8_e4m3fn")(values, found)
     assert_same(found.float(), values.clamp(-448, 448).to(torch.float8_e4m3fn).float())

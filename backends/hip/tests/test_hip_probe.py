@@ -7,7 +7,8 @@ import pytest
 import torch
 
 from tileops_core.registry import Registry
-from tileops_portable import OPS
+from tileops_hip.target import target_of
+from tileops_portable.kernels import PORTABLE
 
 
 @pytest.fixture
@@ -66,13 +67,11 @@ def test_auto_follows_pytorchs_build_when_both_plugins_could_compile(machine, ro
 
 def test_both_backends_offer_every_portable_op(machine):
     registry = machine()
-    assert set(registry.require("hip").kernels) == set(OPS)
-    assert set(registry.require("hip-sim").kernels) == set(OPS)
+    assert set(registry.require("hip").kernels) == set(PORTABLE)
+    assert set(registry.require("hip-sim").kernels) == set(PORTABLE)
 
 
 def test_each_card_of_a_mixed_machine_is_its_own_target(machine, monkeypatch):
-    from tileops_hip._target import target_of
-
     machine(chips=("gfx950:xnack-", "gfx1100"))
     by_index = torch.cuda.get_device_properties
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device: by_index(device.index))

@@ -4,7 +4,8 @@ import math
 
 import tilelang.language as T
 
-from tileops_portable.language import LOG2_E, Expr
+from tileops_portable.authoring import LOG2_E
+from tileops_portable.language import Expr
 
 # SiLU and the tanh form of GELU are both x * sigmoid(gain * (x + cubic * x³)).
 _GATES = {"silu": (1.0, 0.0), "gelu_tanh": (math.sqrt(8 / math.pi), 0.044715)}

@@ -7,13 +7,13 @@ from typing import Any
 import tilelang.language as T
 from tilelang import tvm
 
+from tileops_portable.authoring import VECTOR_BYTES
+
 Buffer = Any
 """A TileLang buffer. TileLang's own types mean nothing to a type checker."""
 Expr = Any
 """A value known when the program runs."""
 
-LOG2_E = 1.4426950408889634
-VECTOR_BYTES = 16
 QUICK_PROVER = {"arith.z3_rlimit": 1}
 """Pass settings for a program with many run-time indices. Z3 would spend most of the compile on
 them, and remove hardly a bounds check."""
@@ -40,7 +40,7 @@ def in_vectors(name: str, vector: int, dtype: str = "int32") -> Expr:
 
 
 def optional(size: Expr, dtype: str | None) -> Buffer:
-    """A vector, or with no dtype, a placeholder for which the launcher passes None."""
+    """A vector, or with no dtype, a placeholder for which a launch passes None."""
     return T.Tensor((1,), "int32") if dtype is None else T.Tensor((size,), dtype)
 
 

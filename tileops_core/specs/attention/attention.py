@@ -24,6 +24,7 @@ class Attention(AttentionSpec):
     """
 
     name = "attention"
+    kv_cache = ("k", "v")
     checked = (*_LENGTHS, "block_table")
     may_be_plain = ("q_len", "kv_start", "kv_len", "block_table")
 

@@ -23,6 +23,7 @@ class MLADecode(Spec):
     """
 
     name = "mla_decode"
+    kv_cache = ("cache",)
     outputs = ("out", "lse")
     autocast = ("q", "cache")
     checked = ("kv_len", "block_table")

@@ -1,123 +1,84 @@
-"""Choose a configuration of a portable attention program, and launch it."""
+"""The portable attention kernels: forward, decode and backward."""
 
 from collections.abc import Sequence
 
-from tileops.backend import Call, Config, Launcher
-from tileops_portable.attention.backward import OWNED, flash_attention_backward
-from tileops_portable.attention.decode import flash_decode
-from tileops_portable.attention.forward import flash_attention
-from tileops_portable.attention.gradients import PLANES, STAT_ROWS
-from tileops_portable.attention.problem import (
-    AttentionBackwardKernel,
-    AttentionKernel,
-    AttentionProblem,
-    packed,
-)
-from tileops_portable.attention.variant import tile_width
-from tileops_portable.attention.workers import count_workers, too_many_keys, with_share_scratch
-from tileops_portable.operands import with_scratch
-from tileops_portable.target import ceil_div
+from tileops.backend import Config, Steps, programs_in
+from tileops_portable.attention.problem import AttentionBackwardKernel, AttentionKernel
+from tileops_portable.attention.variant import OWNED
+from tileops_portable.attention.workers import count_workers, share_scratch, too_many_keys
+from tileops_portable.authoring import ceil_div
+
+program = programs_in("tileops_portable.attention.programs")
 
 FEW_QUERIES = 16
 # Blocks that stream keys on each processor; fewer where each leaves a partial output to merge.
 _STREAMS, _FEW_STREAMS = 4, 3.5
 
 
-def _forward_bytes(problem: AttentionProblem, block_m: int, block_n: int) -> int:
-    width, v_width = tile_width(problem.dim), tile_width(problem.v_dim)
-    return 2 * (block_m * max(width, v_width) + block_n * (width + v_width))
-
-
 class FlashAttention(AttentionKernel):
     name = "flash_attention"
 
-    def configs(self, call: Call) -> Sequence[Config]:
-        problem, limit = AttentionProblem(call), self.target_of(call.device).shared_bytes
-        tiles = [(128, 64, 128 if problem.v_dim <= 128 else 256), (64, 64, 128), (64, 32, 128)]
-        fitting = [
+    def fits(self, block_m: int, block_n: int) -> bool:
+        queries = block_m * max(self.width, self.v_width)
+        return 2 * (queries + block_n * (self.width + self.v_width)) <= self.target.shared_bytes
+
+    def configs(self) -> Sequence[Config]:
+        tiles = [(128, 64, 128 if self.v_dim <= 128 else 256), (64, 64, 128), (64, 32, 128)]
+        return [
             {"block_m": m, "block_n": n, "threads": threads}
             for m, n, threads in tiles
-            if _forward_bytes(problem, m, n) <= limit
-        ]
-        return fitting[:2]
+            if self.fits(m, n)
+        ][:2]
 
-    def launcher(self, call: Call, config: Config) -> Launcher:
-        problem = AttentionProblem(call)
-        program = self.target_of(call.device).load(
-            flash_attention, variant=problem.variant, dim=problem.dim, v_dim=problem.v_dim, **config
+    def steps(self, config: Config, step: Steps) -> None:
+        step.launch(
+            program("forward:flash_attention", **self.static, **config), **self.operands(step)
         )
-        return problem.forward_launcher(self, program)
 
 
 class FlashDecode(AttentionKernel):
     name = "flash_decode"
 
-    def decline(self, call: Call) -> str | None:
-        if call.tensors["q"].shape[1] > FEW_QUERIES:
-            return f"it takes up to {FEW_QUERIES} queries"
-        if call.options["deterministic"]:
-            return "how it cuts a sequence's keys depends on the rest of the batch"
-        problem = AttentionProblem(call)
-        return super().decline(call) or too_many_keys(problem.batches, problem.keys)
+    def rounds_cache_length(self) -> bool:
+        return "block_table" not in self.inputs
 
-    def configs(self, call: Call) -> Sequence[Config]:
-        problem, target = AttentionProblem(call), self.target_of(call.device)
-        rows = problem.queries * problem.heads // problem.kv_heads
+    def decline(self) -> str | None:
+        if self.queries > FEW_QUERIES:
+            return f"it takes up to {FEW_QUERIES} queries"
+        if self.options["deterministic"]:
+            return "how it cuts a sequence's keys depends on the rest of the batch"
+        return super().decline() or too_many_keys(self.batches, self.keys)
+
+    def configs(self) -> Sequence[Config]:
+        rows, processors = self.queries * self.heads // self.kv_heads, self.target.processors
         block_m = 16 if rows <= 16 else 64
-        narrow = problem.dim + problem.v_dim <= (160 if block_m == 16 else 256)
+        narrow = self.dim + self.v_dim <= (160 if block_m == 16 else 256)
         block_n = 64 if narrow else 32
-        tiles = problem.kv_heads * ceil_div(rows, block_m)
-        few = problem.batches * tiles < target.processors
-        most = int(target.processors * (_FEW_STREAMS if few else _STREAMS)) // tiles
-        seen = ceil_div(min(problem.keys, problem.behind + problem.queries), block_n)
+        tiles = self.kv_heads * ceil_div(rows, block_m)
+        few = self.batches * tiles < processors
+        most = int(processors * (_FEW_STREAMS if few else _STREAMS)) // tiles
+        seen = ceil_div(min(self.keys, self.behind + self.queries), block_n)
         # Memory is the bound, so a few workers less cost nothing.
         counts = dict.fromkeys(
-            count_workers(problem.batches, seen, limit, merge_cost=seen * problem.batches)
+            count_workers(self.batches, seen, limit, merge_cost=seen * self.batches)
             for limit in (most, most // 2, 2 * most)
         )
         return [{"block_m": block_m, "block_n": block_n, "workers": count} for count in counts]
 
-    def launcher(self, call: Call, config: Config) -> Launcher:
-        problem, target = AttentionProblem(call), self.target_of(call.device)
-        program = target.load(
-            flash_decode,
-            variant=problem.variant,
-            dim=problem.dim,
-            v_dim=problem.v_dim,
-            block_m=config["block_m"],
-            block_n=config["block_n"],
-            overlap=target.overlaps_launches(),
-        )
-        out = (problem.batches, problem.queries, problem.heads, tile_width(problem.v_dim))
-        program = with_share_scratch(program, 10, config["workers"], out, call.device)
-        return problem.forward_launcher(self, program)
-
-
-def statistics_shape(problem: AttentionProblem) -> tuple[int, ...]:
-    return problem.heads, len(PLANES), problem.slots(STAT_ROWS) * STAT_ROWS
+    def steps(self, config: Config, step: Steps) -> None:
+        static = {**self.static, **config, "overlap": self.target.overlaps_launches()}
+        out = (self.batches, self.queries, self.heads, self.v_width)
+        scratch = share_scratch(step, static.pop("workers"), out)
+        step.launch(program("decode:flash_decode", **static), **self.operands(step), **scratch)
 
 
 class FlashAttentionBackward(AttentionBackwardKernel):
     name = "flash_attention_backward"
 
-    def configs(self, call: Call) -> Sequence[Config]:
-        problem = AttentionProblem(call)
-        wide = tile_width(problem.dim) + tile_width(problem.v_dim) > 256
-        return [{"walked": OWNED // 2 if wide or problem.variant.softcap else OWNED}]
+    def configs(self) -> Sequence[Config]:
+        wide = self.width + self.v_width > 256
+        return [{"walked": OWNED // 2 if wide or self.variant.softcap else OWNED}]
 
-    def launcher(self, call: Call, config: Config) -> Launcher:
-        problem = AttentionProblem(call)
-        program = self.target_of(call.device).load(
-            flash_attention_backward,
-            variant=problem.variant,
-            has_grad_lse="grad_lse" in call.tensors,
-            dim=problem.dim,
-            v_dim=problem.v_dim,
-            **config,
-        )
-        program = with_scratch(program, 15, statistics_shape(problem), call.device)
-        return problem.backward_launcher(self, program)
-
-
-PackedFlashAttention = packed(FlashAttention)
-PackedFlashAttentionBackward = packed(FlashAttentionBackward)
+    def steps(self, config: Config, step: Steps) -> None:
+        static = {**self.static, **config, "has_grad_lse": "grad_lse" in self.inputs}
+        step.launch(program("backward:flash_attention_backward", **static), **self.operands(step))

@@ -1,13 +1,17 @@
-"""What an attention program is compiled for, and the signature that follows from it."""
+"""What an attention program is compiled for, and the sizes that it shares with its kernel."""
 
 from typing import NamedTuple
 
-import tilelang.language as T
-
-from tileops_portable.language import Buffer, in_vectors, optional, strided
-
 ALIGN = 8
 """Head sizes, and the strides of everything that has one, are multiples of this."""
+LSE_COLUMNS = 4
+"""A partial row is its output and then its lse in base 2, padded to a whole vector."""
+STAT_ROWS = 64
+"""The backward pass pads each sequence's statistics to a multiple of so many queries."""
+LSE, DELTA, SINK = PLANES = range(3)
+"""The planes of the statistics: the lse in base 2, delta, and the row's share of `dsinks`."""
+OWNED = 64
+"""The keys, or the queries, whose gradient a block owns by default: 16 for each warp."""
 
 
 class AttentionVariant(NamedTuple):
@@ -50,33 +54,6 @@ class AttentionVariant(NamedTuple):
     @property
     def op(self) -> str:
         return "attention_varlen" if self.varlen else "attention"
-
-    def tensors(self, dim: int | None, v_dim: int | None) -> tuple[Buffer, ...]:
-        """The types of `q`, `k`, `v`, `out` and `lse`. A head size of None is a run-time value."""
-        dims = dim or in_vectors("dim", ALIGN), v_dim or in_vectors("v_dim", ALIGN)
-        q = strided("q", (None, None, None, dims[0]), self.dtype)
-        batch, queries, heads, _ = q.shape
-        k = strided("k", (None, None, None, dims[0]), self.dtype)
-        return (
-            q,
-            k,
-            strided("v", (*k.shape[:3], dims[1]), self.dtype),
-            strided("out", (batch, queries, heads, dims[1]), self.dtype),
-            strided("lse", (batch, heads, queries), "float32"),
-        )
-
-    def side_tensors(self) -> tuple[Buffer, ...]:
-        """The types of `sinks`, `q_bounds`, `k_bounds`, `kv_len` and `block_table`."""
-        names = ("sinks", "q_bounds", "k_bounds", "kv_len")
-        table = optional(1, None)
-        if self.block_table is not None:
-            table = strided("block_table", (None, None), self.block_table)
-        return *(optional(T.dynamic(f"{n}_size"), getattr(self, n)) for n in names), table
-
-
-def like(name: str, tensor: Buffer) -> Buffer:
-    """The type of a tensor's gradient, which has strides of its own."""
-    return strided(name, tensor.shape, tensor.dtype)
 
 
 def tile_width(dim: int) -> int:

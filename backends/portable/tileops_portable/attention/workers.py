@@ -1,13 +1,12 @@
-"""The host's side of `shares.py`: how many workers to start, and their scratch."""
+"""The host's side of `programs/shares.py`: how many workers to start, and their scratch."""
 
 from collections.abc import Sequence
 
 import torch
 
-from tileops.backend import Launcher
-from tileops_portable.attention.shares import LSE_COLUMNS
-from tileops_portable.operands import with_scratch
-from tileops_portable.target import ceil_div
+from tileops.backend import Steps, View
+from tileops_portable.attention.variant import LSE_COLUMNS
+from tileops_portable.authoring import ceil_div
 
 # The blocks of a whole batch are counted in int32.
 _MAX_KEYS = 2**35
@@ -30,10 +29,11 @@ def count_workers(sequences: int, blocks: int, most: int, merge_cost: int) -> in
     return next((n for n in counts if n % sequences == 0 or sequences % n == 0), most)
 
 
-def with_share_scratch(
-    program: Launcher, after: int, workers: int, out: Sequence[int], device: torch.device
-) -> Launcher:
-    """Insert `partials` and `directory`, for an output of that shape with its width padded."""
+def share_scratch(step: Steps, workers: int, out: Sequence[int]) -> dict[str, View]:
+    """For an output of that shape, with its width padded."""
     sequences, queries, heads, width = out
-    program = with_scratch(program, after + 1, (sequences, 2), device, torch.int32)
-    return with_scratch(program, after, (2 * workers, queries, heads, width + LSE_COLUMNS), device)
+    partials = (2 * workers, queries, heads, width + LSE_COLUMNS)
+    return {
+        "partials": step.scratch("partials", partials, torch.float32),
+        "directory": step.scratch("directory", (sequences, 2), torch.int32),
+    }

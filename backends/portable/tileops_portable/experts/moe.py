@@ -4,39 +4,19 @@ The pairs are sorted by expert and given their tokens' rows, the two grouped pro
 each token adds up its pairs. Scratch is a row of `H` and one of `I` for each pair.
 """
 
-import math
-from collections.abc import Callable, Sequence
-from typing import ClassVar
+from collections.abc import Sequence
+from typing import Any
 
 import torch
-from torch import Tensor
 
-from tileops.backend import Call, Config, Launcher, TensorMeta
-from tileops_portable.experts.combine import combiner
-from tileops_portable.experts.dispatch import dispatch_config, dispatcher
-from tileops_portable.experts.pairs import PairKernel
-from tileops_portable.fp8.quantize import QuantizeFP8
-from tileops_portable.gemm.fp8_kernel import fp8_refusal
-from tileops_portable.gemm.grouped_kernel import GroupedGemm
-from tileops_portable.target import ceil_div
+from tileops.backend import Config, Steps, View
+from tileops_portable.authoring import ceil_div
+from tileops_portable.experts.pairs import MoeCombine, MoeDispatch, PairKernel, sort_config
+from tileops_portable.matmul.grouped import SCALE_BLOCK, GroupedGemm, fp8_refusal
+from tileops_portable.matmul.quantize import QuantizeFP8
 
-_FP8 = torch.float8_e4m3fn
-_BLOCK = 128
-
-
-def _matrix(rows: int, columns: int, dtype: torch.dtype) -> TensorMeta:
-    return TensorMeta((rows, columns), (columns, 1), dtype)
-
-
-def _scales_of(matrix: TensorMeta) -> TensorMeta:
-    return _matrix(matrix.shape[0], ceil_div(matrix.shape[1], _BLOCK), torch.float32)
-
-
-def _allocator(device: torch.device, *metas: TensorMeta) -> Callable[[], list[Tensor]]:
-    return lambda: [
-        torch.empty_strided(meta.shape, meta.stride, dtype=meta.dtype, device=device)
-        for meta in metas
-    ]
+_Operand = dict[str, View]
+"""A product's `a`, and in FP8 its `a_scale`."""
 
 
 class Moe(PairKernel):
@@ -46,90 +26,67 @@ class Moe(PairKernel):
         *("gate_up_scale", "down_scale", "activation"),
     )
     asserts_bounds = True
-    pairs = "ids"
-    grouped: ClassVar[type[GroupedGemm]] = GroupedGemm
+    chosen = "ids"
 
-    def decline(self, call: Call) -> str | None:
-        refusal = fp8_refusal(self.target_of(call.device)) if "down_scale" in call.tensors else None
-        return super().decline(call) or refusal
+    @property
+    def fp8(self) -> bool:
+        return "down_scale" in self.inputs
 
-    def configs(self, call: Call) -> Sequence[Config]:
-        return [dispatch_config(call.tensors["ids"])]
+    def decline(self) -> str | None:
+        return super().decline() or (fp8_refusal(self.target) if self.fp8 else None)
 
-    def launcher(self, call: Call, config: Config) -> Launcher:
-        x, w_gate_up, w_down, ids, weights, *_ = call.tensors.values()
-        target, device, pairs = self.target_of(call.device), call.device, math.prod(ids.shape)
-        experts, hidden, inner = w_down.shape
+    def configs(self) -> Sequence[Config]:
+        return [sort_config(self.inputs["ids"])]
 
-        def product(b: TensorMeta, scale: str, gate: str | None) -> Launcher:
-            a, b_scale = _matrix(pairs, b.shape[2], b.dtype), call.tensors.get(scale)
-            grouped = self.grouped(self.target_of)
-            return grouped.products(device, a, b, torch.int32, gate, b_scale, out_dtype=x.dtype)
+    def grouped(self, *call: Any) -> GroupedGemm:
+        """The kernel for one of the two products, from its inputs, outputs and options."""
+        return GroupedGemm(self.target, *call)
 
-        gate_up = product(w_gate_up, "gate_up_scale", call.options["activation"])
-        down = product(w_down, "down_scale", None)
-        rows, middle = _matrix(pairs, hidden, x.dtype), _matrix(pairs, inner, x.dtype)
-        combine = combiner(target, rows, weights, ids.shape[1], config)
-        indices = (TensorMeta((size,), (1,), torch.int32) for size in (pairs, experts))
-        allocate = _allocator(device, rows, middle, *indices)
-        if w_down.dtype == _FP8:
-            steps = self._fp8_steps(call, config, gate_up, down)
-        else:
-            steps = _half_steps(dispatcher(target, x, ids, config), gate_up, down)
+    def steps(self, config: Config, step: Steps) -> None:
+        experts, hidden, inner = self.inputs["w_down"].shape
+        rows = step.scratch("rows", (self.pairs, hidden), self.first.dtype)
+        middle = step.scratch("middle", (self.pairs, inner), self.first.dtype)
+        order = {
+            "places": step.scratch("places", (self.pairs,), torch.int32).view((-1, self.k)),
+            "offsets": step.scratch("offsets", (experts,), torch.int32),
+        }
 
-        def launch(*tensors: Tensor) -> None:
-            x, w_gate_up, w_down, ids, weights, gate_up_scale, down_scale, out = tensors
-            rows, _, places, offsets = scratch = allocate()
-            steps(x, w_gate_up, w_down, ids, gate_up_scale, down_scale, *scratch)
-            combine(rows, places, offsets, weights, out)
+        def multiply(a: _Operand, weight: str, out: View, gate: str | None) -> None:
+            inputs = {**a, "b": self.inputs[f"w_{weight}"], "offsets": order["offsets"]}
+            if self.fp8:
+                inputs["b_scale"] = self.inputs[f"{weight}_scale"]
+            self.grouped(inputs, {"out": out}, {"gate": gate}).default_steps(step)
 
-        return launch
-
-    def _fp8_steps(self, call: Call, config: Config, gate_up: Launcher, down: Launcher) -> Launcher:
-        """`x` is quantised before it is copied, which is `k` times less work."""
-        x, ids = call.tensors["x"], call.tensors["ids"]
-        pairs, (_, hidden, inner) = math.prod(ids.shape), call.tensors["w_down"].shape
-        quantize_x = self._quantizer(call.device, x)
-        quantize_middle = self._quantizer(call.device, _matrix(pairs, inner, x.dtype))
-        as_bytes = _matrix(x.shape[0], hidden, torch.uint8)
-        dispatch = dispatcher(self.target_of(call.device), as_bytes, ids, config)
-        copies = _matrix(pairs, hidden, torch.uint8)
-        allocate = _allocator(call.device, copies, _scales_of(copies))
-
-        def steps(*tensors: Tensor) -> None:
-            x, w_gate_up, w_down, ids, gate_up_scale, down_scale, *scratch = tensors
-            (rows, middle, places, offsets), (copies, copy_scales) = scratch, allocate()
-            codes, scales = quantize_x(x)
-            dispatch(codes.view(torch.uint8), ids, copies, places, offsets, scales, copy_scales)
-            gate_up(copies.view(_FP8), w_gate_up, offsets, middle, copy_scales, gate_up_scale)
-            codes, scales = quantize_middle(middle)
-            down(codes, w_down, offsets, rows, scales, down_scale)
-
-        return steps
-
-    def _quantizer(self, device: torch.device, x: TensorMeta) -> Callable[[Tensor], list[Tensor]]:
-        outputs = {"codes": _matrix(x.shape[0], x.shape[1], _FP8), "scales": _scales_of(x)}
-        options = {"block": (1, _BLOCK), "pow2_scale": False}
-        call = Call(
-            op="quantize_fp8", device=device, tensors={"x": x}, options=options, outputs=outputs
+        multiply(
+            self._dispatch(config, step, rows, order), "gate_up", middle, self.options["activation"]
         )
-        kernel = QuantizeFP8(self.target_of)
-        launch = kernel.launcher(call, kernel.configs(call)[0])
-        allocate = _allocator(device, *outputs.values())
+        multiply(self._quantize(step, middle) if self.fp8 else {"a": middle}, "down", rows, None)
+        results = {"rows": rows, **order, "weights": self.inputs["weights"]}
+        MoeCombine(self.target, results, self.outputs, {}).default_steps(step)
 
-        def quantize(values: Tensor) -> list[Tensor]:
-            results = allocate()
-            launch(values, *results)
-            return results
+    def _dispatch(
+        self, config: Config, step: Steps, rows: View, order: dict[str, View]
+    ) -> _Operand:
+        """In FP8, `x` is quantised before it is copied, which is `k` times less work."""
+        inputs = {"x": self.first, "ids": self.inputs["ids"]}
+        outputs, a = {"rows": rows, **order}, {"a": rows}
+        if self.fp8:
+            codes, scales = self._quantize(step, self.first).values()
+            copies = step.scratch("row_codes", rows.shape, torch.uint8)
+            row_scales = step.scratch("row_scales", (self.pairs, scales.shape[1]), torch.float32)
+            inputs |= {"x": codes.view(torch.uint8), "scales": scales}
+            outputs |= {"rows": copies, "row_scales": row_scales}
+            a = {"a": copies.view(codes.dtype), "a_scale": row_scales}
+        MoeDispatch(self.target, inputs, outputs, {}).steps(config, step)
+        return a
 
-        return quantize
-
-
-def _half_steps(dispatch: Launcher, gate_up: Launcher, down: Launcher) -> Launcher:
-    def steps(*tensors: Tensor) -> None:
-        x, w_gate_up, w_down, ids, _, _, rows, middle, places, offsets = tensors
-        dispatch(x, ids, rows, places, offsets, None, None)
-        gate_up(rows, w_gate_up, offsets, middle)
-        down(middle, w_down, offsets, rows)
-
-    return steps
+    def _quantize(self, step: Steps, x: View) -> _Operand:
+        (count, width), name = x.shape, x.base.name
+        codes = step.scratch(f"{name}_codes", x.shape, torch.float8_e4m3fn)
+        scales = step.scratch(
+            f"{name}_scales", (count, ceil_div(width, SCALE_BLOCK)), torch.float32
+        )
+        options = {"block": (1, SCALE_BLOCK), "pow2_scale": False}
+        outputs = {"codes": codes, "scales": scales}
+        QuantizeFP8(self.target, {"x": x}, outputs, options).default_steps(step)
+        return {"a": codes, "a_scale": scales}

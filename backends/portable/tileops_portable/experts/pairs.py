@@ -1,34 +1,123 @@
-"""What the kernels on (token, choice) pairs share."""
+"""The steps of a mixture of experts that work on (token, choice) pairs."""
 
-import tilelang.language as T
+import math
+from collections.abc import Sequence
+from typing import ClassVar
 
-from tileops.backend import Call
-from tileops_portable.language import Expr, divide, opaque
-from tileops_portable.rows.tiling import RowTile
-from tileops_portable.target import MAX_EXTENT, TileKernel, ceil_div
+from tileops.backend import Config, Steps, View, programs_in
+from tileops_portable.authoring import MAX_EXTENT, TileKernel, ceil_div, vector_of
 
-AT_ONCE = 8
-"""The choices of a token whose loads are in flight together."""
-_NARROWEST_PIECE = 128
+program = programs_in("tileops_portable.experts.programs")
+
+WORD = 32
+"""The pairs that a thread of the sort takes at a time, as the bits of a word."""
+_FEW_SORTERS, _MANY_SORTERS = 128, 1024
+_LANES = 128
 
 
-@T.macro
-def piece_of(block: Expr, pieces: Expr, tile: RowTile) -> tuple[Expr, Expr]:
-    """A block's token and first column, where a row has so many pieces."""
-    token = divide(block, pieces)
-    piece = opaque(block - token * pieces)
-    T.assume(token >= 0)
-    T.assume(piece >= 0)
-    return token, piece * tile.shape[1]
+def sort_config(ids: View) -> Config:
+    few = math.prod(ids.shape) <= _FEW_SORTERS * WORD
+    return {"sorters": _FEW_SORTERS if few else _MANY_SORTERS, "lanes": _LANES}
 
 
 class PairKernel(TileKernel):
-    pairs: str
-    """A tensor of shape `[T, k]`."""
+    chosen: ClassVar[str]
+    """An input of shape `[T, k]`."""
 
-    def decline(self, call: Call) -> str | None:
-        tokens, k = call.tensors[self.pairs].shape
-        pieces = ceil_div(call.tensors[self.arguments[0]].shape[1], _NARROWEST_PIECE)
-        if tokens * max(k, pieces) > MAX_EXTENT:
-            return f"it takes up to {MAX_EXTENT // max(k, pieces)} such tokens, not {tokens}"
-        return super().decline(call)
+    def prepare(self) -> None:
+        self.tokens, self.k = self.inputs[self.chosen].shape
+        self.pairs, self.width = self.tokens * self.k, self.first.shape[1]
+        self.vector = vector_of(self.first, self.width)
+
+    def decline(self) -> str | None:
+        each = max(self.k, ceil_div(self.width, _LANES))
+        if self.tokens * each > MAX_EXTENT:
+            return f"it takes up to {MAX_EXTENT // each} such tokens, not {self.tokens}"
+        return super().decline()
+
+
+class MoeDispatch(PairKernel):
+    """As a step of `moe`, it may also take FP8 rows as bytes, and move their `scales` with them."""
+
+    name = "sort_and_copy"
+    arguments = ("x", "ids", "experts")
+    chosen = "ids"
+
+    def configs(self) -> Sequence[Config]:
+        return [sort_config(self.inputs["ids"])]
+
+    def steps(self, config: Config, step: Steps) -> None:
+        dispatch = program(
+            "dispatch:dispatch",
+            dtype=self.dtype,
+            id_dtype=self.dtype_of("ids"),
+            vector=self.vector,
+            scaled="scales" in self.inputs,
+            overlap=self.target.overlaps_launches(),
+            **config,
+        )
+        step.launch(
+            dispatch,
+            x=step.read(self.first, align=self.vector),
+            ids=step.read(self.inputs["ids"], (self.pairs,)),
+            scales=self.inputs.get("scales"),
+            **{**self.outputs, "places": self.outputs["places"].view((self.pairs,))},
+            k=self.k,
+            pieces=ceil_div(self.width, config["lanes"] * self.vector),
+        )
+
+
+class MoeCombine(PairKernel):
+    name = "gather_and_add"
+    arguments = ("rows", "places", "offsets", "weights")
+    chosen = "places"
+
+    def configs(self) -> Sequence[Config]:
+        return [{"lanes": _LANES}]
+
+    def steps(self, config: Config, step: Steps) -> None:
+        combine = program(
+            "combine:combine",
+            dtype=self.dtype,
+            weight_dtype=self.dtype_of("weights"),
+            vector=self.vector,
+            overlap=self.target.overlaps_launches(),
+            **config,
+        )
+        step.launch(
+            combine,
+            rows=step.read(self.first, align=self.vector),
+            places=step.read(self.inputs["places"], (self.pairs,)),
+            offsets=step.read(self.inputs["offsets"]),
+            weights=step.read(self.inputs.get("weights"), (self.pairs,)),
+            out=self.outputs["out"],
+            k=self.k,
+            pieces=ceil_div(self.width, config["lanes"] * self.vector),
+        )
+
+
+class MoeGateBackward(PairKernel):
+    name = "gate_backward"
+    arguments = ("grad", "gate_up", "places", "offsets", "weights", "activation")
+    chosen = "places"
+
+    def steps(self, config: Config, step: Steps) -> None:
+        halves, flat, vector = (self.pairs, 2, self.width), (self.pairs,), self.vector
+        backward = program(
+            "gate_backward:gate_backward",
+            dtype=self.dtype,
+            weight_dtype=self.dtype_of("weights"),
+            kind=self.options["activation"],
+            vector=vector,
+        )
+        step.launch(
+            backward,
+            grad=step.read(self.first, align=vector),
+            both=step.read(self.inputs["gate_up"], halves, vector),
+            places=step.read(self.inputs["places"], flat),
+            offsets=step.read(self.inputs["offsets"]),
+            weights=step.read(self.inputs["weights"], flat),
+            dboth=step.write(self.outputs["dgate_up"], halves, vector),
+            weighted=self.outputs["weighted"],
+            dweights=step.write(self.outputs["dweights"], flat),
+        )

@@ -1,103 +1,84 @@
-"""Bring a call's tensors to the INT4 programs, and configure the portable ones."""
+"""`gemm_int4` and `dequantize_int4`."""
 
-from abc import abstractmethod
+import math
 from collections.abc import Sequence
+from typing import Any
 
-from torch import Tensor
+from tileops.backend import Config, Steps, programs_in
+from tileops_portable.authoring import TileKernel, dtype_name, round_up, row_count, vector_of
+from tileops_portable.matmul.gemm import ALIGN
 
-from tileops.backend import Call, Config, Launcher
-from tileops_portable.gemm.parts import ALIGN
-from tileops_portable.int4.problem import Int4Problem
-from tileops_portable.int4.programs import dequantize_int4, reorder_columns, tiled_gemm_int4
-from tileops_portable.operands import Adapter, adapted, reader, scratch
-from tileops_portable.target import TileKernel, dtype_name, optional_dtype, round_up
+program = programs_in("tileops_portable.int4.programs")
 
-_WORDS_IN_A_VECTOR = 4
-
-
-def _weight_readers(call: Call) -> tuple[Adapter, ...]:
-    return tuple(reader(call.tensors[n], align=_WORDS_IN_A_VECTOR) for n in ("codes", "scales"))
+# The format that `specs/int4/packing.py` describes.
+TILE_ROWS = 16
+TILE_COLUMNS = 64
+TILE_WORDS = 128
 
 
-class Int4Product(TileKernel):
-    """A kernel of `gemm_int4`, less its program."""
-
-    arguments = ("a", "codes", "scales", "order", "bias", "n", "k", "group_size")
+class _Int4Kernel(TileKernel):
     asserts_bounds = True
 
-    @abstractmethod
-    def program(self, problem: Int4Problem, config: Config) -> Launcher:
-        """It takes the tensors of `product_signature`, and the size of a group."""
-
-    def launcher(self, call: Call, config: Config) -> Launcher:
-        problem, a = Int4Problem(call), call.tensors["a"]
-        rows, order_dtype = (problem.m, problem.k), optional_dtype(call, "order")
-        adapters = (
-            None if order_dtype else reader(a, rows, ALIGN),
-            *_weight_readers(call),
-            reader(call.tensors.get("bias")),
-            reader(call.outputs["out"], (problem.m, problem.n)),
-        )
-        multiply = adapted(self.program(problem, config), adapters, problem.group_size)
-        if order_dtype is None:
-            return lambda a, codes, scales, order, bias, out: multiply(a, codes, scales, bias, out)
-
-        reorder = adapted(
-            self.target_of(call.device).load(
-                reorder_columns, dtype=problem.dtype, order_dtype=order_dtype
-            ),
-            (reader(a, rows), reader(call.tensors["order"])),
-        )
-        padded = (problem.m, round_up(problem.k, ALIGN))
-
-        def launch(
-            a: Tensor,
-            codes: Tensor,
-            scales: Tensor,
-            order: Tensor,
-            bias: Tensor | None,
-            out: Tensor,
-        ) -> None:
-            reordered = scratch(padded, a.dtype, a.device)
-            reorder(a, order, reordered)
-            multiply(reordered, codes, scales, bias, out)
-
-        return launch
+    def weight(self, step: Steps) -> dict[str, Any]:
+        codes, scales = self.inputs["codes"], self.inputs["scales"]
+        return {
+            "codes": step.read(codes, align=vector_of(codes)),
+            "scales": step.read(scales, align=vector_of(scales)),
+            "group_size": min(self.options["group_size"], self.options["k"]),
+        }
 
 
-class TiledGemmInt4(Int4Product):
+class TiledGemmInt4(_Int4Kernel):
     name = "tiled_gemm_int4"
+    arguments = ("a", "codes", "scales", "order", "bias", "n", "k", "group_size")
 
-    def configs(self, call: Call) -> Sequence[Config]:
-        if Int4Problem(call).m <= 32:
+    def prepare(self) -> None:
+        self.m, self.n, self.k = row_count(self.first), self.options["n"], self.options["k"]
+        self.static = {"dtype": self.dtype, "has_bias": "bias" in self.inputs}
+
+    def span(self, most: int) -> int:
+        """The longest aligned run of columns, up to `most`, that never crosses a group's end."""
+        group_size = self.options["group_size"]
+        return most if group_size >= self.k else math.gcd(group_size, most)
+
+    def configs(self) -> Sequence[Config]:
+        if self.m <= 32:
             return [{"tokens": 16, "rows": 64, "columns": 128, "stages": 3}]
         return [{"tokens": 128, "rows": 64, "columns": 64, "stages": 2}]
 
-    def program(self, problem: Int4Problem, config: Config) -> Launcher:
-        return self.target_of(problem.device).load(
-            tiled_gemm_int4,
-            dtype=problem.dtype,
-            has_bias=problem.has_bias,
-            span=problem.span(config["columns"]),
-            **config,
-        )
+    def steps(self, config: Config, step: Steps) -> None:
+        static = {**self.static, **config, "span": self.span(config["columns"])}
+        step.launch(program("gemm:tiled_gemm_int4", **static), **self.operands(step))
+
+    def operands(self, step: Steps) -> dict[str, Any]:
+        """With an `order`, a first launch puts the columns of `a` in it."""
+        rows, order = (self.m, self.k), step.read(self.inputs.get("order"))
+        if order is None:
+            a = step.read(self.first, rows, ALIGN)
+        else:
+            a = step.scratch("reordered", (self.m, round_up(self.k, ALIGN)), self.first.dtype)
+            dtypes = {"dtype": self.dtype, "order_dtype": self.dtype_of("order")}
+            reorder = program("gemm:reorder_columns", **dtypes)
+            step.launch(reorder, a=step.read(self.first, rows), order=order, out=a)
+        return {
+            "a": a,
+            **self.weight(step),
+            "bias": step.read(self.inputs.get("bias")),
+            "out": step.write(self.outputs["out"], (self.m, self.n)),
+        }
 
 
-class DequantizeInt4(TileKernel):
+class DequantizeInt4(_Int4Kernel):
     name = "dequantize_int4"
     arguments = ("codes", "scales", "order", "n", "k", "group_size", "dtype")
-    asserts_bounds = True
 
-    def decline(self, call: Call) -> str | None:
-        if (dtype := call.options["dtype"]) not in self.dtypes:
+    def decline(self) -> str | None:
+        if (dtype := self.options["dtype"]) not in self.dtypes:
             return f"it gives {' or '.join(map(str, self.dtypes))}, not {dtype}"
-        return self.target_of(call.device).refusal()
+        return self.target.refusal()
 
-    def launcher(self, call: Call, config: Config) -> Launcher:
-        program = self.target_of(call.device).load(
-            dequantize_int4,
-            dtype=dtype_name(call.options["dtype"]),
-            order_dtype=optional_dtype(call, "order"),
-        )
-        adapters = (*_weight_readers(call), reader(call.tensors.get("order")))
-        return adapted(program, adapters, min(call.options["group_size"], call.options["k"]))
+    def steps(self, config: Config, step: Steps) -> None:
+        dtypes = {"dtype": dtype_name(self.options["dtype"]), "order_dtype": self.dtype_of("order")}
+        order = step.read(self.inputs.get("order"))
+        dequantize = program("gemm:dequantize_int4", **dtypes)
+        step.launch(dequantize, **self.weight(step), order=order, out=self.outputs["out"])

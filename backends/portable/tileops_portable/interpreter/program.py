@@ -1,13 +1,34 @@
 """Call a traced program on CPU tensors, as strictly as a compiled one would be called."""
 
+from collections.abc import Sequence
+from functools import cache
 from typing import Any
 
 import numpy as np
 import torch
 
+from tileops.backend import Profile, Program, no_fork
+from tileops_portable.authoring import Target
+from tileops_portable.authoring.target import PARSING, resolve
 from tileops_portable.interpreter.expressions import Expressions, Node, Scope
 from tileops_portable.interpreter.memory import numpy_dtype, share_with_numpy
 from tileops_portable.interpreter.statements import FAILURES, Statements
+
+
+class Interpreter:
+    """Takes the place of a target's compiler."""
+
+    def __init__(self, target: Target) -> None:
+        self.load = _interpreted
+
+    def profile(self, program: Program) -> Sequence[Profile]:
+        return ()
+
+
+@cache
+def _interpreted(program: Program) -> "InterpretedProgram":
+    with no_fork(), PARSING:
+        return InterpretedProgram(resolve(program.path)(**dict(program.static)))
 
 
 class InterpretedProgram:

@@ -4,12 +4,8 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from torch import Tensor
-
-from tileops.backend import TensorMeta
-from tileops_portable.language import VECTOR_BYTES
-from tileops_portable.operands import Adapter, scratch
-from tileops_portable.target import MAX_EXTENT
+from tileops.backend import Steps, View
+from tileops_portable.authoring import MAX_EXTENT, VECTOR_BYTES
 
 
 class _Axis(NamedTuple):
@@ -25,20 +21,20 @@ class _Axis(NamedTuple):
 class Broadcast:
     """The last tensor has the whole shape, and is contiguous."""
 
-    def __init__(self, metas: Sequence[TensorMeta]) -> None:
-        self._metas, whole = metas, metas[-1].shape
-        vector = VECTOR_BYTES // metas[-1].dtype.itemsize
+    def __init__(self, views: Sequence[View]) -> None:
+        self._views, whole = views, views[-1].shape
+        vector = VECTOR_BYTES // views[-1].dtype.itemsize
         # A matrix of whole vectors stays one, since making a view costs the host time.
         joining = len(whole) != 2 or whole[-1] % vector
         axes: list[_Axis] = []
         for dim in range(-len(whole), 0):
             if whole[dim] > 1:
-                axis = _Axis(whole[dim], tuple(_stride(meta, dim) for meta in metas))
+                axis = _Axis(whole[dim], tuple(_stride(view, dim) for view in views))
                 if joining and axes and axes[-1].continues(axis):
                     axis = axis._replace(size=axes.pop().size * axis.size)
                 axes.append(axis)
-        axes = axes or [_Axis(1, (1,) * len(metas))]
-        self._axes = [_Axis(1, (None,) * len(metas))] * (len(axes) == 1) + axes
+        axes = axes or [_Axis(1, (1,) * len(views))]
+        self._axes = [_Axis(1, (None,) * len(views))] * (len(axes) == 1) + axes
         self.shape = tuple(axis.size for axis in self._axes)
         self.vector = 1 if self.shape[-1] % vector else vector
         self.vectors = math.prod(self.shape) // self.vector
@@ -47,22 +43,16 @@ class Broadcast:
         """Whether that tensor has one element for a whole row. Its view then has a width of 1."""
         return self._axes[-1].strides[index] is None
 
-    def adapter(self, index: int) -> Adapter:
-        meta, steps = self._metas[index], [axis.strides[index] for axis in self._axes]
-        own = [1 if step is None else size for size, step in zip(self.shape, steps, strict=True)]
+    def view(self, step: Steps, index: int) -> View:
+        given, steps = self._views[index], [axis.strides[index] for axis in self._axes]
+        own = [1 if s is None else size for size, s in zip(self.shape, steps, strict=True)]
         shape = (*self.shape[:-1], own[-1])
-        strides = (*(step or 0 for step in steps[:-1]), 1 if steps[-1] is None else steps[-1])
+        strides = (*(s or 0 for s in steps[:-1]), 1 if steps[-1] is None else steps[-1])
         align = 1 if self.per_row(index) else self.vector
-        if meta.aligned and strides[-1] == 1 and all(step % align == 0 for step in strides[:-1]):
-            unchanged = (shape, strides) == (meta.shape, meta.stride)
-            return None if unchanged else lambda tensor: tensor.as_strided(shape, strides)
-
-        def copy(tensor: Tensor) -> Tensor:
-            packed = scratch(own, meta.dtype, tensor.device)
-            return packed.copy_(tensor.detach().as_strided(own, strides)).expand(shape)
-
-        return copy
+        if given.aligned and strides[-1] == 1 and all(s % align == 0 for s in strides[:-1]):
+            return given.as_strided(shape, strides)
+        return step.copy_of(given.as_strided(own, strides)).expand(shape)
 
 
-def _stride(meta: TensorMeta, dim: int) -> int | None:
-    return meta.stride[dim] if -dim <= len(meta.shape) and meta.shape[dim] > 1 else None
+def _stride(view: View, dim: int) -> int | None:
+    return view.stride[dim] if -dim <= len(view.shape) and view.shape[dim] > 1 else None

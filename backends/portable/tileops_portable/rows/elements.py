@@ -1,11 +1,14 @@
-"""`activation`, `add` and `mul`, as formulas for the elementwise template."""
+"""Activations, `add` and `mul`, and their backwards."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
-from tileops_portable.language import Expr
-from tileops_portable.rows.elementwise_template import ElementwiseOperator
-from tileops_portable.rows.quick_activations import activate
+from tileops.backend import Config, Steps
+from tileops_portable.authoring import RowKernel
+from tileops_portable.rows.templates import ElementwiseOperator, Value, program
+
+VECTOR = 8
 
 
 class Activation(ElementwiseOperator):
@@ -13,8 +16,43 @@ class Activation(ElementwiseOperator):
     arguments = ("x", "kind")
 
     @staticmethod
-    def formula(values: Sequence[Expr], *options: Any) -> Sequence[Expr]:
-        return [activate(values[0], *options)]
+    def formula(math: Any, x: Value, kind: str) -> Sequence[Value]:
+        return [math.quick_activate(x, kind)]
+
+
+class ActivationBackward(RowKernel):
+    name = "elementwise_activation_backward"
+    arguments = ("grad", "x", "kind")
+
+    def steps(self, config: Config, step: Steps) -> None:
+        size = math.prod(self.first.shape)
+        backward = program(
+            "activation_backward:activation_backward",
+            dtype=self.dtype,
+            x_dtype=self.dtype_of("x"),
+            kind=self.options["kind"],
+            vector=1 if size % VECTOR else VECTOR,
+        )
+        inputs = {name: step.read(view, (size,)) for name, view in self.inputs.items()}
+        step.launch(backward, **inputs, out=step.write(self.outputs["out"], (size,)))
+
+
+class GatedActivation(ElementwiseOperator):
+    name = "elementwise_gated_activation"
+    arguments = ("gate", "up", "activation")
+
+    @staticmethod
+    def formula(math: Any, gate: Value, up: Value, kind: str) -> Sequence[Value]:
+        return [math.activate(gate, kind) * up]
+
+
+class GatedActivationBackward(ElementwiseOperator):
+    name = "elementwise_gated_activation_backward"
+    arguments = ("grad", "gate", "up", "activation")
+
+    @staticmethod
+    def formula(math: Any, grad: Value, gate: Value, up: Value, kind: str) -> Sequence[Value]:
+        return [grad * up * math.slope(gate, kind), grad * math.activate(gate, kind)]
 
 
 class Add(ElementwiseOperator):
@@ -23,8 +61,7 @@ class Add(ElementwiseOperator):
     fast_math = False
 
     @staticmethod
-    def formula(values: Sequence[Expr], *options: Any) -> Sequence[Expr]:
-        a, b = values
+    def formula(math: Any, a: Value, b: Value) -> Sequence[Value]:
         return [a + b]
 
 
@@ -34,8 +71,7 @@ class Mul(ElementwiseOperator):
     fast_math = False
 
     @staticmethod
-    def formula(values: Sequence[Expr], *options: Any) -> Sequence[Expr]:
-        a, b = values
+    def formula(math: Any, a: Value, b: Value) -> Sequence[Value]:
         return [a * b]
 
 
@@ -45,6 +81,5 @@ class MulBackward(ElementwiseOperator):
     fast_math = False
 
     @staticmethod
-    def formula(values: Sequence[Expr], *options: Any) -> Sequence[Expr]:
-        grad, a, b = values
+    def formula(math: Any, grad: Value, a: Value, b: Value) -> Sequence[Value]:
         return [grad * b, grad * a]

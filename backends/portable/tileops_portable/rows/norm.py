@@ -1,28 +1,20 @@
-"""RMSNorm, with or without a residual, and LayerNorm.
+"""RMSNorm, with or without a residual, LayerNorm, and their backwards."""
 
-Memory is the bound, so a row waits in registers between its one read and its write; a row too wide
-for them is read twice. LayerNorm takes its moments about the mean of the row's first chunk, which
-is near enough to the whole row's that the variance does not cancel.
-"""
+from collections.abc import Mapping, Sequence
+from typing import Any, ClassVar, NamedTuple
 
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+import torch
 
-import tilelang.language as T
-
-from tileops.backend import Call, Config, Launcher
-from tileops_portable.language import Buffer, Expr, assume_aligned, optional, strided, window
-from tileops_portable.operands import adapted, reader
-from tileops_portable.rows.tiling import (
+from tileops.backend import Config, Steps
+from tileops_portable.authoring import (
     RowKernel,
     RowTile,
-    alloc_lanes,
-    alloc_rows,
-    as_rows,
-    is_aligned,
-    wide,
+    ceil_div,
+    read_rows,
+    row_count,
+    write_rows,
 )
-from tileops_portable.target import ceil_div, dtype_name, optional_dtype
+from tileops_portable.rows.templates import program
 
 
 class Norm(NamedTuple):
@@ -40,173 +32,45 @@ class Norm(NamedTuple):
     def chunks(self) -> int:
         return ceil_div(self.width, self.tile.shape[1])
 
-    def matrix(self, name: str, count: Expr, used: bool = True) -> Buffer:
-        return strided(name, (count, self.width), self.dtype) if used else optional(1, None)
 
-    def assume_aligned(self, *tensors: Buffer) -> None:
-        if is_aligned(self.width, self.dtype):
-            assume_aligned(*tensors)
-
-    def deviation(self, value: Expr, centre: Expr, column: Expr) -> Expr:
-        """`value - centre`, and 0 past the row's end."""
-        if not self.centred:
-            return wide(value)
-        if self.width % self.tile.shape[1] == 0:
-            return wide(value) - centre
-        return T.if_then_else(column < self.width, wide(value) - centre, T.float32(0))
-
-
-@T.macro
-def find_centre(values: Buffer, centre: Buffer, norm: Norm) -> None:
-    """The mean of each row's first chunk."""
-    tile = norm.tile
-    sums = alloc_lanes(tile)
-    T.clear(sums)
-    for i, lane in T.Parallel(*sums.shape):
-        for k in T.unroll(tile.held):
-            sums[i, lane] += wide(values[i, tile.column(lane, k)])
-    T.reduce_sum(sums, centre, dim=1)
-    for i in T.Parallel(tile.shape[0]):
-        centre[i] = centre[i] / min(norm.width, tile.shape[1])
-
-
-@T.macro
-def spread(vector: Buffer, start: Expr, values: Buffer) -> None:
-    """Give each row of a tile the same part of a vector."""
-    for i, j in T.Parallel(*values.shape):
-        values[i, j] = vector[start + j]
-
-
-def row_norm(norm: Norm) -> Any:
-    count = T.dynamic("count")
-    dtype, weight_dtype, bias_dtype, width, tile, centred, adds = norm
-    X, Out = norm.matrix("x", count), norm.matrix("out", count)
-    Residual, Total = norm.matrix("residual", count, adds), norm.matrix("total", count, adds)
-    Weight, Bias = optional(width, weight_dtype), optional(width, bias_dtype)
-    weighted, biased = weight_dtype is not None, bias_dtype is not None
-    factor_dtype, shift_dtype = weight_dtype or dtype, bias_dtype or dtype
-    (rows, chunk), chunks = tile.shape, norm.chunks
-
-    @T.macro
-    def load(x: Buffer, residual: Buffer, values: Buffer, row: Expr, c: Expr) -> None:
-        T.copy(window(x, 0, row, c * chunk, tile.shape), values)
-        if adds:
-            addends = alloc_rows(tile, dtype)
-            T.copy(window(residual, 0, row, c * chunk, tile.shape), addends)
-            for i, j in T.Parallel(rows, chunk):
-                values[i, j] = wide(values[i, j]) + wide(addends[i, j])
-
-    @T.prim_func
-    def program(
-        x: X,
-        weight: Weight,
-        bias: Bias,
-        residual: Residual,
-        out: Out,
-        total: Total,
-        eps: T.float32,
-        offset: T.float32,
-    ) -> None:
-        with T.Kernel(T.ceildiv(count, rows), threads=tile.threads) as block:
-            # Caps the registers: with fewer rows in flight, the loads leave gaps.
-            T.annotate_min_blocks_per_sm(1024 // tile.threads)
-            norm.assume_aligned(x, out)
-            if adds:
-                norm.assume_aligned(residual, total)
-            values = alloc_rows(tile, dtype)
-            factors, shifts = alloc_rows(tile, factor_dtype), alloc_rows(tile, shift_dtype)
-            sums, squares = alloc_lanes(tile), alloc_lanes(tile)
-            centre = T.alloc_fragment((rows,), "float32")
-            drift = T.alloc_fragment((rows,), "float32")
-            scale = T.alloc_fragment((rows,), "float32")
-
-            T.clear(sums)
-            T.clear(squares)
-            for c in T.serial(chunks):
-                load(x, residual, values, block * rows, c)
-                if adds:
-                    T.copy(values, window(total, 0, block * rows, c * chunk, tile.shape))
-                if centred:
-                    if c == 0:
-                        find_centre(values, centre, norm)
-                for i, lane in T.Parallel(rows, tile.lanes):
-                    for k in T.unroll(tile.held):
-                        value = norm.deviation(
-                            values[i, tile.column(lane, k)],
-                            centre[i],
-                            c * chunk + tile.column(lane, k),
-                        )
-                        squares[i, lane] += value * value
-                        if centred and chunks > 1:
-                            sums[i, lane] += value
-            T.reduce_sum(squares, scale, dim=1)
-            if centred and chunks > 1:
-                T.reduce_sum(sums, drift, dim=1)
-                for i in T.Parallel(rows):
-                    scale[i] = T.abs(scale[i] - drift[i] * drift[i] / width)
-                    centre[i] += drift[i] / width
-            for i in T.Parallel(rows):
-                scale[i] = T.rsqrt(scale[i] / width + eps)
-
-            for c in T.serial(chunks):
-                if chunks > 1:
-                    load(x, residual, values, block * rows, c)
-                if weighted:
-                    spread(weight, c * chunk, factors)
-                if biased:
-                    spread(bias, c * chunk, shifts)
-                for i, j in T.Parallel(rows, chunk):
-                    normed = norm.deviation(values[i, j], centre[i], 0) * scale[i]
-                    scaled = normed * (wide(factors[i, j]) + offset) if weighted else normed
-                    values[i, j] = scaled + wide(shifts[i, j]) if biased else scaled
-                T.copy(values, window(out, 0, block * rows, c * chunk, tile.shape))
-
-    return program
-
-
-class NormKernel(RowKernel):
+class _NormKernel(RowKernel):
     centred = False
     residual = False
+    parameters: ClassVar[Mapping[str, str]] = {}
+    """The program's names for tensors, where they are not the op's."""
 
-    def variant(self, call: Call, config: Config) -> Norm:
-        rows = call.tensors[self.arguments[0]]
-        return Norm(
-            dtype_name(rows.dtype),
-            optional_dtype(call, "weight"),
-            optional_dtype(call, "bias"),
-            rows.shape[-1],
-            RowTile.of(config),
-            self.centred,
-            self.residual,
-        )
+    def variant(self, config: Config) -> Norm:
+        dtypes = self.dtype, self.dtype_of("weight"), self.dtype_of("bias")
+        return Norm(*dtypes, self.first.shape[-1], RowTile.of(config), self.centred, self.residual)
 
-    @staticmethod
-    def scalars(call: Call) -> tuple[float, float]:
-        return float(call.options["eps"]), float(call.options.get("weight_offset", 0))
+    def operands(self, step: Steps) -> dict[str, Any]:
+        operands: dict[str, Any] = {
+            "eps": float(self.options["eps"]),
+            "offset": float(self.options.get("weight_offset", 0)),
+        }
+        for name, view in self.inputs.items():
+            vector = name in ("weight", "bias")
+            operands[self.parameters.get(name, name)] = (
+                step.read(view) if vector else read_rows(step, view)
+            )
+        for name, view in self.outputs.items():
+            operands[name] = (
+                step.write(view) if name in ("dweight", "dbias") else write_rows(step, view)
+            )
+        return operands
 
 
-class RMSNorm(NormKernel):
+class RMSNorm(_NormKernel):
     name = "row_rms_norm"
-    arguments: tuple[str, ...] = ("x", "weight", "eps", "weight_offset")
+    arguments: ClassVar[tuple[str, ...]] = ("x", "weight", "eps", "weight_offset")
 
-    def configs(self, call: Call) -> Sequence[Config]:
+    def configs(self) -> Sequence[Config]:
         lanes = 512 if self.centred else 1024  # A bias needs more registers than 1,024 leave.
-        tiles = (RowTile.fitting(call.tensors["x"], loads, lanes) for loads in (4, 2))
+        tiles = (RowTile.fitting(self.first, loads, lanes) for loads in (4, 2))
         return [tile._asdict() for tile in dict.fromkeys(tiles)]
 
-    def launcher(self, call: Call, config: Config) -> Launcher:
-        program = self.target_of(call.device).load(row_norm, norm=self.variant(call, config))
-        metas = {**call.tensors, **call.outputs}
-        adapters = [
-            reader(metas.get(name)) if name in ("weight", "bias") else as_rows(metas[name])
-            for name in (*self.arguments, *call.outputs)
-            if name not in call.options
-        ]
-        return adapted(self.bind(program, *self.scalars(call)), adapters)
-
-    @staticmethod
-    def bind(program: Launcher, eps: float, offset: float) -> Launcher:
-        return lambda x, weight, out: program(x, weight, None, None, out, None, eps, offset)
+    def steps(self, config: Config, step: Steps) -> None:
+        step.launch(program("norm:row_norm", norm=self.variant(config)), **self.operands(step))
 
 
 class AddRMSNorm(RMSNorm):
@@ -214,18 +78,43 @@ class AddRMSNorm(RMSNorm):
     arguments = ("x", "residual", "weight", "eps", "weight_offset")
     residual = True
 
-    @staticmethod
-    def bind(program: Launcher, eps: float, offset: float) -> Launcher:
-        return lambda x, residual, weight, *outs: program(
-            x, weight, None, residual, *outs, eps, offset
-        )
-
 
 class LayerNorm(RMSNorm):
     name = "row_layer_norm"
     arguments = ("x", "weight", "bias", "eps")
     centred = True
 
-    @staticmethod
-    def bind(program: Launcher, eps: float, offset: float) -> Launcher:
-        return lambda x, weight, bias, out: program(x, weight, bias, None, out, None, eps, offset)
+
+class RMSNormBackward(_NormKernel):
+    name = "row_rms_norm_backward"
+    arguments: ClassVar[tuple[str, ...]] = ("grad", "x", "weight", "eps", "weight_offset")
+
+    def configs(self) -> Sequence[Config]:
+        tile, deep = (RowTile.fitting(self.first, loads, 512) for loads in (2, 4))
+        if self.centred and deep.lanes == 128:  # Its four reductions favour a small block.
+            return [{**deep._asdict(), "resident": 3}]
+        return [{**tile._asdict(), "resident": max(768 // tile.threads, 1)}]
+
+    def steps(self, config: Config, step: Steps) -> None:
+        norm, resident, operands = self.variant(config), config["resident"], self.operands(step)
+        operands.pop("bias", None)  # Its gradient needs only its dtype.
+        rows, chunk = norm.tile.shape
+        blocks = min(ceil_div(row_count(self.first), rows), self.target.processors * resident)
+        if summed := ("weight" in self.inputs) + ("bias" in self.inputs):
+            shape = (blocks * rows, summed * norm.chunks * chunk)
+            operands["shares"] = step.scratch("shares", shape, torch.float32)
+        backward = program("norm_backward:row_norm_backward", norm=norm, resident=resident)
+        step.launch(backward, **operands, blocks=blocks)
+
+
+class AddRMSNormBackward(RMSNormBackward):
+    name = "row_add_rms_norm_backward"
+    arguments = ("grad", "grad_total", "total", "weight", "eps", "weight_offset")
+    parameters: ClassVar[Mapping[str, str]] = {"grad_total": "bypass", "total": "x"}
+    residual = True
+
+
+class LayerNormBackward(RMSNormBackward):
+    name = "row_layer_norm_backward"
+    arguments = ("grad", "x", "weight", "bias", "eps")
+    centred = True

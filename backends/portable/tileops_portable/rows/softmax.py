@@ -1,8 +1,8 @@
 """Softmax, its logarithm and their backwards, as formulas for the row template."""
 
-from tileops_portable.language import Expr
-from tileops_portable.rows.exponentials import exp, log
-from tileops_portable.rows.row_template import RowOperator
+from typing import Any
+
+from tileops_portable.rows.templates import RowOperator, Value
 
 
 class Softmax(RowOperator):
@@ -11,20 +11,20 @@ class Softmax(RowOperator):
     exponential = True
 
     @staticmethod
-    def term(*values: Expr) -> Expr:
-        return exp(values[0])
+    def term(math: Any, x: Value) -> Value:
+        return math.exp(x)
 
     @staticmethod
-    def result(total: Expr, *values: Expr) -> Expr:
-        return exp(values[0]) * (1 / total)
+    def result(math: Any, total: Value, x: Value) -> Value:
+        return math.exp(x) * (1 / total)
 
 
 class LogSoftmax(Softmax):
     name = "row_log_softmax"
 
     @staticmethod
-    def result(total: Expr, *values: Expr) -> Expr:
-        return values[0] - log(total)
+    def result(math: Any, total: Value, x: Value) -> Value:
+        return x - math.log(total)
 
 
 class SoftmaxBackward(RowOperator):
@@ -32,13 +32,11 @@ class SoftmaxBackward(RowOperator):
     arguments = ("grad", "out", "dim")
 
     @staticmethod
-    def term(*values: Expr) -> Expr:
-        grad, out = values
+    def term(math: Any, grad: Value, out: Value) -> Value:
         return grad * out
 
     @staticmethod
-    def result(total: Expr, *values: Expr) -> Expr:
-        grad, out = values
+    def result(math: Any, total: Value, grad: Value, out: Value) -> Value:
         return out * (grad - total)
 
 
@@ -46,10 +44,9 @@ class LogSoftmaxBackward(SoftmaxBackward):
     name = "row_log_softmax_backward"
 
     @staticmethod
-    def term(*values: Expr) -> Expr:
-        return values[0]
+    def term(math: Any, grad: Value, out: Value) -> Value:
+        return grad
 
     @staticmethod
-    def result(total: Expr, *values: Expr) -> Expr:
-        grad, out = values
-        return grad - exp(out) * total
+    def result(math: Any, total: Value, grad: Value, out: Value) -> Value:
+        return grad - math.exp(out) * total

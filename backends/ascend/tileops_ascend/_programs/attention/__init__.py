@@ -1,1 +1,0 @@
-"""One program for dense, packed and paged attention, and for dense and sparse latent attention."""

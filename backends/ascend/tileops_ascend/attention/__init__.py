@@ -1,0 +1,1 @@
+"""Every kind of attention, and writing to its cache."""

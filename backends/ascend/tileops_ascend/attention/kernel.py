@@ -1,0 +1,185 @@
+"""`attention`, `attention_varlen`, `mla_decode` and `sparse_mla`, in one program's terms."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from tileops.backend import Config, Steps, View, programs_in
+from tileops_ascend.operands import (
+    L1_PITCH,
+    LOWEST,
+    AscendKernel,
+    dense,
+    dtype_name,
+    in_rows,
+    indices,
+    matrix,
+)
+
+program = programs_in("tileops_ascend.attention.programs")
+
+_BLOCK = 128
+_FEW_ROWS = 32
+_WIDEST = 1024
+_LENGTHS = ("cu_seqlens_q", "cu_seqlens_k", "q_len", "kv_start", "kv_len", "block_table")
+_OPTIONS = ("causal", "scale", "window", "softcap", "deterministic")
+
+
+def _tile_rows(longest: int, v_dim: int) -> int:
+    """As many as leave room in UB for their float32 sums, twice."""
+    if longest <= _FEW_ROWS or v_dim > 512:
+        return _FEW_ROWS
+    return 128 if v_dim <= 128 else 64
+
+
+def _tile_width(size: int) -> int:
+    return -(-size // 64) * 64
+
+
+def _direct_span(page: int) -> int | None:
+    """The keys in a block that never crosses a page, if such a block is worth loading."""
+    return next((span for span in range(_BLOCK, _BLOCK // 2 - 1, -1) if page % span == 0), None)
+
+
+def _far(view: View, axis: int) -> bool:
+    """Whether rows lie too far apart for a load into L1, in the tensor or in a copy of it."""
+    return max(view.stride[axis], math.prod(view.shape[axis + 1 :])) > L1_PITCH
+
+
+class _AttentionKernel(AscendKernel):
+    latent = False
+    """Whether there is one key head, whose value is the start of its key."""
+    sparse = False
+    """Whether a page outside the pool is ignored, and not read as zeros."""
+
+    def decline(self) -> str | None:
+        if self.latent and self.inputs["q"].shape[-1] > _WIDEST:
+            return f"rows of over {_WIDEST} channels do not fit on chip"
+        return super().decline()
+
+    def attend(
+        self, step: Steps, tensors: Sequence[View], longest: int, far_rows: bool, **lengths: View
+    ) -> None:
+        """Args:
+        tensors: `q`, `k`, `v`, `out` and `lse`, each `[batch or page, row, head, channel]`.
+        longest: the most rows that a sequence is expected to have for one key head.
+        far_rows: whether the keys or the values are `_far`.
+        lengths: any that are not inputs of that name.
+        """
+        q, k, v, out, lse = tensors
+        options, dim, v_dim = self.options, q.shape[-1], out.shape[-1]
+        lengths = {**self.inputs, **lengths}
+        boundaries, table = lengths.get("cu_seqlens_q"), lengths.get("block_table")
+        span = None if far_rows else _direct_span(k.shape[1]) if table else _BLOCK
+        forward = program(
+            "forward:attention",
+            dtype=dtype_name(q.dtype),
+            rows=_tile_rows(longest, v_dim),
+            dim=_tile_width(max(dim, min(v_dim, 128))),
+            v_dim=_tile_width(v_dim),
+            gathered=not span,
+            # Narrow rows are gathered twice, which saves compiling another program for them.
+            shared=self.latent and not span and dim > 64,
+        )
+        q, k, v = in_rows(step, q), in_rows(step, k, 1), in_rows(step, v, 1)
+        values: dict[str, Any] = {}
+        # Packed sequences are all in the one entry of their batch dimension.
+        for name, view in (("q", q), ("out", out), ("lse", lse)):
+            values |= {**matrix(name, view), f"{name}_token": view.stride[1]}
+            values[f"{name}_batch"] = view.stride[0] if view.shape[0] > 1 else 0
+        for name, view in (("k", k), ("v", v)):
+            values |= {**matrix(name, view, 1), f"{name}_head": view.stride[2]}
+            values[f"{name}_page"] = view.stride[0] if view.shape[0] > 1 else 0
+        for name in _LENGTHS:
+            values |= indices(step, name, lengths.get(name))
+        if sinks := self.inputs.get("sinks"):
+            wide = sinks.dtype == torch.float32
+            sinks = dense(step, sinks) if wide else step.copy_of(sinks, torch.float32)
+
+        batch = boundaries.shape[0] - 1 if boundaries else q.shape[0]
+        capacity = k.shape[1] * (table.shape[1] if table else 1)
+        unlimited = q.shape[1] + capacity
+        left, right = (
+            unlimited if side < 0 else min(side, unlimited)
+            for side in options.get("window") or (-1, -1)
+        )
+        scale = dim**-0.5 if options["scale"] is None else options["scale"]
+        softcap = options.get("softcap") or 0.0
+        step.launch(
+            forward,
+            **values,
+            batch=batch,
+            queries=q.shape[1],
+            capacity=capacity,
+            kv_heads=k.shape[2],
+            group=q.shape[2] // k.shape[2],
+            dim=dim,
+            v_dim=v_dim,
+            left=left,
+            right=0 if options.get("causal") else right,
+            span=span or _BLOCK,
+            sparse=self.sparse,
+            pages=k.shape[0] if table else max(batch, 1),
+            page=k.shape[1],
+            table_step=table.shape[1] if table else 0,
+            scale=2 * scale / softcap if softcap else scale,
+            softcap=softcap,
+            sinks=sinks,
+            has_sinks=sinks is not None,
+            lowest=LOWEST,
+        )
+
+
+class Attention(_AttentionKernel):
+    name = "cube_attention"
+    arguments = ("q", "k", "v", "sinks", *_LENGTHS, *_OPTIONS)
+
+    def steps(self, config: Config, step: Steps) -> None:
+        (q, k, v), (out, lse) = (self.inputs[name] for name in "qkv"), self.outputs.values()
+        longest = q.shape[1] * q.shape[2] // k.shape[2]
+        self.attend(step, (q, k, v, out, lse.mT[..., None]), longest, _far(k, -3) or _far(v, -3))
+
+
+class PackedAttention(_AttentionKernel):
+    name = "cube_packed_attention"
+    arguments = (*Attention.arguments, "max_seqlen_q", "max_seqlen_k")
+
+    def steps(self, config: Config, step: Steps) -> None:
+        (q, k, v), (out, lse) = (self.inputs[name] for name in "qkv"), self.outputs.values()
+        longest = (self.options["max_seqlen_q"] or q.shape[0]) * q.shape[1] // k.shape[-2]
+        keys = (k, v) if "block_table" in self.inputs else (k[None], v[None])
+        tensors = (q[None], *keys, out[None], lse.mT[None, ..., None])
+        self.attend(step, tensors, longest, _far(k, -3) or _far(v, -3))
+
+
+class MLADecode(_AttentionKernel):
+    name = "cube_mla_decode"
+    arguments = ("q", "cache", "kv_len", "block_table", "scale", "v_dim", "causal")
+    latent = True
+
+    def steps(self, config: Config, step: Steps) -> None:
+        (q, cache, *_), (out, lse) = self.inputs.values(), self.outputs.values()
+        k = in_rows(step, cache)[:, :, None]
+        self.attend(
+            step, (q, k, k, out, lse.mT[..., None]), q.shape[1] * q.shape[2], _far(cache, -2)
+        )
+
+
+class SparseMLA(_AttentionKernel):
+    name = "cube_sparse_mla"
+    arguments = ("q", "kv", "indices", "scale", "v_dim")
+    latent = sparse = True
+
+    def decline(self) -> str | None:
+        if self.inputs["kv"].dtype != self.inputs["q"].dtype:
+            return "a packed kv holds FP8, which the 910B lacks"
+        return super().decline()
+
+    def steps(self, config: Config, step: Steps) -> None:
+        # Each token is a sequence, and its indices are its table of one-row pages.
+        (q, kv, chosen), (out, lse) = self.inputs.values(), self.outputs.values()
+        k = in_rows(step, kv)[:, None, None]
+        tensors = (q[:, None], k, k, out[:, None], lse.mT[:, None, :, None])
+        self.attend(step, tensors, q.shape[1], far_rows=False, block_table=chosen)

@@ -1,0 +1,62 @@
+"""Vector arithmetic on float32 tiles in UB. The result comes first, and may be an operand.
+
+The vector pipe overlaps its own instructions, so each is followed by a barrier.
+"""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import tilelang.language as T
+
+from tileops_ascend.authoring.channels import order
+from tileops_ascend.authoring.language import Buffer, Expr, emit, serial
+
+
+def _in_order(instruction: Callable[..., Any]) -> Callable[..., None]:
+    def run(*operands: Any) -> None:
+        emit(instruction(*(T.float32(x) if isinstance(x, float) else x for x in operands)))
+        emit(T.pipe_barrier("v"))
+
+    return run
+
+
+fill = _in_order(T.tile.fill)
+add = _in_order(T.tile.add)
+sub = _in_order(T.tile.sub)
+mul = _in_order(T.tile.mul)
+div = _in_order(T.tile.div)
+maximum = _in_order(T.tile.max)
+minimum = _in_order(T.tile.min)
+absolute = _in_order(T.tile.abs)
+exp = _in_order(T.tile.exp)
+log = _in_order(T.tile.ln)
+sqrt = _in_order(T.tile.sqrt)
+# By a tile of indices. `T.tile.gather` shifts its offsets and uses them with no barrier between.
+gather = _in_order(T.tile.gather_mask)
+
+# A value for each of a tile's rows is kept in a tile of one dimension.
+row_max = _in_order(lambda out, tile: T.reduce_max(tile, out, dim=-1))
+row_sum = _in_order(lambda out, tile: T.reduce_sum(tile, out, dim=-1))
+sub_by_row = _in_order(T.tile.row_expand_sub_experiment)
+mul_by_row = _in_order(T.tile.row_expand_mul_experiment)
+div_by_row = _in_order(T.tile.row_expand_div_experiment)
+repeat_column = _in_order(lambda out, values: T.tile.broadcast(out, values, axis=1))
+repeat_row = _in_order(lambda out, row: T.tile.broadcast(out, row, axis=0))
+
+
+@_in_order
+def convert(out: Buffer, tile: Buffer) -> Any:
+    """Copy, widen, or round to the nearest."""
+    if out.dtype == tile.dtype:
+        return T.copy(tile, out)
+    mode = "CAST_NONE" if out.dtype == "float32" else "CAST_RINT"
+    return T.tile.cast(out, tile, mode, math.prod(out.shape))
+
+
+def set_each(row: Buffer, value_at: Callable[[Expr], Expr]) -> None:
+    """Have the scalar unit write a tile of one dimension, which is slow."""
+    order("v", "s")
+    for index in serial(int(row.shape[0])):
+        T.buffer_store(row, value_at(index), [T.Cast("int32", index)])
+    order("s", "v")

@@ -1,0 +1,70 @@
+"""Bring tensors to the forms that programs read: in place if possible, and else as copies."""
+
+from typing import Any, ClassVar
+
+import torch
+
+from tileops.backend import Recipe, Steps, View
+
+HALVES = (torch.float16, torch.bfloat16)
+FLOATS = (*HALVES, torch.float32)
+ACTIVATIONS = (None, "relu", "silu", "gelu", "gelu_tanh")
+LOWEST = torch.finfo(torch.float32).min
+# A copy's pitch has 16 bits on the way to L1. To UB it is counted in bytes, in 31 bits.
+L1_PITCH, UB_PITCH = 2**16 - 1, 2**29 - 1
+
+
+class AscendKernel(Recipe):
+    dtypes: ClassVar[tuple[torch.dtype, ...]] = HALVES
+    """Those of the first argument."""
+
+    def decline(self) -> str | None:
+        dtype = self.inputs[self.arguments[0]].dtype
+        if dtype not in self.dtypes:
+            return f"it takes {' or '.join(map(dtype_name, self.dtypes))}, not {dtype_name(dtype)}"
+        return None
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def pitch_of(view: View, axis: int = -2) -> int:
+    """The stride of a dimension of size 1 may be anything, but a copy's rows must not overlap."""
+    return view.stride[axis] if view.shape[axis] > 1 else view.shape[-1]
+
+
+def is_dense(view: View) -> bool:
+    flat = view.in_place((-1,))
+    return flat is not None and 1 in (flat.shape[0], flat.stride[0])
+
+
+def dense(step: Steps, view: View) -> View:
+    return view if is_dense(view) else step.copy_of(view)
+
+
+def reshaped(step: Steps, view: View, *shape: int) -> View:
+    return view.in_place(shape) or step.copy_of(view).view(shape)
+
+
+def in_rows(step: Steps, view: View, axis: int = -2, longest: int = UB_PITCH) -> View:
+    """With contiguous rows, which a copy can step through along `axis`."""
+    width = view.shape[-1]
+    if (width == 1 or view.stride[-1] == 1) and width <= pitch_of(view, axis) <= longest:
+        return view
+    return dense(step, view)
+
+
+def matrix(name: str, view: View, axis: int = -2) -> dict[str, Any]:
+    """The arguments of `Program.matrix`."""
+    return {name: view, f"{name}_pitch": pitch_of(view, axis)}
+
+
+def as_matrix(step: Steps, name: str, view: View, width: int) -> dict[str, Any]:
+    return matrix(name, in_rows(step, reshaped(step, view, -1, width)))
+
+
+def indices(step: Steps, name: str, view: View | None) -> dict[str, Any]:
+    """The arguments of `Program.indices`."""
+    view, bits = (dense(step, view), 8 * view.dtype.itemsize) if view else (None, 0)
+    return {f"{name}_32": view, f"{name}_64": view, f"{name}_bits": bits}

@@ -1,0 +1,1 @@
+"""Ops on rows and on elements, on the vector cores."""

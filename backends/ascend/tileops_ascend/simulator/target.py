@@ -1,0 +1,78 @@
+"""Build a program's generated source for the CPU, and launch it on the simulated chip."""
+
+import ctypes
+import re
+import subprocess
+import threading
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tileops.backend import no_fork
+from tileops_ascend.simulator.compiler import lower
+from tileops_ascend.simulator.layout import Toolchain
+from tileops_ascend.target import Library, Target
+
+# CANN's compiler builds a kernel once for each kind of core, and has its own launch syntax.
+_REWRITES = (
+    (r"#include .*\n", ""),
+    (r"#if defined\(__DAV_C220_CUBE__\)", "if (machine::is_cube()) {"),
+    (r"#if defined\(__DAV_C220_VEC__\)", "if (!machine::is_cube()) {"),
+    (r"#endif", "}"),
+    (r"(\w+)<<<(.*), nullptr, stream>>>(\(.*\));", r"machine::launch(\2, [=] { \1\3; });"),
+    (r"(\w+)\.SetValue\(", r"pto::store_scalar(\1, "),
+)
+
+
+def build(source: str, library: Path) -> None:
+    toolchain = Toolchain()
+    for pattern, replacement in _REWRITES:
+        source = re.sub(pattern, replacement, source)
+    inputs = ["-include", toolchain.runtime / "instructions.h", toolchain.runtime / "machine.o"]
+    linking = ["-shared", "-static-libstdc++", "-static-libgcc", "-Wl,-Bsymbolic", "-o", library]
+    command = [*toolchain.cxx, *inputs, "-x", "c++", "-", *linking]
+    done = subprocess.run(list(map(str, command)), input=source, capture_output=True, text=True)
+    if done.returncode:
+        raise RuntimeError(f"the simulator's build failed:\n{done.stderr[:6000]}")
+
+
+class Simulator(Target):
+    def __init__(self, cores: int = 3) -> None:
+        """Few cores, so that even a small call gives each several turns of its loop."""
+        super().__init__()
+        self._cores = cores
+        self._running = threading.Lock()
+
+    def cores(self, device: torch.device) -> int:
+        return self._cores
+
+    def toolchain(self) -> str:
+        runtime = Toolchain().runtime
+        return f"{runtime.parent.name} {runtime.name} {Toolchain.MACHINE}"
+
+    def compile(self, program: str, static: Mapping[str, Any], library: Path) -> None:
+        build(lower(program, static), library)
+
+    def run(
+        self, library: Library, arguments: Sequence[Any], tensors: Mapping[str, Tensor]
+    ) -> None:
+        fault = library.handle.machine_fault
+        fault.restype = ctypes.c_char_p
+        with no_fork(), self._running:
+            for name, tensor in tensors.items():
+                reach = zip(tensor.shape, tensor.stride(), strict=True)
+                span = 1 + sum((size - 1) * step for size, step in reach)
+                library.handle.machine_map(
+                    ctypes.c_void_p(tensor.data_ptr()),
+                    ctypes.c_int64(span * tensor.element_size()),
+                    name in library.workspaces,
+                )
+            library.call(*arguments, None)
+            if message := fault():
+                raise RuntimeError(f"{library.name} is faulty: {message.decode()}")
+
+
+SIMULATOR = Simulator()

@@ -1,0 +1,169 @@
+"""Attention's backward on Hopper, after FlashAttention-3.
+
+The tensor cores and shared memory are the bound: five products for each pair of tiles. A block owns
+a tile of one head's keys, and walks the queries of all the heads that see them.
+
+- The producer warp loads `k` and `v`, and streams `q`, the gradient and their statistics.
+- Two consumer warpgroups keep `dk` and `dv` in registers.
+- Each step adds to a float32 accumulator for `dq`, in an order that varies by run. So do blocks
+  that share a tile of keys, for `dk` and `dv`.
+"""
+
+from typing import Any
+
+import tilelang.language as T
+
+from tileops_cuda import pipeline
+from tileops_cuda.attention.backward import BLOCK_M, Tiling
+from tileops_cuda.attention.programs import backward_steps as steps
+from tileops_cuda.attention.programs import key_accumulator, query_accumulator, transfers
+from tileops_cuda.attention.programs.backward_steps import Consumer
+from tileops_cuda.attention.programs.backward_walk import Inputs, Order, find_work, produce
+from tileops_cuda.hopper import CONSUMERS, WARP, WARPGROUP
+from tileops_portable.attention.programs import gradients
+from tileops_portable.attention.programs.sequences import KEYS, Sequences
+from tileops_portable.attention.variant import AttentionVariant
+from tileops_portable.language import Buffer, Expr, assume_aligned, strided
+
+# The named barrier at which the consumers meet.
+_BOTH = 4
+
+
+@T.macro
+def consume(consumer: Consumer, tensors: tuple[Buffer, ...], scale: Expr, parts: Expr) -> None:
+    key_sums, dk, dv = tensors
+    tiling, inputs, work = consumer.tiling, consumer.inputs, consumer.work
+    k_sums = T.alloc_fragment((tiling.keys, tiling.width), "float32")
+    v_sums = T.alloc_fragment((tiling.keys, tiling.v_width), "float32")
+
+    T.clear(k_sums)
+    T.clear(v_sums)
+    inputs.key_ring.wait_full(0)
+    if consumer.variant.ragged_keys:
+        live = (work.tile.live_start, work.tile.live_end)
+        transfers.zero_unused_rows(inputs.k, (), *live, consumer.index)
+        transfers.zero_unused_rows(inputs.v, (), *live, consumer.index)
+    if tiling.by_keys:
+        steps.walk_by_keys(consumer, k_sums, v_sums)
+    else:
+        steps.walk_by_columns(consumer, k_sums, v_sums)
+
+    gradients.scale_tile(k_sums, scale)
+    if parts > 1:
+        if work.steps > 0:
+            key_accumulator.add(k_sums, key_sums, work.kv_head, work.slot, 0)
+            key_accumulator.add(v_sums, key_sums, work.kv_head, work.slot, tiling.width)
+    else:
+        # Once the other consumer has read `k` for the last time, the results can leave through it.
+        pipeline.named_sync(_BOTH, CONSUMERS * WARPGROUP)
+        # Halves of `k` that are not whole panels of 64 channels give it a narrower swizzle.
+        _store(consumer, k_sums, inputs.k, dk, 32 if tiling.width % 128 else 64)
+        _store(consumer, v_sums, inputs.v, dv, 64)
+    query_accumulator.wait_until_read()
+
+
+@T.macro
+def _store(consumer: Consumer, values: Buffer, shared: Buffer, tensor: Buffer, panel: int) -> None:
+    """TMA stops at the tensor's end, and a packed sequence must stop sooner."""
+    work, by_keys = consumer.work, consumer.tiling.by_keys
+    batch, head, rows = work.span.batch, work.kv_head, work.tile.owned_rows
+    height, width = values.shape
+    if rows < height if consumer.variant.varlen else False:
+        for i, d in T.Parallel(height, width):
+            if i < rows:
+                tensor[batch, work.key + i, head, d] = values[i, d]
+    else:
+        T.copy(values, shared)
+        T.fence_proxy_async()
+        pipeline.sync_consumer(consumer.index)
+        columns = T.meta_var(int(width) if by_keys else int(width) // CONSUMERS)
+        row = consumer.index * 64 if by_keys else 0
+        for part in tuple(range(0, columns, panel)):
+            column = part if by_keys else consumer.index * columns + part
+            T.tma_copy(
+                shared[row : row + 64, column : column + panel],
+                tensor[batch, work.key + row : work.key + row + 64, head, column : column + panel],
+                leader_scope_threads=WARPGROUP,
+            )
+
+
+def hopper_attention_backward(variant: AttentionVariant, has_grad_lse: bool, tiling: Tiling) -> Any:
+    Grad, Q, K, V, Out, Lse, GradLse, Sinks, QBounds, KBounds, KVLen, DQ, DK, DV, DSinks, Stats = (
+        gradients.backward_signature(variant, has_grad_lse, None, None)
+    )
+    keys, width, v_width, stages = tiling.keys, tiling.width, tiling.v_width, tiling.stages
+    KeySums = strided("key_sums", (None, None, keys, width + v_width), "float32")
+    Accumulator = strided("accumulator", (None, None, BLOCK_M * width), "float32")
+    prelude = pipeline.PRELUDE + query_accumulator.PRELUDE + steps.PRELUDE
+
+    @T.prim_func
+    def program(
+        grad: Grad,
+        q: Q,
+        k: K,
+        v: V,
+        out: Out,
+        lse: Lse,
+        grad_lse: GradLse,
+        sinks: Sinks,
+        q_bounds: QBounds,
+        k_bounds: KBounds,
+        kv_len: KVLen,
+        dq: DQ,
+        dk: DK,
+        dv: DV,
+        dsinks: DSinks,
+        stats: Stats,
+        accumulator: Accumulator,
+        key_sums: KeySums,
+        scale_log2: T.float32,
+        cap_scale: T.float32,
+        behind: T.int32,
+        ahead: T.int32,
+        scale: T.float32,
+        head_parts: T.int32,
+        query_parts: T.int32,
+        section_heads: T.int32,
+        last_heads: T.int32,
+    ) -> None:
+        T.annotate_pass_configs({**pipeline.PASS_CONFIGS, "tl.enable_fast_math": True})
+        sequences = Sequences(variant, q, k, (q_bounds, k_bounds, kv_len, None))
+        sources = (grad, out, lse, grad_lse if has_grad_lse else None, sinks, stats)
+        gradients.write_statistics(sequences, sources, v_width, accumulator)
+
+        order = Order(head_parts, query_parts, section_heads, last_heads)
+        if order.parts > 1:
+            key_accumulator.clear(key_sums)
+
+        count = sequences.slots(KEYS, keys) * k.shape[2] * order.parts
+        with T.Kernel(count, threads=pipeline.THREADS, prelude=prelude) as item:
+            assume_aligned(dk, dv, accumulator, key_sums)
+            k_shared = T.alloc_shared((keys, width), variant.dtype)
+            v_shared = T.alloc_shared((keys, v_width), variant.dtype)
+            q_shared = T.alloc_shared((stages, BLOCK_M, width), variant.dtype)
+            grad_shared = T.alloc_shared((stages, BLOCK_M, v_width), variant.dtype)
+            stats_shared = T.alloc_shared((stages, 2, BLOCK_M), "float32")
+            rings = [pipeline.alloc_ring(slots) for slots in (1, stages)]
+            swap_ring = steps.alloc_swap_ring(tiling)
+            inputs = Inputs(k_shared, v_shared, q_shared, grad_shared, stats_shared, *rings)
+            work = find_work(sequences, order, q, k, (behind, ahead), keys, item)
+
+            thread = T.get_thread_binding()
+            if thread < WARPGROUP:
+                pipeline.give_up_registers()
+                if thread < WARP:
+                    produce(inputs, work, (grad, q, k, v, stats))
+            else:
+                pipeline.take_registers()
+                scales, index = (scale_log2, cap_scale), pipeline.consumer_index()
+                consumer = Consumer(
+                    variant, tiling, inputs, work, scales, swap_ring, accumulator, index
+                )
+                consume(consumer, (key_sums, dk, dv), scale, order.parts)
+
+        if order.parts > 1:
+            key_accumulator.write(sequences, key_sums, dk, dv, width)
+        query_accumulator.write_dq(sequences, accumulator, dq, width, scale)
+        gradients.add_up_sinks(variant, stats, dsinks)
+
+    return program

@@ -1,1 +1,0 @@
-"""Kernels for sm_90: TMA loads, WGMMA, and warpgroups with roles."""

@@ -1,0 +1,1 @@
+"""DeepSeek's latent attention and its lightning indexer, on Hopper."""

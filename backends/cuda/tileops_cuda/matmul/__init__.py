@@ -1,0 +1,1 @@
+"""Dense, FP8, grouped and convolving matrix products on Hopper."""

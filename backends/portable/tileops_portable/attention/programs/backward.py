@@ -1,0 +1,243 @@
+"""Attention's backward for any GPU, with no atomics: the bits repeat, whatever the batch.
+
+The tensor cores are the bound. Each gradient has one owner that keeps it in registers. One launch
+gives a block a tile of keys, and walks the queries of all the heads that see it, for `dk` and
+`dv`. Another gives it a tile of queries, and walks their keys, for `dq`. Both recompute the
+weights, which makes seven products where five would do with atomics.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+import tilelang.language as T
+
+from tileops_portable.attention.programs import gradients, transfers
+from tileops_portable.attention.programs.forward import BY_ROWS
+from tileops_portable.attention.programs.mask import Reach, key_tile, mask_keys, query_tile
+from tileops_portable.attention.programs.sequences import KEYS, QUERIES, Sequences, Span
+from tileops_portable.attention.programs.softmax import Scales, any_large, clear_padding
+from tileops_portable.attention.variant import (
+    DELTA,
+    LSE,
+    OWNED,
+    STAT_ROWS,
+    AttentionVariant,
+    tile_width,
+)
+from tileops_portable.language import Buffer, Expr, assume_aligned, divide, opaque, warp_size
+
+
+@dataclass(frozen=True)
+class _Problem:
+    sequences: Sequences
+    tensors: tuple[Buffer, ...]
+    """`grad`, `q`, `k`, `v` and `stats`."""
+    widths: tuple[int, int]
+    owned: int
+    walked: int
+    scale: Expr
+    scales: Scales
+    reach: Reach
+
+    @property
+    def threads(self) -> int:
+        return self.owned // 16 * warp_size()
+
+
+@T.macro
+def key_gradients(problem: _Problem, dk: Buffer, dv: Buffer) -> None:
+    """Either may be None: with wide heads, registers hold only one."""
+    sequences, owned, walked = problem.sequences, problem.owned, problem.walked
+    variant, (width, v_width) = sequences.variant, problem.widths
+    grad, q, k, v, stats = problem.tensors
+    kv_heads = k.shape[2]
+    with T.Kernel(sequences.slots(KEYS, owned) * kv_heads, threads=problem.threads) as item:
+        assume_aligned(grad, q, k, v, stats, *[d for d in (dk, dv) if d is not None])
+        k_shared = T.alloc_shared((owned, max(width, v_width)), variant.dtype)
+        v_shared = None if dk is None else T.alloc_shared((owned, v_width), variant.dtype)
+        q_shared = T.alloc_shared((walked, width), variant.dtype)
+        grad_shared = T.alloc_shared((walked, v_width), variant.dtype)
+        lse_shared = T.alloc_shared((walked,), "float32")
+        lse = T.alloc_fragment((walked,), "float32")
+        delta = T.alloc_shared((walked,), "float32")
+        weights = T.alloc_fragment((owned, walked), "float32")
+        rounded = T.alloc_fragment((owned, walked), variant.dtype)
+        slopes = T.alloc_fragment((owned, walked), "float32") if variant.softcap else None
+        dots = None if dk is None else T.alloc_fragment((owned, walked), "float32")
+        k_sums = None if dk is None else T.alloc_fragment((owned, width), "float32")
+        v_sums = None if dv is None else T.alloc_fragment((owned, v_width), "float32")
+
+        slot = divide(item, kv_heads)
+        kv_head, group = opaque(item - slot * kv_heads), divide(q.shape[2], kv_heads)
+        span, key = sequences.find(KEYS, owned, slot)
+        tile = key_tile(span, problem.reach, key, owned, walked)
+        first_stat = gradients.first_stat(sequences, span)
+        corner = (span.batch, key, kv_head)
+
+        transfers.start_loading(k, corner, k_shared)
+        if dk is not None:
+            transfers.start_loading(v, corner, v_shared)
+        for sums in (k_sums, v_sums):
+            if sums is not None:
+                T.clear(sums)
+        transfers.finish_loading()
+        if variant.ragged_keys:
+            transfers.zero_unused_rows(k_shared, tile.live_start, tile.live_end)
+            if dk is not None:
+                transfers.zero_unused_rows(v_shared, tile.live_start, tile.live_end)
+        for member in T.serial(group):
+            for block in T.serial(tile.blocks):
+                head = opaque(kv_head * group + member)
+                offset = opaque(tile.first_block + block) * walked
+                row = opaque(span.queries.start + offset)
+                T.assume(T.And(row >= 0, head >= 0))
+                T.sync_threads()
+                transfers.start_loading(q, (span.batch, row, head), q_shared)
+                transfers.start_loading(grad, (span.batch, row, head), grad_shared)
+                for i in T.Parallel(walked):
+                    lse_shared[i] = stats[head, LSE, first_stat + offset + i]
+                    delta[i] = stats[head, DELTA, first_stat + offset + i]
+                transfers.finish_loading()
+                if variant.ragged_queries:
+                    transfers.zero_unused_rows(q_shared, 0, span.queries.end - row)
+                    transfers.zero_unused_rows(grad_shared, 0, span.queries.end - row)
+
+                T.gemm(
+                    k_shared[:, 0:width], q_shared, weights, False, True, BY_ROWS, clear_accum=True
+                )
+                T.copy(lse_shared, lse)
+                gradients.recompute_weights(variant, weights, slopes, lse, 1, problem.scales)
+                gradients.cap_and_mask(tile, weights, row, any_large(lse))
+                if dv is not None:
+                    T.copy(weights, rounded)
+                    T.gemm(rounded, grad_shared, v_sums, policy=BY_ROWS)
+                if dk is not None:
+                    T.gemm(v_shared, grad_shared, dots, False, True, BY_ROWS, clear_accum=True)
+                    gradients.score_gradients(variant, weights, slopes, dots, delta, 1)
+                    T.copy(dots, rounded)
+                    T.gemm(rounded, q_shared, k_sums, policy=BY_ROWS)
+        if dk is not None:
+            gradients.scale_tile(k_sums, problem.scale)
+            transfers.store_tile(k_sums, k_shared, dk, corner, tile.owned_rows)
+        if dv is not None:
+            transfers.store_tile(v_sums, k_shared, dv, corner, tile.owned_rows)
+
+
+def _first_stat(problem: _Problem, span: Span, slot: Expr, row: Expr) -> Expr:
+    if problem.owned == STAT_ROWS:
+        return slot * STAT_ROWS
+    return gradients.first_stat(problem.sequences, span) + row - span.queries.start
+
+
+@T.macro
+def query_gradients(problem: _Problem, dq: Buffer) -> None:
+    sequences, owned, walked = problem.sequences, problem.owned, problem.walked
+    variant, (width, v_width) = sequences.variant, problem.widths
+    grad, q, k, v, stats = problem.tensors
+    slots, heads = sequences.slots(QUERIES, owned), q.shape[2]
+    with T.Kernel(slots * heads, threads=problem.threads) as item:
+        assume_aligned(grad, q, k, v, dq)
+        q_shared = T.alloc_shared((owned, width), variant.dtype)
+        grad_shared = T.alloc_shared((owned, v_width), variant.dtype)
+        k_shared = T.alloc_shared((walked, width), variant.dtype)
+        v_shared = T.alloc_shared((walked, v_width), variant.dtype)
+        lse = T.alloc_fragment((owned,), "float32")
+        delta = T.alloc_fragment((owned,), "float32")
+        weights = T.alloc_fragment((owned, walked), "float32")
+        slopes = T.alloc_fragment((owned, walked), "float32") if variant.softcap else None
+        dots = T.alloc_fragment((owned, walked), "float32")
+        rounded = T.alloc_fragment((owned, walked), variant.dtype)
+        sums = T.alloc_fragment((owned, width), "float32")
+
+        rank = divide(item, heads)
+        slot, head = opaque(slots - 1 - rank), opaque(item - rank * heads)
+        kv_head = divide(head, divide(heads, k.shape[2]))
+        span, row = sequences.find(QUERIES, owned, slot)
+        tile = query_tile(span, problem.reach, row, owned, walked)
+        corner = (span.batch, row, head)
+
+        transfers.start_loading(q, corner, q_shared)
+        transfers.start_loading(grad, corner, grad_shared)
+        for i in T.Parallel(owned):
+            lse[i] = stats[head, LSE, _first_stat(problem, span, slot, row) + i]
+            delta[i] = stats[head, DELTA, _first_stat(problem, span, slot, row) + i]
+        large = any_large(lse)
+        T.clear(sums)
+        for block in T.serial(tile.blocks):
+            key = opaque(tile.first_key + block * walked)
+            T.assume(T.And(key >= 0, kv_head >= 0))
+            T.sync_threads()
+            transfers.start_loading(k, (span.batch, key, kv_head), k_shared)
+            transfers.start_loading(v, (span.batch, key, kv_head), v_shared)
+            transfers.finish_loading()
+            if variant.ragged_keys:
+                transfers.zero_unused_rows(k_shared, 0, tile.key_end - key)
+                transfers.zero_unused_rows(v_shared, 0, tile.key_end - key)
+
+            T.gemm(q_shared, k_shared, weights, False, True, BY_ROWS, clear_accum=True)
+            T.gemm(grad_shared, v_shared, dots, False, True, BY_ROWS, clear_accum=True)
+            gradients.recompute_weights(variant, weights, slopes, lse, 0, problem.scales)
+            if large:
+                gradients.cap_weights(weights)
+            mask_keys(tile, weights, key, T.float32(0), None)
+            gradients.score_gradients(variant, weights, slopes, dots, delta, 0)
+            T.copy(dots, rounded)
+            T.gemm(rounded, k_shared, sums, policy=BY_ROWS)
+        gradients.scale_tile(sums, problem.scale)
+        clear_padding(variant, tile, sums)
+        transfers.store_tile(sums, q_shared, dq, corner, tile.owned_rows)
+
+
+def flash_attention_backward(
+    variant: AttentionVariant,
+    has_grad_lse: bool,
+    dim: int,
+    v_dim: int,
+    walked: int,
+    owned: int = OWNED,
+) -> Any:
+    Grad, Q, K, V, Out, Lse, GradLse, Sinks, QBounds, KBounds, KVLen, DQ, DK, DV, DSinks, Stats = (
+        gradients.backward_signature(variant, has_grad_lse, dim, v_dim)
+    )
+    widths = tile_width(dim), tile_width(v_dim)
+
+    @T.prim_func
+    def program(
+        grad: Grad,
+        q: Q,
+        k: K,
+        v: V,
+        out: Out,
+        lse: Lse,
+        grad_lse: GradLse,
+        sinks: Sinks,
+        q_bounds: QBounds,
+        k_bounds: KBounds,
+        kv_len: KVLen,
+        dq: DQ,
+        dk: DK,
+        dv: DV,
+        dsinks: DSinks,
+        stats: Stats,
+        scale_log2: T.float32,
+        cap_scale: T.float32,
+        behind: T.int32,
+        ahead: T.int32,
+        scale: T.float32,
+    ) -> None:
+        T.annotate_pass_configs(transfers.PASS_CONFIGS)
+        sequences = Sequences(variant, q, k, (q_bounds, k_bounds, kv_len, None))
+        tensors, scales = (grad, q, k, v, stats), (scale_log2, cap_scale)
+        reach = (behind, ahead)
+        problem = _Problem(sequences, tensors, widths, owned, walked, scale, scales, reach)
+        sources = (grad, out, lse, grad_lse if has_grad_lse else None, sinks, stats)
+        gradients.write_statistics(sequences, sources, widths[1])
+        if sum(widths) <= 256:
+            key_gradients(problem, dk, dv)
+        else:
+            key_gradients(problem, dk, None)
+            key_gradients(problem, None, dv)
+        query_gradients(problem, dq)
+        gradients.add_up_sinks(variant, stats, dsinks)
+
+    return program

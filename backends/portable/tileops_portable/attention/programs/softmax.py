@@ -1,0 +1,171 @@
+"""The online softmax that every forward program shares."""
+
+from dataclasses import dataclass
+
+import tilelang.language as T
+
+from tileops_portable.attention.programs.mask import QueryTile, mask_keys
+from tileops_portable.attention.variant import AttentionVariant
+from tileops_portable.authoring import LOG2_E
+from tileops_portable.language import Buffer, Expr, opaque, warp_size
+
+Scales = tuple[Expr, Expr]
+"""What multiplies a score in the exponent, in base 2; and with a softcap, inside the tanh."""
+LARGE = 2.0**10
+"""From this size on, the rounding of a scaled score to float32 would show in its exponential."""
+
+
+@dataclass(frozen=True)
+class Softmax:
+    """A softmax taken one block of keys at a time, in base 2."""
+
+    peak: Buffer
+    """The unscaled score that the weights so far are relative to: the largest, or nearly."""
+    rescale: Buffer
+    """What the output so far must be multiplied by, after the latest step."""
+    lane_peaks: Buffer
+    lane_totals: Buffer
+    """Each row is reduced in `_lanes()` independent chains, which only the end adds up."""
+
+
+def _lanes() -> int:
+    """The width of a tensor-core tile: a lane's columns all lie in one thread."""
+    return warp_size() // 4
+
+
+@T.macro
+def alloc_softmax(rows: int) -> Softmax:
+    peak = T.alloc_fragment((rows,), "float32")
+    rescale = T.alloc_fragment((rows,), "float32")
+    lane_peaks = T.alloc_fragment((rows, _lanes()), "float32")
+    lane_totals = T.alloc_fragment((rows, _lanes()), "float32")
+    return Softmax(peak, rescale, lane_peaks, lane_totals)
+
+
+@T.macro
+def reset_softmax(softmax: Softmax) -> None:
+    T.fill(softmax.peak, T.min_value("float32"))  # Finite, so that a row with no key has no NaN.
+    T.clear(softmax.lane_totals)
+
+
+@T.macro
+def apply_softcap(variant: AttentionVariant, scores: Buffer, scales: Scales) -> None:
+    if variant.softcap:
+        for i, j in T.Parallel(*scores.shape):
+            scores[i, j] = T.tanh(scores[i, j] * scales[1])
+
+
+@T.macro
+def any_large(values: Buffer) -> Expr:
+    """Whether any of the values that this thread holds is `LARGE`, or perhaps a neighbour's."""
+    found = T.alloc_local((1,), "int32")
+    found[0] = 0
+    for i in T.Parallel(values.shape[0]):
+        if T.abs(values[i]) >= LARGE:
+            found[0] = 1
+    # A branch that might split a warp would cost NVIDIA's compiler registers.
+    return opaque(T.any_sync(found[0] != 0) if warp_size() == 32 else found[0]) != 0
+
+
+@T.macro
+def softmax_step(
+    variant: AttentionVariant,
+    softmax: Softmax,
+    tile: QueryTile,
+    scores: Buffer,
+    key: Expr,
+    scales: Scales,
+    queries: Buffer = None,
+    slack: float = 0.0,
+) -> None:
+    """Turn the block of scores at `key` into unnormalised weights. The scale is positive. With
+    `slack`, weights may reach `2**slack` before a row is rescaled, so that most steps need none."""
+    apply_softcap(variant, scores, scales)
+    mask_keys(tile, scores, key, -T.infinity("float32"), queries)
+    scale_log2 = scales[0]
+    peak, rescale = softmax.peak, softmax.rescale
+    lane_peaks, lane_totals = softmax.lane_peaks, softmax.lane_totals
+    rows, columns = scores.shape
+    shift = T.alloc_fragment((rows,), "float32")
+    T.fill(lane_peaks, -T.infinity("float32"))
+    for i, lane in T.Parallel(rows, _lanes()):
+        for group in T.unroll(columns // _lanes()):
+            lane_peaks[i, lane] = T.max(lane_peaks[i, lane], scores[i, group * _lanes() + lane])
+    T.copy(peak, rescale)
+    T.reduce_max(lane_peaks, peak, dim=1, clear=False)
+    for i in T.Parallel(rows):
+        previous = rescale[i]
+        if slack > 0:
+            peak[i] = T.if_then_else((peak[i] - previous) * scale_log2 < slack, previous, peak[i])
+        rescale[i] = T.exp2((previous - peak[i]) * scale_log2)
+        shift[i] = peak[i] * scale_log2
+    # One fused multiply-add both scales and shifts a score, unless the shift is too large for
+    # that to be exact. Then the peak is subtracted first, which costs an instruction more.
+    if any_large(shift):
+        for i, j in T.Parallel(rows, columns):
+            scores[i, j] -= T.if_then_else(T.abs(shift[i]) >= LARGE, peak[i], T.float32(0))
+        for i in T.Parallel(rows):
+            shift[i] = T.if_then_else(T.abs(shift[i]) >= LARGE, T.float32(0), shift[i])
+    for i, j in T.Parallel(rows, columns):
+        scores[i, j] = T.exp2(scores[i, j] * scale_log2 - shift[i])
+    for i, lane in T.Parallel(rows, _lanes()):
+        lane_totals[i, lane] *= rescale[i]
+        for group in T.unroll(columns // _lanes()):
+            lane_totals[i, lane] += scores[i, group * _lanes() + lane]
+
+
+@T.macro
+def rescale_output(softmax: Softmax, output: Buffer) -> None:
+    for i, j in T.Parallel(*output.shape):
+        output[i, j] *= softmax.rescale[i]
+
+
+def conclude(shift: Expr, total: Expr, live: Expr, sink: Expr) -> tuple[Expr, Expr]:
+    """A row's normalising factor and natural lse, from its sum of weights and its sink or None."""
+    no_key = T.Or(T.Not(live), total == 0)
+    keys_lse = shift + T.log2(total)
+    if sink is None:
+        factor, lse, lone = 1 / total, keys_lse / LOG2_E, -T.infinity("float32")
+    else:
+        lone = T.cast(sink, "float32")
+        gap = lone * LOG2_E - keys_lse
+        factor = 1 / (total * (1 + T.exp2(gap)))
+        lse = (T.max(keys_lse, lone * LOG2_E) + T.log2(1 + T.exp2(-T.abs(gap)))) / LOG2_E
+    return T.if_then_else(no_key, T.float32(0), factor), T.if_then_else(no_key, lone, lse)
+
+
+@T.macro
+def finish_softmax(
+    variant: AttentionVariant,
+    softmax: Softmax,
+    tile: QueryTile,
+    sinks: Buffer,
+    lse: Buffer,
+    corner: tuple[Expr, Expr, Expr],
+    scale_log2: Expr,
+) -> None:
+    """Write the lse of the tile at `(batch, row, head)`; `rescale` becomes the factor that
+    normalises its output."""
+    batch, row, head = corner
+    total = T.alloc_fragment(softmax.peak.shape, "float32")
+    row_lse = T.alloc_fragment(softmax.peak.shape, "float32")
+    T.reduce_sum(softmax.lane_totals, total, dim=1)
+    sink = None if variant.sinks is None else sinks[head]
+    for i in T.Parallel(total.shape[0]):
+        factor, value = conclude(softmax.peak[i] * scale_log2, total[i], i < tile.live_rows, sink)
+        softmax.rescale[i] = factor
+        row_lse[i] = value
+    for i in T.Parallel(total.shape[0]):
+        if i < tile.owned_rows:
+            lse[batch, head, row + i] = row_lse[i]
+
+
+@T.macro
+def clear_padding(
+    variant: AttentionVariant, tile: QueryTile, output: Buffer, queries: Buffer = None
+) -> None:
+    """A padding query may hold NaN, which a factor of 0 would keep."""
+    if variant.ragged_queries:
+        for i, j in T.Parallel(*output.shape):
+            live = (i if queries is None else queries[i]) < tile.live_rows
+            output[i, j] = T.if_then_else(live, output[i, j], T.float32(0))

@@ -1,0 +1,49 @@
+"""Scatter rows into a paged cache. A thread moves one vector, so one program serves every row."""
+
+from typing import Any
+
+import tilelang.language as T
+
+from tileops_portable.assertions import require, within
+from tileops_portable.authoring import RowTile
+from tileops_portable.language import assume_aligned, in_vectors, quotient, strided
+from tileops_portable.rows.programs.places import locate
+from tileops_portable.rows.programs.tiling import alloc_rows
+
+
+def write_cache(dtype: str, slot_dtype: str, vector: int) -> Any:
+    pages, page, tokens, heads = (T.dynamic(name) for name in ("pages", "page", "tokens", "heads"))
+    width = in_vectors("vectors", vector)
+    Cache = strided("cache", (pages, page, heads, width), dtype)
+    Values, Slots = (
+        strided("values", (tokens, heads, width), dtype),
+        T.Tensor((tokens,), slot_dtype),
+    )
+    tile = RowTile(1, 1, vector)
+    rows = tile.shape[0]
+
+    @T.prim_func
+    def program(cache: Cache, values: Values, slots: Slots, blocks: T.int32) -> None:
+        with T.Kernel(blocks, threads=tile.threads) as block:
+            if vector > 1:
+                assume_aligned(cache, values)
+            moved = alloc_rows(tile, dtype)
+            page_id = T.alloc_fragment((rows,), "int32")
+            row = T.alloc_fragment((rows,), "int32")
+            token, head, part = locate(block, rows, heads, width // vector)
+            for i, j in T.Parallel(rows, vector):
+                moved[i, j] = values[token[i], head[i], part[i] * vector + j]
+            for i in T.Parallel(rows):
+                slot = slots[token[i]]
+                # A skipped row goes just past the cache's end, where the write is dropped.
+                kept = token[i] < tokens and slot >= 0 and slot < pages * page
+                row[i] = T.if_then_else(kept, T.cast(slot, "int32"), pages * page)
+                page_id[i] = quotient(row[i], page)
+                row[i] = row[i] - page_id[i] * page
+            for i, j in T.Parallel(rows, vector):
+                cache[page_id[i], row[i], head[i], part[i] * vector + j] = moved[i, j]
+            for i in T.Parallel(rows):
+                if head[i] + part[i] == 0:
+                    require(within(slots[token[i]], -1, pages * page - 1), "write_cache_", "slots")
+
+    return program

@@ -1,0 +1,65 @@
+"""`write_cache_`, in place whatever the cache's strides."""
+
+import math
+from dataclasses import replace
+
+import torch
+
+from tileops.backend import Config, Steps, View
+from tileops_portable.attention.kernel import program
+from tileops_portable.authoring import (
+    FLOAT_DTYPES,
+    MAX_EXTENT,
+    RowTile,
+    TileKernel,
+    ceil_div,
+    dtype_name,
+    vector_of,
+    with_dimensions,
+)
+
+
+class WriteCache(TileKernel):
+    name = "scatter_rows"
+    arguments = ("cache", "values", "slots")
+    dtypes = (*FLOAT_DTYPES, torch.float8_e4m3fn, torch.uint8)
+    asserts_bounds = True
+
+    def decline(self) -> str | None:
+        slots, values = math.prod(self.first.shape[:2]), math.prod(self.inputs["values"].shape)
+        if max(slots, values) > MAX_EXTENT:
+            return (
+                f"it takes up to {MAX_EXTENT} slots and as many values at a time, "
+                f"not {slots} and {values}"
+            )
+        return super().decline()
+
+    def steps(self, config: Config, step: Steps) -> None:
+        cache, values, slots = self.inputs.values()
+        if cache.dtype == torch.float8_e4m3fn:  # Not every card has the type.
+            cache, values = cache.view(torch.uint8), values.view(torch.uint8)
+        _scatter(step, cache, values, step.read(slots))
+
+
+def _scatter(step: Steps, cache: View, values: View, slots: View) -> None:
+    row = with_dimensions(cache.shape[2:], 2)
+    shape, vector = (*cache.shape[:2], *row), vector_of(cache, row[1])
+    pages = cache.in_rows(shape, vector)
+    if pages is None:  # One element at a time needs no alignment.
+        pages, vector = replace(cache, aligned=True).in_rows(shape), 1
+    if pages is not None:
+        dtypes = {"dtype": dtype_name(cache.dtype), "slot_dtype": dtype_name(slots.dtype)}
+        step.launch(
+            program("write_cache:write_cache", **dtypes, vector=vector),
+            cache=pages,
+            values=step.read(values, (values.shape[0], *row), vector),
+            slots=slots,
+            blocks=ceil_div(math.prod(values.shape) // vector, RowTile(1, 1, vector).shape[0]),
+        )
+    elif len(cache.shape) == 3:  # A last dimension of size 1 has whatever stride is needed.
+        _scatter(step, cache[..., None], values[..., None], slots)
+    else:
+        # The rows have more strides than the program takes. A launch for each index of their first
+        # dimension costs far less than a copy of the cache.
+        for index in range(cache.shape[2]):
+            _scatter(step, cache[:, :, index], values[:, index], slots)

@@ -1,0 +1,19 @@
+"""What the programs on (token, choice) pairs share."""
+
+import tilelang.language as T
+
+from tileops_portable.authoring import RowTile
+from tileops_portable.language import Expr, divide, opaque
+
+AT_ONCE = 8
+"""The choices of a token whose loads are in flight together."""
+
+
+@T.macro
+def piece_of(block: Expr, pieces: Expr, tile: RowTile) -> tuple[Expr, Expr]:
+    """A block's token and first column, where a row has so many pieces."""
+    token = divide(block, pieces)
+    piece = opaque(block - token * pieces)
+    T.assume(token >= 0)
+    T.assume(piece >= 0)
+    return token, piece * tile.shape[1]

@@ -1,1 +1,0 @@
-"""Conversion to FP8."""

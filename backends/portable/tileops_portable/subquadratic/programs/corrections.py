@@ -1,0 +1,99 @@
+"""The part of the delta rule that does not depend on the state, for all chunks at once.
+
+Token `i` writes `u_i = beta_i (r_i - Σ_{j<i} decay_ij (k_i·k_j) u_j)`, where `r_i` is its value
+less what the chunk's first state recalls for its key. So `u = M r` for a triangular `M`, which
+this program finds by forward substitution in float32, a column in each thread's registers.
+
+Where keys are alike, each correction mostly undoes the earlier ones, but not their roundings. So
+`M`, the corrections and the weights that sum them are each held as a high and a low part.
+"""
+
+from typing import Any
+
+import tilelang.language as T
+
+from tileops_portable.attention.programs import transfers
+from tileops_portable.language import Buffer, assume_aligned, copy_layout, strided, warp_size
+from tileops_portable.subquadratic.programs.decays import decays_type
+from tileops_portable.subquadratic.programs.tiles import (
+    gate_type,
+    sequence_types,
+    split,
+    start_loading,
+)
+from tileops_portable.subquadratic.recurrences import LOG, PANEL
+
+
+def mixes_type(dtype: str, chunk: int) -> Buffer:
+    """Each token's row of `M`, high part and then low: `[B, S, 2 * H, chunk]`."""
+    return strided("mixes", (None, None, None, chunk), dtype)
+
+
+def _by_column(fragment: Buffer) -> Buffer:
+    return T.Fragment(
+        fragment.shape, forward_thread_fn=lambda c, i: c, forward_index_fn=lambda c, i: i
+    )
+
+
+def chunk_corrections(dtype: str, beta_dtype: str, chunk: int) -> Any:
+    (K,) = sequence_types(dtype, "k", "")
+    Beta, Decays, Mixes = (
+        gate_type("beta", beta_dtype),
+        decays_type(chunk),
+        mixes_type(dtype, chunk),
+    )
+    threads = max(chunk, warp_size())
+
+    @T.prim_func
+    def program(k: K, beta: Beta, decays: Decays, mixes: Mixes) -> None:
+        T.annotate_pass_configs(transfers.PASS_CONFIGS)
+        batches, heads, chunks, _ = decays.shape
+        with T.Kernel(batches * chunks * heads, threads=threads) as item:
+            assume_aligned(k, mixes)
+            k_shared = T.alloc_shared((chunk, PANEL), dtype)
+            overlaps = T.alloc_shared((chunk, chunk + 4), "float32")
+            solution = T.alloc_shared((2, chunk, threads), dtype)
+            logs = T.alloc_shared((chunk,), "float32")
+            betas = T.alloc_shared((chunk,), "float32")
+            products = T.alloc_fragment((chunk, chunk), "float32")
+            columns = T.alloc_fragment((threads, chunk), "float32")
+            solved = T.alloc_fragment((threads,), "float32")
+            below = T.alloc_fragment((threads, chunk - 1), "float32")
+            T.annotate_layout({columns: _by_column(columns), below: _by_column(below)})
+
+            rest, head = split(item, heads)
+            batch, index = split(rest, chunks)
+            for i in T.Parallel(chunk):
+                logs[i] = decays[batch, head, index, LOG * chunk + i]
+                betas[i] = beta[batch, index * chunk + i, head]
+            T.clear(products)
+            for panel in T.serial(T.ceildiv(k.shape[3], PANEL)):
+                start_loading(k, (batch, index * chunk, head, panel * PANEL), k_shared)
+                T.ptx_commit_group()
+                transfers.finish_loading()
+                T.gemm(k_shared, k_shared, products, False, True)
+                T.sync_threads()
+            # Row `j` starts with token `j + 1`. What follows the chunk's last token is never used.
+            for j, i in T.Parallel(chunk, chunk):
+                overlap = products[j, i] * betas[i] * T.exp2(logs[i] - logs[j])
+                overlaps[j, (i + chunk - 1 - j) % chunk] = overlap
+            for c, i in T.Parallel(threads, chunk):
+                columns[c, i] = T.if_then_else(i == c, betas[i], T.float32(0))
+            T.sync_threads()
+            # Each turn moves a column up by one, so that the loop indexes no register by `j`.
+            for j in T.serial(chunk):
+                for c in T.Parallel(threads):
+                    solved[c] = columns[c, 0]
+                    high = T.cast(solved[c], dtype)
+                    solution[0, j, c] = high
+                    solution[1, j, c] = solved[c] - T.cast(high, "float32")
+                for c, i in T.Parallel(threads, chunk - 1):
+                    below[c, i] = columns[c, i + 1] - overlaps[j, i] * solved[c]
+                for c, i in T.Parallel(threads, chunk - 1):
+                    columns[c, i] = below[c, i]
+            T.sync_threads()
+            for part in (0, 1):
+                for i, c in T.Parallel(chunk, chunk, loop_layout=copy_layout((chunk, chunk))):
+                    mixes[batch, index * chunk + i, 2 * head + part, c] = solution[part, i, c]
+
+    return program

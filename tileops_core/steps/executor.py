@@ -1,0 +1,121 @@
+"""Turn a call's steps into one straight-line function, since host time is most of a small call.
+
+The generated source holds no value of the call. Shapes, numbers and programs reach it as constants,
+so calls with the same kinds of step share one compiled text.
+"""
+
+from collections.abc import Callable, Sequence
+from functools import cache
+from typing import Any, NamedTuple
+
+import torch
+
+from tileops_core.plugin import Launcher
+from tileops_core.steps.steps import Copy, Launch, Program, Steps
+from tileops_core.steps.views import Base, View
+
+
+class Loaded(NamedTuple):
+    """A program that is ready to run."""
+
+    function: Launcher
+    parameters: Sequence[str] | None = None
+    """Their names in order, or None if it takes them by keyword."""
+
+
+def make_launcher(
+    steps: Steps,
+    inputs: Sequence[str],
+    outputs: Sequence[str],
+    device: torch.device,
+    load: Callable[[Program], Loaded],
+) -> Launcher:
+    """The function takes those inputs and then those outputs."""
+    given = [*(("input", name) for name in inputs), *(("output", name) for name in outputs)]
+    source = _Source(given, device)
+    last_use = {view.base: item for item in steps.items for view in item.views}
+    for item in steps.items:
+        if isinstance(item, Launch):
+            source.launch(item, load(item.program))
+        else:
+            source.copy(item)
+        for base, last in last_use.items():
+            if last is item and item is not steps.items[-1]:
+                source.free(base)
+    return source.function()
+
+
+class _Source:
+    def __init__(self, given: Sequence[tuple[str, str]], device: torch.device) -> None:
+        self._given, self._device = given, device
+        self._tensors = {key: f"t{index}" for index, key in enumerate(given)}
+        self._constants: list[Any] = []
+        self._lines: list[str] = []
+
+    def launch(self, step: Launch, loaded: Loaded) -> None:
+        texts = {name: self._value(value) for name, value in step.arguments.items()}
+        if loaded.parameters is None:
+            arguments = [f"{name}={text}" for name, text in texts.items()]
+        else:
+            arguments = [texts.pop(name, "None") for name in loaded.parameters]
+            if texts:
+                raise TypeError(f"{step.program.name} has no parameter {', '.join(texts)}")
+        self._lines.append(f"{self._value(loaded.function)}({', '.join(arguments)})")
+
+    def copy(self, step: Copy) -> None:
+        to = self._view(step.to)
+        if step.source is None:
+            self._lines.append(f"{to}.zero_()")
+        else:
+            scaled = "" if step.factor == 1 else f".mul_({self._value(step.factor)})"
+            self._lines.append(f"{to}.copy_({self._view(step.source)}.detach()){scaled}")
+
+    def free(self, base: Base) -> None:
+        if base.role == "scratch" and 0 not in base.shape:
+            self._lines.append(f"del {self._tensors[base[:2]]}")
+
+    def function(self) -> Launcher:
+        constants = ", ".join(f"c{index}" for index in range(len(self._constants)))
+        tensors = ", ".join(self._tensors[key] for key in self._given)
+        body = "".join(f"        {line}\n" for line in self._lines or ["pass"])
+        text = f"def bind({constants}):\n    def launch({tensors}):\n{body}    return launch"
+        return _compiled(text)(*self._constants)
+
+    def _value(self, value: Any) -> str:
+        if isinstance(value, View):
+            return self._view(value)
+        self._constants.append(value)
+        return f"c{len(self._constants) - 1}"
+
+    def _view(self, view: View) -> str:
+        base, text = view.base, self._tensor(view.base)
+        shape, stride = view.shape, view.stride
+        if (ratio := view.dtype.itemsize // base.dtype.itemsize) > 1:
+            shape, stride = (*shape[:-1], shape[-1] * ratio), (*(s * ratio for s in stride[:-1]), 1)
+        if view.offset or (shape, stride) != (base.shape, base.stride):
+            layout = [self._value(shape), self._value(stride)]
+            if view.offset:
+                skipped = self._value(view.offset // base.dtype.itemsize)
+                layout.append(f"{text}.storage_offset() + {skipped}")
+            text += f".as_strided({', '.join(layout)})"
+        return text if view.dtype == base.dtype else f"{text}.view({self._value(view.dtype)})"
+
+    def _tensor(self, base: Base) -> str:
+        key, (shape, stride, dtype) = base[:2], base[2:]
+        if base.role != "scratch" or key in self._tensors:
+            return self._tensors[key]
+        if 0 in shape:  # Only such a one may be kept: memory in a plan would break CUDA graphs.
+            return self._value(torch.empty_strided(shape, stride, dtype=dtype, device=self._device))
+        self._tensors[key] = name = f"t{len(self._tensors)}"
+        form = map(self._value, (shape, stride, dtype, self._device))
+        self._lines.append(
+            "{} = torch.empty_strided({}, {}, dtype={}, device={})".format(name, *form)
+        )
+        return name
+
+
+@cache
+def _compiled(text: str) -> Callable[..., Launcher]:
+    names: dict[str, Any] = {"torch": torch}
+    exec(compile(text, "<tileops launcher>", "exec"), names)
+    return names["bind"]
