@@ -87,7 +87,14 @@ def _any_large_lse(stats: Buffer, slot: Expr) -> Expr:
 @T.macro
 def _start_dq(consumer: Consumer, swapped: Buffer, step: Expr, q_sums: Buffer) -> None:
     slot = consumer.swap_ring.slot(step)
-    T.wgmma_gemm(swapped[slot, :, :], consumer.inputs.k, q_sums, True, False, _BY_COLUMNS, True)
+    T.wgmma_gemm(
+        swapped[slot, :, :],
+        consumer.inputs.k,
+        q_sums,
+        transpose_A=True,
+        policy=_BY_COLUMNS,
+        clear_accum=True,
+    )
 
 
 @T.macro
@@ -114,9 +121,11 @@ def _differentiate_scores(
 
     if tiling.in_turns:
         pipeline.named_sync(_TURN + consumer.index, _BOTH)
-    T.wgmma_gemm(inputs.k, inputs.q[slot, :, :], weights, False, True, BY_ROWS, True)
+    T.wgmma_gemm(
+        inputs.k, inputs.q[slot, :, :], weights, transpose_B=True, policy=BY_ROWS, clear_accum=True
+    )
     if not tight:
-        T.wgmma_gemm(inputs.v, grad, dots, False, True, BY_ROWS, True)
+        T.wgmma_gemm(inputs.v, grad, dots, transpose_B=True, policy=BY_ROWS, clear_accum=True)
     T.copy(inputs.stats[slot, LSE, :], statistic)
     large = _any_large_lse(inputs.stats, slot)
     pipeline.finish_wgmma(0 if tight else 1, weights)
@@ -125,7 +134,7 @@ def _differentiate_scores(
     T.copy(weights, rounded_weights)
     T.wgmma_gemm(rounded_weights, grad, v_sums, policy=BY_ROWS)
     if tight:
-        T.wgmma_gemm(inputs.v, grad, dots, False, True, BY_ROWS, True)
+        T.wgmma_gemm(inputs.v, grad, dots, transpose_B=True, policy=BY_ROWS, clear_accum=True)
     if tiling.in_turns:
         pipeline.named_arrive(_TURN + 1 - consumer.index, _BOTH)
     if tight:
@@ -233,8 +242,22 @@ def walk_by_columns(consumer: Consumer, k_sums: Buffer, v_sums: Buffer) -> None:
         advance(work, place)
         slot, row = ring.slot(step), opaque(work.span.queries.start + offset)
         _wait_for_queries(consumer, step, row)
-        T.wgmma_gemm(inputs.k, inputs.q[slot, :, :], weights, False, True, _BY_COLUMNS, True)
-        T.wgmma_gemm(inputs.v, inputs.grad[slot, :, :], dots, False, True, _BY_COLUMNS, True)
+        T.wgmma_gemm(
+            inputs.k,
+            inputs.q[slot, :, :],
+            weights,
+            transpose_B=True,
+            policy=_BY_COLUMNS,
+            clear_accum=True,
+        )
+        T.wgmma_gemm(
+            inputs.v,
+            inputs.grad[slot, :, :],
+            dots,
+            transpose_B=True,
+            policy=_BY_COLUMNS,
+            clear_accum=True,
+        )
         T.copy(inputs.stats[slot, LSE, :], statistic)
         large = _any_large_lse(inputs.stats, slot)
         _finish_half(1, weights)

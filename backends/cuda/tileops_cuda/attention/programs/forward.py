@@ -150,7 +150,14 @@ def consume(
             T.copy(shared.q[:, 0:width], q_held)
         k_ring.wait_full(step)
         _take_turn(consumer)
-        T.wgmma_gemm(queries, shared.k[k_ring.slot(step), :, :], scores, False, True, BY_ROWS, True)
+        T.wgmma_gemm(
+            queries,
+            shared.k[k_ring.slot(step), :, :],
+            scores,
+            transpose_B=True,
+            policy=BY_ROWS,
+            clear_accum=True,
+        )
         _pass_turn(consumer, tiling.consumers)
         online.reset_softmax(softmax)
         T.clear(output)
@@ -170,7 +177,7 @@ def consume(
             k_ring.wait_full(step + 1)
             _take_turn(consumer)
             keys = T.meta_var(shared.k[k_ring.slot(step + 1), :, :])
-            T.wgmma_gemm(queries, keys, scores, False, True, BY_ROWS, True)
+            T.wgmma_gemm(queries, keys, scores, transpose_B=True, policy=BY_ROWS, clear_accum=True)
             online.rescale_output(softmax, output)
             v_ring.wait_full(step)
             T.wgmma_gemm(weights, shared.v[v_ring.slot(step), :, :], output, policy=BY_ROWS)

@@ -135,7 +135,14 @@ def consume(
         keys = T.meta_var(k_shared[ring.slot(block), :, :])
         ring.wait_full(block)
         pipeline.named_sync(_TURN + consumer, 2 * WARPGROUP)
-        T.wgmma_gemm(keys, q_shared, products, False, True, T.GemmWarpPolicy.FullRow, True)
+        T.wgmma_gemm(
+            keys,
+            q_shared,
+            products,
+            transpose_B=True,
+            policy=T.GemmWarpPolicy.FullRow,
+            clear_accum=True,
+        )
         pipeline.named_arrive(_TURN + 1 - consumer, 2 * WARPGROUP)
         pipeline.finish_wgmma(0, products)
         ring.release(block)

@@ -124,9 +124,9 @@ def multiply(
             stages.a[slot, :, :],
             stages.b[slot, :, :],
             product,
-            trans_a,
-            trans_b,
-            T.GemmWarpPolicy.FullRow,
+            transpose_A=trans_a,
+            transpose_B=trans_b,
+            policy=T.GemmWarpPolicy.FullRow,
             clear_accum=k == 0,
         )
         T.wait_wgmma(1)

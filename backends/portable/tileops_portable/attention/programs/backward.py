@@ -103,7 +103,12 @@ def key_gradients(problem: _Problem, dk: Buffer, dv: Buffer) -> None:
                     transfers.zero_unused_rows(grad_shared, 0, span.queries.end - row)
 
                 T.gemm(
-                    k_shared[:, 0:width], q_shared, weights, False, True, BY_ROWS, clear_accum=True
+                    k_shared[:, 0:width],
+                    q_shared,
+                    weights,
+                    transpose_B=True,
+                    policy=BY_ROWS,
+                    clear_accum=True,
                 )
                 T.copy(lse_shared, lse)
                 gradients.recompute_weights(variant, weights, slopes, lse, 1, problem.scales)
@@ -112,7 +117,14 @@ def key_gradients(problem: _Problem, dk: Buffer, dv: Buffer) -> None:
                     T.copy(weights, rounded)
                     T.gemm(rounded, grad_shared, v_sums, policy=BY_ROWS)
                 if dk is not None:
-                    T.gemm(v_shared, grad_shared, dots, False, True, BY_ROWS, clear_accum=True)
+                    T.gemm(
+                        v_shared,
+                        grad_shared,
+                        dots,
+                        transpose_B=True,
+                        policy=BY_ROWS,
+                        clear_accum=True,
+                    )
                     gradients.score_gradients(variant, weights, slopes, dots, delta, 1)
                     T.copy(dots, rounded)
                     T.gemm(rounded, q_shared, k_sums, policy=BY_ROWS)
@@ -174,8 +186,8 @@ def query_gradients(problem: _Problem, dq: Buffer) -> None:
                 transfers.zero_unused_rows(k_shared, 0, tile.key_end - key)
                 transfers.zero_unused_rows(v_shared, 0, tile.key_end - key)
 
-            T.gemm(q_shared, k_shared, weights, False, True, BY_ROWS, clear_accum=True)
-            T.gemm(grad_shared, v_shared, dots, False, True, BY_ROWS, clear_accum=True)
+            T.gemm(q_shared, k_shared, weights, transpose_B=True, policy=BY_ROWS, clear_accum=True)
+            T.gemm(grad_shared, v_shared, dots, transpose_B=True, policy=BY_ROWS, clear_accum=True)
             gradients.recompute_weights(variant, weights, slopes, lse, 0, problem.scales)
             if large:
                 gradients.cap_weights(weights)

@@ -56,7 +56,14 @@ def walk_keys(
         key = tile.first_key + block * block_n
         transfers.look_up_pages(source, key + block_n, places)
         transfers.finish_loading(in_flight=1)
-        T.gemm(q_shared[:, 0:width], k_shared, scores, False, True, BY_ROWS, clear_accum=True)
+        T.gemm(
+            q_shared[:, 0:width],
+            k_shared,
+            scores,
+            transpose_B=True,
+            policy=BY_ROWS,
+            clear_accum=True,
+        )
         T.sync_threads()
         if block + 1 < tile.blocks:
             transfers.start_loading_keys(source, source.k, key + block_n, places, k_shared)

@@ -88,7 +88,7 @@ def attend(
         if turn > slots - 2:
             slot = slots - 1 - turn % slots
             gathering.find_ignored(keys, share, key, pages)
-            T.gemm(q_shared, k_shared[slot, :, :], products, False, True, clear_accum=True)
+            T.gemm(q_shared, k_shared[slot, :, :], products, transpose_B=True, clear_accum=True)
             T.copy(products, products_shared[:, 0:block_n])
             T.sync_threads()
             T.copy(products_shared[:, 0:block_n], scores)

@@ -118,11 +118,11 @@ def _add_row_gradients(shared: _Shared, sums: Buffer, block: Expr, scale: Expr) 
         targets[j] = shared.rows[block % 2, j]
     for panel in T.serial(width // PANEL):
         columns = T.meta_var(slice(panel * PANEL, (panel + 1) * PANEL))
-        T.gemm(shared.slopes, shared.q[:, columns], panel_sums, True, clear_accum=True)
+        T.gemm(shared.slopes, shared.q[:, columns], panel_sums, transpose_A=True, clear_accum=True)
         for j, d in T.Parallel(rows, PANEL):
             panel_sums[j, d] *= scale
         if panel < shared.grad.shape[1] // PANEL:
-            T.gemm(shared.weights, shared.grad[:, columns], panel_sums, True)
+            T.gemm(shared.weights, shared.grad[:, columns], panel_sums, transpose_A=True)
         for j, d in T.Parallel(rows, PANEL):
             if targets[j] < sums.shape[0]:
                 T.atomic_add(sums[targets[j], panel * PANEL + d], panel_sums[j, d])
@@ -202,8 +202,10 @@ def sparse_mla_backward(
                 for j in T.Parallel(rows):
                     upcoming[j] = _row_at(indices, token, (block + 1) * rows + j, count)
                 transfers.finish_loading()
-                T.gemm(q_shared, kv_shared, scores, False, True, clear_accum=True)
-                T.gemm(grad_shared, kv_shared[:, 0:v_width], dots, False, True, clear_accum=True)
+                T.gemm(q_shared, kv_shared, scores, transpose_B=True, clear_accum=True)
+                T.gemm(
+                    grad_shared, kv_shared[:, 0:v_width], dots, transpose_B=True, clear_accum=True
+                )
                 for h, j in T.Parallel(heads, rows):
                     live = T.And(places[block % 2, j] < count, head + h < all_heads)
                     weight = capped(T.exp2(scores[h, j] * (scale * LOG2_E) - shifts[h]))

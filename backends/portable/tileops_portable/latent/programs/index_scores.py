@@ -195,7 +195,9 @@ def index_scores(
                     _fetch(keys, key + block_n)
                     _look_up(keys, key + 2 * block_n)
 
-                T.gemm(k_shared, q_shared, products, False, True, policy, clear_accum=True)
+                T.gemm(
+                    k_shared, q_shared, products, transpose_B=True, policy=policy, clear_accum=True
+                )
                 for i, t, h in T.Parallel(block_n, tile_tokens, heads):
                     n = t * heads + h
                     terms[i, t, h] = twice_relu(products[i, n]) * halves[n]

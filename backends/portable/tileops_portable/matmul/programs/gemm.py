@@ -41,7 +41,13 @@ def tiled_gemm(
             for k in T.Pipelined(k_blocks, num_stages=stages):
                 T.copy(tiles.a_tile(layer, row, first + k, block_m), a_shared)
                 T.copy(tiles.b_tile(layer, column, first + k, block_n), b_shared)
-                T.gemm(a_shared, b_shared, product, variant.trans_a, variant.trans_b)
+                T.gemm(
+                    a_shared,
+                    b_shared,
+                    product,
+                    transpose_A=variant.trans_a,
+                    transpose_B=variant.trans_b,
+                )
             if tiles.split:
                 assume_aligned(partials)
                 T.copy(product, window(partials, layer, row, column, (block_m, block_n)))

@@ -104,9 +104,8 @@ def block_sparse_attention(dtype: str, index_dtype: str, dim: int, v_dim: int, b
                         q_shared[:, 0:width],
                         k_shared,
                         scores,
-                        False,
-                        True,
-                        BY_ROWS,
+                        transpose_B=True,
+                        policy=BY_ROWS,
                         clear_accum=True,
                     )
                     online.softmax_step(variant, softmax, tile, scores, key, (scale_log2, 0))

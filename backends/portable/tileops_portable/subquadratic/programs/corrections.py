@@ -71,7 +71,7 @@ def chunk_corrections(dtype: str, beta_dtype: str, chunk: int) -> Any:
                 start_loading(k, (batch, index * chunk, head, panel * PANEL), k_shared)
                 T.ptx_commit_group()
                 transfers.finish_loading()
-                T.gemm(k_shared, k_shared, products, False, True)
+                T.gemm(k_shared, k_shared, products, transpose_B=True)
                 T.sync_threads()
             # Row `j` starts with token `j + 1`. What follows the chunk's last token is never used.
             for j, i in T.Parallel(chunk, chunk):

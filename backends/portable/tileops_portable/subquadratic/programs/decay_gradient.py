@@ -142,9 +142,9 @@ def decay_gradient(dtype: str, decay_dtype: str, chunk: int) -> Any:
                     T.ptx_commit_group()
                     transfers.finish_loading()
                     if v_panel == 0:
-                        T.gemm(q_shared, k_shared, scores, False, True)
+                        T.gemm(q_shared, k_shared, scores, transpose_B=True)
                     if panel == 0:
-                        T.gemm(grad_shared, v_shared, dots, False, True)
+                        T.gemm(grad_shared, v_shared, dots, transpose_B=True)
                     _add_readings(q_shared, state, state_units, grad_shared, entering_terms)
                     _add_readings(k_shared, pull, pull_units, v_shared, leaving_terms)
                     for band in T.unroll(PANEL // _BAND):

@@ -63,7 +63,7 @@ def _weigh_pairs(slots: Operands, slot: Expr, sign: Expr, scale: Expr, weights: 
     """`sign` is -1 backwards in time."""
     chunk, dtype = weights.high.shape[0], weights.high.dtype
     scores = T.alloc_fragment((chunk, chunk), "float32")
-    T.gemm(slots.q[slot, :, :], slots.k[slot, :, :], scores, False, True, clear_accum=True)
+    T.gemm(slots.q[slot, :, :], slots.k[slot, :, :], scores, transpose_B=True, clear_accum=True)
     for i, j in T.Parallel(chunk, chunk):
         log = slots.decays[slot, LOG * chunk + i] - slots.decays[slot, LOG * chunk + j]
         weight = scores[i, j] * scale * T.exp2(log * T.cast(sign, "float32"))
@@ -90,7 +90,9 @@ def _find_values(
         for c, j in T.Parallel(block_v, chunk):
             values[c, j] = slots.v[slot, j, c]
     else:
-        T.gemm(state, slots.k[slot, :, :], values, False, True, BY_ROWS, clear_accum=True)
+        T.gemm(
+            state, slots.k[slot, :, :], values, transpose_B=True, policy=BY_ROWS, clear_accum=True
+        )
         for c, j in T.Parallel(block_v, chunk):
             recalled = values[c, j] * slots.decays[slot, SINCE_START * chunk + j]
             values[c, j] = T.cast(slots.v[slot, j, c], "float32") - from_units(
@@ -98,8 +100,15 @@ def _find_values(
             )
         units = units_of(values, state.dtype)
         misses = rounded(values, units, state.dtype)
-        T.gemm(misses, slots.mixes[2 * slot, :, :], values, False, True, BY_ROWS, clear_accum=True)
-        T.gemm(misses, slots.mixes[2 * slot + 1, :, :], values, False, True, BY_ROWS)
+        T.gemm(
+            misses,
+            slots.mixes[2 * slot, :, :],
+            values,
+            transpose_B=True,
+            policy=BY_ROWS,
+            clear_accum=True,
+        )
+        T.gemm(misses, slots.mixes[2 * slot + 1, :, :], values, transpose_B=True, policy=BY_ROWS)
         multiply_rows(values, units)
 
 
@@ -110,14 +119,14 @@ def _read_values(values: Buffer, weights: _Weights, output: Buffer) -> None:
         for c, i in T.Parallel(*output.shape):
             output[c, i] = in_units(output[c, i], weights.units, i)
     if weights.low is None:
-        T.gemm(values, weights.high, output, False, True, BY_ROWS)
+        T.gemm(values, weights.high, output, transpose_B=True, policy=BY_ROWS)
     else:
         units = units_of(values, weights.high.dtype)
         high, low = in_two_parts(values, units, weights.high.dtype)
         divide_rows(output, units)
-        T.gemm(high, weights.high, output, False, True, BY_ROWS)
-        T.gemm(high, weights.low, output, False, True, BY_ROWS)
-        T.gemm(low, weights.high, output, False, True, BY_ROWS)
+        T.gemm(high, weights.high, output, transpose_B=True, policy=BY_ROWS)
+        T.gemm(high, weights.low, output, transpose_B=True, policy=BY_ROWS)
+        T.gemm(low, weights.high, output, transpose_B=True, policy=BY_ROWS)
         multiply_rows(output, units)
 
 
@@ -204,7 +213,14 @@ def chunked_scan(dtype: str, width: int, tiling: Tiling, delta: bool, warpgroups
                                     c
                                 ]
                 _weigh_pairs(slots, slot, walk.sign, read_scale * write_scale, weights)
-                T.gemm(held, slots.q[slot, :, :], output, False, True, BY_ROWS, clear_accum=True)
+                T.gemm(
+                    held,
+                    slots.q[slot, :, :],
+                    output,
+                    transpose_B=True,
+                    policy=BY_ROWS,
+                    clear_accum=True,
+                )
                 _find_values(slots, slot, held, units, values)
                 for c, i in T.Parallel(block_v, chunk):
                     factor = slots.decays[slot, walk.plane(SINCE_START) * chunk + i] * read_scale
