@@ -1,10 +1,12 @@
 """Say which kernel a call would reach, without running it."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from tileops_core.composition import Composition
 from tileops_core.dispatch import Operator
+from tileops_core.plugin import Call, Config, Kernel
 from tileops_core.routing import describe_call, route
 from tileops_core.selection import current_selection
 from tileops_core.steps.recipe import RecipeKernel
@@ -38,7 +40,16 @@ def explain_call(operator: Operator, arguments: Mapping[str, Any]) -> Explanatio
     call = describe_call(spec, operator.autocast(tensors), options)
     found = route(spec, call, current_selection())
     kernel = None if found.kernel is None else found.kernel.name
-    steps: tuple[tuple[str, str], ...] = ()
-    if isinstance(found.kernel, RecipeKernel):
-        steps = tuple(found.kernel.steps(call, stored_config(found)).describe())
+    config = stored_config(found) if isinstance(found.kernel, RecipeKernel) else None
+    steps = tuple(_steps(found.kernel, call, config))
     return Explanation(spec.name, found.backend, kernel, found.declined, steps)
+
+
+def _steps(kernel: Kernel | None, call: Call, config: Config | None) -> Iterator[tuple[str, str]]:
+    if isinstance(kernel, RecipeKernel):
+        yield from kernel.steps(call, config or kernel.configs(call)[0]).describe()
+    elif isinstance(kernel, Composition):
+        for part in kernel.parts:
+            assert part.kernel is not None
+            yield "part", f"{part.spec.name} on {part.kernel.name}"
+            yield from _steps(part.kernel, part.call, None)

@@ -1,17 +1,21 @@
 """Choose the kernel for a call. Nothing here compiles or launches."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from tileops_core.composition import Composition, Part
 from tileops_core.errors import BackendUnavailableError, UnsupportedError
 from tileops_core.plugin import Backend, Call, Kernel, TensorMeta
 from tileops_core.reference import ReferenceKernel
 from tileops_core.registry import registry
 from tileops_core.selection import Selection
 from tileops_core.spec import Options, Output, Spec, Tensors
+from tileops_core.specs import SPECS
 
 EMPTY_KERNEL = "empty"
 """The name under which the core itself serves calls with no data."""
@@ -112,7 +116,20 @@ def _route_on(backend: Backend, spec: Spec, call: Call) -> Route:
         if reason is None:
             return Route(call, backend.name, kernel, declined)
         declined[kernel.name] = reason
+    composition = Composition(spec, call, partial(_part, backend, call))
+    if composition.parts:
+        if (reason := composition.decline(call)) is None:
+            return Route(call, backend.name, composition, declined)
+        declined[composition.name] = reason
     return Route(call, backend.name, None, declined)
+
+
+def _part(backend: Backend, whole: Call, op: str, arguments: Mapping[str, Any]) -> Part:
+    spec = SPECS[op]
+    call = describe_call(spec, *spec.split(arguments))
+    call = replace(call, device=whole.device, deterministic=whole.deterministic)
+    found = _route_on(backend, spec, call)
+    return Part(spec, call, found.kernel, found.declined)
 
 
 def no_kernel_for(op: str) -> str:

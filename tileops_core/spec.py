@@ -19,6 +19,8 @@ Tensors = tuple[Tensor | None, ...]
 Options = tuple[Any, ...]
 Label = str | int
 Labels = Mapping[str, tuple[Label | None, ...]]
+Run = Callable[..., tuple[Tensor, ...]]
+"""`run(op_name, **arguments)` calls another spec on the same backend."""
 
 HEAD = "head"
 """A label that is split only into equal parts, which keeps each key head with its query heads."""
@@ -47,8 +49,7 @@ class Backward(NamedTuple):
     """One for each output. If the spec `saves_outputs`, an unused output's is None."""
     needed: frozenset[str]
     """The inputs that want a gradient."""
-    run: Callable[..., tuple[Tensor, ...]]
-    """`run(op_name, **arguments)` calls another spec on the forward's backend."""
+    run: Run
 
 
 class Spec:
@@ -91,6 +92,14 @@ class Spec:
     along any label. `None` marks a dimension that must stay whole, as do tensors left unnamed. An
     input's dimension of size 1 broadcasts, and a label that the outputs lack is summed. A backward
     spec needs no rule, because it runs on the forward's shards."""
+
+    def compose(self, run: Run, **arguments: Any) -> tuple[Tensor, ...]:
+        """The outputs from other ops, for a backend none of whose kernels takes the call. With
+        no call of `run`, there is no composition.
+
+        Inputs go to `run` whole, and each result is an output of `run` itself.
+        """
+        return ()
 
     def bounds(self, **arguments: Any) -> Iterable[Bound]:
         """The ranges of the `checked` tensors. A value outside is an error on every device."""

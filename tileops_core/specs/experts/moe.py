@@ -16,7 +16,7 @@ from tileops_core.checks import (
     check_same_dtype,
     check_shape,
 )
-from tileops_core.spec import Backward, Output, Spec, total_bytes
+from tileops_core.spec import Backward, Output, Run, Spec, total_bytes
 from tileops_core.specs.experts.route import check_ids
 from tileops_core.specs.experts.steps import check_weights
 from tileops_core.specs.matmul.quantize_fp8 import QuantizeFP8
@@ -91,6 +91,19 @@ class MoE(Spec):
             result = _product(middle, second[expert], down_scale, expert)
             terms[token, choice] = (result * weights[token, choice, None]).to(x.dtype)
         return (terms.sum(1),)
+
+    def compose(self, run: Run, **given: Any) -> tuple[Tensor, ...]:
+        if given["down_scale"] is not None:  # `grouped_gemm` takes no FP8.
+            return ()
+        experts, _, inner = given["w_down"].shape
+        rows, places, offsets = run("moe_dispatch", x=given["x"], ids=given["ids"], experts=experts)
+        (both,) = run("grouped_gemm", a=rows, b=given["w_gate_up"], offsets=offsets)
+        halves = {"gate": both[:, :inner], "up": both[:, inner:]}
+        (middle,) = run("gated_activation", **halves, activation=given["activation"])
+        (rows,) = run("grouped_gemm", a=middle, b=given["w_down"], offsets=offsets)
+        return run(
+            "moe_combine", rows=rows, places=places, offsets=offsets, weights=given["weights"]
+        )
 
     def without_gradient(self, arguments: Mapping[str, Any]) -> str | None:
         return None if arguments.get("down_scale") is None else "moe with FP8 experts"

@@ -1,4 +1,4 @@
-"""The steps of `moe`'s backward pass, other than its matrix products.
+"""The steps of `moe` and of its backward pass, other than its matrix products.
 
 They work on one row for each (token, choice) pair, in order of expert. `places [T, k]` holds each
 pair's row, and `offsets [E]` the end of each expert's rows. Skipped pairs lie past the last end.

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from tileops_core.checks import check_same_dtype, check_shape
-from tileops_core.spec import Backward, Labels, Options, Output, Spec
+from tileops_core.spec import Backward, Labels, Options, Output, Run, Spec
 from tileops_core.specs.rows.rms_norm import RMSNorm, RMSNormBackward, check_norm, gradient_of
 
 
@@ -34,6 +34,10 @@ class AddRMSNorm(Spec):
     def reference(self, x: Tensor, residual: Tensor, **norm: Any) -> tuple[Tensor, ...]:
         total = x + residual
         return *RMSNorm().reference(total, **norm), total
+
+    def compose(self, run: Run, **given: Any) -> tuple[Tensor, ...]:
+        (total,) = run("add", a=given.pop("x"), b=given.pop("residual"))
+        return *run("rms_norm", x=total, **given), total
 
     def flops(self, x: Tensor, **_: Any) -> int:
         return 5 * x.numel()

@@ -1,0 +1,88 @@
+"""Serve a call with a backend's kernels for other ops, as `Spec.compose` describes."""
+
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from tileops_core.plugin import Call, Config, Kernel, Launcher, TensorMeta
+from tileops_core.spec import Spec
+
+
+class Part(NamedTuple):
+    """One call of a composition."""
+
+    spec: Spec
+    call: Call
+    kernel: Kernel | None
+    declined: Mapping[str, str]
+
+    def launcher(self) -> Callable[[Mapping[str, Any], list[Tensor]], object]:
+        """For its named arguments and its outputs, in the kernel's default configuration."""
+        assert self.kernel is not None
+        launch = self.kernel.launcher(self.call, self.kernel.configs(self.call)[0])
+        names = [name for name in self.kernel.arguments if name in self.spec.tensor_names]
+        return lambda arguments, outputs: launch(*map(arguments.get, names), *outputs)
+
+
+class Composition(Kernel):
+    """Made for one call, by running the spec's composition on tensors with no data."""
+
+    name = "composition"
+    deterministic = True  # If the call asks for that, so does each of its parts.
+
+    def __init__(
+        self, spec: Spec, call: Call, find: Callable[[str, Mapping[str, Any]], Part]
+    ) -> None:
+        self.arguments = tuple(spec.parameters)
+        self.parts: list[Part] = []
+        self._spec = spec
+        made: list[Tensor] = []
+
+        def run(op: str, **arguments: Any) -> tuple[Tensor, ...]:
+            self.parts.append(part := find(op, arguments))
+            outputs = tuple(map(_stand_in, part.call.outputs.values()))
+            made.extend(outputs)
+            return outputs
+
+        inputs = {name: _stand_in(meta) for name, meta in call.tensors.items()}
+        results = self._compose(run, inputs, call)
+        places = {id(result): index for index, result in enumerate(results)}
+        self._places = [places.get(id(output)) for output in made]
+        """For each output of each part, which of the call's outputs it is, if any."""
+
+    def _compose(self, run: Any, inputs: Mapping[str, Any], call: Call) -> tuple[Tensor, ...]:
+        tensors = {name: inputs.get(name) for name in self._spec.tensor_names}
+        return self._spec.compose(run, **tensors, **call.options)
+
+    def decline(self, call: Call) -> str | None:
+        for part in self.parts:
+            if part.kernel is None:
+                return f"it needs {part.spec.name}, and {'; '.join(part.declined.values())}"
+        return None
+
+    def launcher(self, call: Call, config: Config) -> Launcher:
+        launchers, names = [part.launcher() for part in self.parts], self._spec.tensor_names
+
+        def launch(*tensors: Tensor) -> None:
+            remaining, places = zip(self.parts, launchers, strict=True), iter(self._places)
+
+            def output(meta: TensorMeta) -> Tensor:
+                if (place := next(places)) is not None:
+                    return tensors[len(names) + place]
+                return torch.empty_strided(*meta[:2], dtype=meta.dtype, device=call.device)
+
+            def run(op: str, **arguments: Any) -> tuple[Tensor, ...]:
+                part, launch_part = next(remaining)
+                launch_part(arguments, outputs := [*map(output, part.call.outputs.values())])
+                return tuple(outputs)
+
+            self._compose(run, dict(zip(names, tensors, strict=False)), call)
+
+        return launch
+
+
+def _stand_in(meta: TensorMeta) -> Tensor:
+    whole = torch.empty_strided(meta.shape, meta.stride, dtype=meta.dtype, device="meta")
+    return whole if meta.aligned else whole.as_strided(meta.shape, meta.stride, 1)
