@@ -169,6 +169,28 @@ def test_fp8_experts_stay_near_the_unquantised(on_kernels):
     assert ops() >= {"moe", "gemm_fp8", "quantize_fp8"}
 
 
+@pytest.mark.parametrize("loaded", [False, True])
+@torch.no_grad()
+def test_an_fp8_expert_rounds_its_scales_as_fp8_linear_layers_do(on_kernels, loaded):
+    device, ops = on_kernels
+    sizes, options = (128, 128, 1, 1), {"num_shared_experts": 1, "pow2_scale": True}
+    layer = MoE(*sizes, **options, device=device, dtype=torch.bfloat16)
+    shared = layer.shared_experts
+    layer.experts.gate_up_proj[0] = torch.cat([shared.gate_proj.weight, shared.up_proj.weight])
+    layer.experts.down_proj[0] = shared.down_proj.weight
+    state = layer.quantize_fp8_().state_dict()
+    if loaded:
+        layer = MoE(*sizes, **options, fp8=True, device=device, dtype=torch.bfloat16)
+        layer.load_state_dict(state)
+    x = torch.randn(9, 128, device=device, dtype=torch.bfloat16)
+    once = layer.shared_experts(x).float()
+    assert (state["experts.down_proj_scale_inv"].log2() % 1 == 0).all()
+    assert layer.shared_experts.down_proj.pow2_scale
+    # Other scales would round to other codes, and differ by about 5%.
+    assert (layer(x) - 2 * once).norm() < 0.02 * once.norm()
+    assert ops() >= {"moe", "gemm_fp8"}
+
+
 @pytest.mark.parametrize("fp8", [False, True])
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 @torch.no_grad()

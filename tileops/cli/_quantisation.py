@@ -21,6 +21,7 @@ class Quantisation:
 
     def __init__(self, fields: Mapping[str, Any]) -> None:
         self._method = str(fields.get("quant_method")).lower()
+        self._pow2_scale = fields.get("scale_fmt") == "ue8m0"
         self._convert: Callable[[nn.Linear], nn.Module]
         if self._method == "fp8" and fields.get("weight_block_size") in (BLOCK, list(BLOCK)):
             for name, known in _FP8_FIELDS.items():
@@ -29,8 +30,7 @@ class Quantisation:
                         f"its quantization_config's {name} must be {' or '.join(known)}, "
                         f"got {fields[name]!r}"
                     )
-            pow2_scale = fields.get("scale_fmt") == "ue8m0"
-            self._convert = partial(FP8Linear.from_linear, pow2_scale=pow2_scale)
+            self._convert = partial(FP8Linear.from_linear, pow2_scale=self._pow2_scale)
         elif self._method in ("gptq", "awq") and fields.get("bits") == 4:
             size, shuffled = fields.get("group_size", 128), bool(fields.get("desc_act"))
             self._convert = partial(_int4_like, group_size=size, shuffled=shuffled)
@@ -46,6 +46,7 @@ class Quantisation:
             if isinstance(module, MoE):
                 if self._method != "fp8":
                     raise ValueError(f"TileOPs has FP8 experts, and none for {self._method}")
+                module.experts.pow2_scale = self._pow2_scale
                 module.quantize_fp8_()
             for name, child in module.named_children():
                 # Routers stay: some subclass `Linear`, and some are too narrow to pack.

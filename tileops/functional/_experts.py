@@ -50,6 +50,7 @@ def moe(
     *,
     activation: str = "silu",
     w_scales: tuple[Tensor, Tensor] | None = None,
+    pow2_scale: bool = False,
 ) -> Tensor:
     """The weighted sum of each token's experts, which are gated MLPs. Differentiable unless FP8.
 
@@ -64,8 +65,10 @@ def moe(
         activation: `"relu"`, `"silu"`, `"gelu"` or `"gelu_tanh"`.
         w_scales: for `float8_e4m3fn` experts, the float32 scales of `w_gate_up`'s and of
             `w_down`'s 128 x 128 blocks. Activations are then quantised in blocks of 1 x 128.
+        pow2_scale: round those activations' scales up to powers of two.
     """
-    return _MOE((x, w_gate_up, w_down, ids, weights, *_scale_pair(w_scales)), (activation,))[0]
+    tensors = (x, w_gate_up, w_down, ids, weights, *_scale_pair(w_scales))
+    return _MOE(tensors, (activation, pow2_scale))[0]
 
 
 def _scale_pair(w_scales: tuple[Tensor, Tensor] | None) -> tuple[Tensor | None, Tensor | None]:
@@ -105,13 +108,13 @@ class MoERouteOp(_Op):
 
 
 class MoEOp(_Op):
-    """`tileops.functional.moe` with its option bound.
+    """`tileops.functional.moe` with its options bound.
 
     Its roofline counts every id, and as many experts as the ids could name.
     """
 
-    def __init__(self, *, activation: str = "silu") -> None:
-        super().__init__(moe, activation=activation)
+    def __init__(self, *, activation: str = "silu", pow2_scale: bool = False) -> None:
+        super().__init__(moe, activation=activation, pow2_scale=pow2_scale)
 
     def __call__(
         self,

@@ -1,6 +1,7 @@
 """A mixture of experts."""
 
 from collections.abc import Mapping
+from functools import partial
 from typing import Any, Self
 
 import torch
@@ -13,7 +14,7 @@ from tileops.layers._mlp import GatedMLP
 from tileops.layers._plain import forwards_of, has_own_ops, is_plain
 from tileops.layers._quantized import BLOCK, BlockScaled, FP8Linear, scale_shape
 from tileops.layers._sizes import check_sizes, check_width
-from tileops_core.checks import FP8, check_choice, check_count
+from tileops_core.checks import FP8, check_choice, check_count, check_flag
 from tileops_core.dispatch import OPERATORS
 from tileops_core.specs.rows.activation_backward import ACTIVATIONS
 
@@ -74,6 +75,7 @@ class Experts(BlockScaled):
     down_proj: Tensor
     gate_up_proj_scale_inv: Tensor
     down_proj_scale_inv: Tensor
+    pow2_scale: bool = False
 
     def __init__(
         self, count: int, hidden: int, width: int, activation: str, fp8: bool, **factory: Any
@@ -103,11 +105,12 @@ class Experts(BlockScaled):
     def forward(self, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
         scales = (self.gate_up_proj_scale_inv, self.down_proj_scale_inv) if self.fp8 else None
         matrices = self.gate_up_proj, self.down_proj
-        return moe(x, *matrices, ids, weights, activation=self.activation, w_scales=scales)
+        fp8: dict[str, Any] = {"w_scales": scales, "pow2_scale": self.fp8 and self.pow2_scale}
+        return moe(x, *matrices, ids, weights, activation=self.activation, **fp8)
 
     def quantize_(self) -> None:
         # Both before either is replaced, so that an error leaves the layer whole.
-        found = {name: _quantized(getattr(self, name)) for name in _EXPERT_WEIGHTS}
+        found = {name: _quantized(getattr(self, name), self.pow2_scale) for name in _EXPERT_WEIGHTS}
         for name, (codes, scales) in found.items():
             delattr(self, name)
             self._hold(name, codes, scales)
@@ -138,6 +141,7 @@ class MoE(nn.Module):
             With `"sigmoid"`, the float32 buffer `gate.e_score_correction_bias` is its `bias`.
         num_shared_experts: how many more experts take every token.
         fp8: make empty FP8 experts, shared ones too, for `load_state_dict`. For inference.
+        pow2_scale: as in `FP8Linear`, for all experts once they are in FP8.
     """
 
     def __init__(
@@ -155,6 +159,7 @@ class MoE(nn.Module):
         top_groups: int = 1,
         num_shared_experts: int = 0,
         fp8: bool = False,
+        pow2_scale: bool = False,
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
     ) -> None:
@@ -163,6 +168,7 @@ class MoE(nn.Module):
         check_sizes(num_experts=num_experts, top_k=top_k)
         check_count("num_shared_experts", num_shared_experts)
         check_choice("activation", activation, ACTIVATIONS)
+        check_flag("pow2_scale", pow2_scale)
         self.hidden_size = hidden_size
         factory: dict[str, Any] = {"device": device, "dtype": dtype}
         routing = {"scoring": scoring, "renormalize": renormalize, "scale": scale}
@@ -171,12 +177,14 @@ class MoE(nn.Module):
         self.experts = Experts(
             num_experts, hidden_size, intermediate_size, activation, fp8, **factory
         )
+        self.experts.pow2_scale = pow2_scale
         self.shared_experts = None
         if width := num_shared_experts * intermediate_size:
             self.shared_experts = GatedMLP(hidden_size, width, activation=activation, **factory)
             if fp8:
                 for name, linear in self._shared_linears():
-                    empty = FP8Linear(linear.in_features, linear.out_features, False, device)
+                    sizes = linear.in_features, linear.out_features
+                    empty = FP8Linear(*sizes, bias=False, device=device, pow2_scale=pow2_scale)
                     setattr(self.shared_experts, name, empty)
 
     def reset_parameters(self) -> None:
@@ -205,7 +213,8 @@ class MoE(nn.Module):
                     f"shared_experts.{name} has a hook, an adapter or a tensor subclass, which "
                     "quantising would drop; add it afterwards"
                 )
-        shared = {name: FP8Linear.from_linear(linear) for name, linear in self._shared_linears()}
+        convert = partial(FP8Linear.from_linear, pow2_scale=self.experts.pow2_scale)
+        shared = {name: convert(linear) for name, linear in self._shared_linears()}
         if not self.experts.fp8:
             self.experts.quantize_()
         for name, quantized in shared.items():
@@ -226,6 +235,7 @@ def _initialise(weight: Tensor) -> Tensor:
     return nn.init.uniform_(weight, -bound, bound)
 
 
-def _quantized(matrices: Tensor) -> tuple[Tensor, Tensor]:
-    codes, scales = zip(*(quantize_fp8(each, BLOCK) for each in matrices.detach()), strict=True)
+def _quantized(matrices: Tensor, pow2_scale: bool) -> tuple[Tensor, Tensor]:
+    pairs = (quantize_fp8(each, BLOCK, pow2_scale=pow2_scale) for each in matrices.detach())
+    codes, scales = zip(*pairs, strict=True)
     return torch.stack(codes), torch.stack(scales)

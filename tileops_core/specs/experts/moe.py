@@ -13,6 +13,7 @@ from tileops_core.checks import (
     check_axes,
     check_choice,
     check_dtype,
+    check_flag,
     check_same_dtype,
     check_shape,
 )
@@ -31,10 +32,11 @@ class MoE(Spec):
     repeated one counts each time.
 
     FP8 experts have a scale for each 128 x 128 block. The input of each of their two products is
-    rounded as by `quantize_fp8`, in blocks of 1 x 128.
+    rounded as by `quantize_fp8`, in blocks of 1 x 128 and with its `pow2_scale`.
     """
 
     name = "moe"
+    added = ("pow2_scale",)
     autocast = ("x", "w_gate_up", "w_down")
     checked = ("ids",)
 
@@ -48,6 +50,7 @@ class MoE(Spec):
         gate_up_scale: Tensor | None = None,
         down_scale: Tensor | None = None,
         activation: str = "silu",
+        pow2_scale: bool = False,
     ) -> tuple[Output, ...]:
         check_dtype("x", x, FLOATS)
         check_axes("x", x, ("token", "H"))
@@ -65,6 +68,9 @@ class MoE(Spec):
         _check_scale("w_scales[0]", gate_up_scale, "w_gate_up", w_gate_up)
         _check_scale("w_scales[1]", down_scale, "w_down", w_down)
         check_choice("activation", activation, ACTIVATIONS)
+        check_flag("pow2_scale", pow2_scale)
+        if pow2_scale and down_scale is None:
+            raise ValueError(f"pow2_scale goes with FP8 experts, got those of dtype {w_down.dtype}")
         return (Output(x.shape, x.dtype),)
 
     def bounds(self, **given: Any) -> Iterable[Bound]:
@@ -80,15 +86,16 @@ class MoE(Spec):
         gate_up_scale: Tensor | None,
         down_scale: Tensor | None,
         activation: str,
+        pow2_scale: bool,
     ) -> tuple[Tensor, ...]:
         first, second, inner = w_gate_up.unbind(), w_down.unbind(), w_down.shape[2]
         terms = x.new_zeros(*ids.shape, x.shape[1])
         # With no expert in use, one on no tokens still ties the result to the inputs.
         for expert in _used(ids, len(second)) or [0]:
             token, choice = (ids == expert).nonzero().unbind(1)
-            both = _product(x[token], first[expert], gate_up_scale, expert)
+            both = _product(x[token], first[expert], gate_up_scale, expert, pow2_scale)
             middle = ACTIVATIONS[activation](both[:, :inner]) * both[:, inner:]
-            result = _product(middle, second[expert], down_scale, expert)
+            result = _product(middle, second[expert], down_scale, expert, pow2_scale)
             terms[token, choice] = (result * weights[token, choice, None]).to(x.dtype)
         return (terms.sum(1),)
 
@@ -163,11 +170,11 @@ def _used(ids: Tensor, experts: int) -> list[int]:
     return [expert for expert in ids.unique().tolist() if 0 <= expert < experts]
 
 
-def _product(a: Tensor, matrix: Tensor, scales: Tensor | None, expert: int) -> Tensor:
+def _product(a: Tensor, matrix: Tensor, scales: Tensor | None, expert: int, pow2: bool) -> Tensor:
     if scales is None:
         return a @ matrix.T
     (rows, width), wide = matrix.shape, torch.promote_types(a.dtype, torch.float32)
-    codes, steps = QuantizeFP8().reference(a.float(), (1, _BLOCK), pow2_scale=False)
+    codes, steps = QuantizeFP8().reference(a.float(), (1, _BLOCK), pow2_scale=pow2)
     rounded = codes.to(wide) * steps.repeat_interleave(_BLOCK, 1)[:, :width]
     scale = scales[expert].repeat_interleave(_BLOCK, 0).repeat_interleave(_BLOCK, 1)
     return (rounded @ (matrix.to(wide) * scale[:rows, :width]).T).to(a.dtype)

@@ -166,6 +166,7 @@ def moe_cases() -> Iterator[Case]:
 def _fp8_cases() -> Iterator[Case]:
     small = in_fp8(mixture(13, hidden=256, inner=256))
     yield Case("basic", "fp8", small, Check.VALUES | Check.REPEATABILITY)
+    yield Case("basic", "fp8_pow2_scale", lambda make: {**small(make), "pow2_scale": True})
     yield Case("ragged", "fp8_H208_I144", in_fp8(mixture(13, hidden=208, inner=144)))
     yield Case("ragged", "fp8_1000_tokens", in_fp8(mixture(1000, 4, 9, 2304, 384)), hardware=True)
     silent = viewed(small, lambda x: x * (x[:, :1] != x[0, 0]), "x")

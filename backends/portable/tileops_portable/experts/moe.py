@@ -23,7 +23,7 @@ class Moe(PairKernel):
     name = "tiled_moe"
     arguments = (
         *("x", "w_gate_up", "w_down", "ids", "weights"),
-        *("gate_up_scale", "down_scale", "activation"),
+        *("gate_up_scale", "down_scale", "activation", "pow2_scale"),
     )
     asserts_bounds = True
     chosen = "ids"
@@ -86,7 +86,7 @@ class Moe(PairKernel):
         scales = step.scratch(
             f"{name}_scales", (count, ceil_div(width, SCALE_BLOCK)), torch.float32
         )
-        options = {"block": (1, SCALE_BLOCK), "pow2_scale": False}
+        options = {"block": (1, SCALE_BLOCK), "pow2_scale": self.options["pow2_scale"]}
         outputs = {"codes": codes, "scales": scales}
         QuantizeFP8(self.target, {"x": x}, outputs, options).default_steps(step)
         return {"a": codes, "a_scale": scales}
