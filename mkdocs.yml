@@ -59,7 +59,6 @@ nav:
       - migrating.md
       - compile.md
       - tuning.md
-      - tuning.md
       - distributed.md
       - cli.md
   - Backends:
@@ -68,13 +67,13 @@ nav:
       - ascend.md
   - Measurements:
       - support.md
-      - support.md
       - speed.md
       - timing.md
       - conformance.md
   - Extending:
       - inside.md
       - writing-a-spec.md
+      - learning-tilelang.md
       - writing-a-kernel.md
       - kernels.md
       - adding-a-backend.md

@@ -72,7 +72,8 @@ class _TensorParameter:
         # A variable, alone or times a constant, takes its value from the first tensor that has it.
         self._unknowns = []
         for position, size in enumerate(layout):
-            variable, factor = (size.a, size.b.value) if type(size).__name__ == "Mul" else (size, 1)
+            scaled = type(size).__name__ == "Mul" and type(size.b).__name__ == "IntImm"
+            variable, factor = (size.a, size.b.value) if scaled else (size, 1)
             if type(variable).__name__ == "Var":
                 self._unknowns.append((position, expressions.slot(variable), factor))
 
