@@ -7,3 +7,7 @@ class BackendUnavailableError(RuntimeError):
 
 class UnsupportedError(NotImplementedError):
     """The call is valid, but no kernel of the backend takes it."""
+
+
+class CommandError(Exception):
+    """A command's refusal, which is printed without a traceback."""

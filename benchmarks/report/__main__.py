@@ -3,7 +3,7 @@
 import argparse
 from pathlib import Path
 
-from tileops.cli._common import CommandError
+from tileops_core.errors import CommandError
 
 from . import evidence, pages
 

@@ -12,9 +12,9 @@ from typing import Any
 from xml.etree import ElementTree
 
 from tileops import functional
-from tileops.cli._common import CommandError
 from tileops_conformance.report import FORMAT_VERSION as CONFORMANCE_VERSION
 from tileops_core.disk_cache import write_output
+from tileops_core.errors import CommandError
 
 FORMAT_VERSION = 1
 CONFORMANCE, COMPILED = "*conformance*.json", "*compiled*.json"

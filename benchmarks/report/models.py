@@ -4,7 +4,7 @@ from collections import Counter, defaultdict
 from pathlib import Path
 from typing import Any
 
-from tileops.cli._common import CommandError
+from tileops_core.errors import CommandError
 
 from .evidence import read_json
 from .markdown import short_commit, table, text

@@ -8,8 +8,8 @@ from pathlib import Path
 
 from tileops.cli import _charts
 from tileops.cli._bench_results import Run
-from tileops.cli._common import CommandError
 from tileops_core.disk_cache import write_output
+from tileops_core.errors import CommandError
 
 from . import models, speed, support
 

@@ -6,9 +6,9 @@ from pathlib import Path
 
 from tileops import functional
 from tileops.cli._bench_results import Run, in_floor_unit, rate, read_run
-from tileops.cli._common import CommandError
 from tileops_core.benchmark import Result
 from tileops_core.cases import Workload
+from tileops_core.errors import CommandError
 from tileops_core.specs import SPECS
 
 from .evidence import read_json

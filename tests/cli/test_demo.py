@@ -7,7 +7,8 @@ from functools import wraps
 import pytest
 from torch.fx.experimental.proxy_tensor import make_fx
 
-from tileops.cli import _demo, _demo_phases, _random_llama, main
+from tileops._demo import phases, random_llama
+from tileops.cli import _demo, main
 from tileops.integrations.transformers import _attention
 
 # As deep as the real model, since depth is what makes two bfloat16 runs differ.
@@ -38,7 +39,7 @@ def test_a_random_model_agrees_with_stock(random_demo, capsys, backend, layers):
     status, found = random_demo("--backend", backend, "--layers", str(layers))
     assert (status, found["agrees"], found["layers"]) == (0, True, layers)
     assert {row["backend"] for row in found["kernels"]} == {backend}
-    assert all(found[phase]["ratio"] > 0 for phase in _demo_phases.PHASES)
+    assert all(found[phase]["ratio"] > 0 for phase in phases.PHASES)
     calls = Counter()
     for row in found["kernels"]:
         calls[row["op"]] += row["calls"]
@@ -64,7 +65,7 @@ def test_slightly_wrong_attention_disagrees(random_demo, monkeypatch, phase, fau
     monkeypatch.setattr(_attention, "attention", wrong)
     status, found = random_demo("--backend", "reference", "--phase", phase)
     assert (status, found[phase]["agrees"]) == (1, False)
-    assert "failure" not in found[phase] and found.keys() & _demo_phases.PHASES.keys() == {phase}
+    assert "failure" not in found[phase] and found.keys() & phases.PHASES.keys() == {phase}
 
 
 def test_a_failed_phase_loses_no_other(random_demo, monkeypatch, tmp_path):
@@ -73,7 +74,7 @@ def test_a_failed_phase_loses_no_other(random_demo, monkeypatch, tmp_path):
         raise RuntimeError("out of luck")
 
     written = {}
-    monkeypatch.setattr(_demo_phases.Training, "run", fail)
+    monkeypatch.setattr(phases.Training, "run", fail)
     status, found = random_demo("--backend", "reference", "--layers", "1")
     assert (status, found["training"]["failure"]) == (1, "RuntimeError: out of luck")
     assert found["graph_decode"]["agrees"]
@@ -83,13 +84,13 @@ def test_a_failed_phase_loses_no_other(random_demo, monkeypatch, tmp_path):
 
 def test_a_recorded_decode_step_replays(random_demo, monkeypatch):
     """As a CUDA graph does, a trace refuses host reads and freezes all that Python computes."""
-    monkeypatch.setattr(_demo_phases, "_captured", lambda step, device: make_fx(lambda: step())())
+    monkeypatch.setattr(phases, "_captured", lambda step, device: make_fx(lambda: step())())
     status, _ = random_demo("--backend", "reference", "--layers", "2", "--phase", "graph_decode")
     assert status == 0
 
 
 def test_a_model_that_cannot_fit_is_refused(monkeypatch, capsys):
-    monkeypatch.setattr(_random_llama, "_free_bytes", lambda device: 8 << 30)
+    monkeypatch.setattr(random_llama, "_free_bytes", lambda device: 8 << 30)
     assert main(["demo", "--random", "llama-3-8b"]) == 2
     assert "it has 8.0 GiB; lower --layers" in capsys.readouterr().err
 

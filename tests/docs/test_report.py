@@ -9,8 +9,8 @@ import pytest
 import tileops_conformance
 from benchmarks.report import evidence, models, pages, speed
 from benchmarks.report.support import Matrix
-from tileops.cli._common import CommandError
 from tileops_core.benchmark import Result
+from tileops_core.errors import CommandError
 
 
 def test_the_committed_pages_are_those_of_the_committed_results():

@@ -129,7 +129,7 @@ def written(tmp_path, capsys, missing_toolchain):
 
 
 def test_a_random_demos_file_has_todays_fields(written, monkeypatch):
-    from tileops.cli._demo import RANDOM_MODELS
+    from tileops.serving._models import RANDOM_MODELS
 
     narrow = {"hidden_size": 256, "intermediate_size": 64, "vocab_size": 64}
     monkeypatch.setitem(RANDOM_MODELS, "llama-3-8b", RANDOM_MODELS["llama-3-8b"] | narrow)

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from tileops.cli import main
-from tileops.cli._serving import Server, read_config
+from tileops.serving._server import Server, read_config
 
 TINY = {
     "model_type": "llama",

@@ -8,7 +8,8 @@ import torch
 
 from tileops import BackendUnavailableError, UnsupportedError, __version__
 from tileops.cli import _bench, _cache, _conformance, _demo, _info, _tune
-from tileops.cli._common import CommandError, printable
+from tileops.cli._common import printable
+from tileops_core.errors import CommandError
 
 __all__ = ["main"]
 

@@ -12,7 +12,6 @@ from tileops import functional
 from tileops.cli import _bench_profile
 from tileops.cli._bench_results import Run, in_floor_unit, rate, read_run
 from tileops.cli._common import (
-    CommandError,
     add_backend_option,
     add_json_option,
     choose_backend,
@@ -26,6 +25,7 @@ from tileops.cli._common import (
 from tileops_core import benchmark
 from tileops_core.benchmark import Job, Result
 from tileops_core.dispatch import OPERATORS
+from tileops_core.errors import CommandError
 from tileops_core.plugin import Backend
 from tileops_core.provenance import provenance
 from tileops_core.spec import Spec

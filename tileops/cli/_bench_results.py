@@ -7,8 +7,8 @@ from typing import Any
 
 import msgspec
 
-from tileops.cli._common import CommandError
 from tileops_core.benchmark import Peaks, Positive, Result
+from tileops_core.errors import CommandError
 
 FORMAT_VERSION = 1
 _FLOORS = {"peer": "{:.2f}×", "copy": "{:.2f} copy", "TFLOP/s": "{:.0f} TFLOP/s"}

@@ -5,7 +5,7 @@ import re
 from contextlib import suppress
 from pathlib import Path
 
-from tileops.cli._common import CommandError, print_table, printable
+from tileops.cli._common import print_table, printable
 from tileops_core.disk_cache import (
     DIGEST,
     LINK_SUFFIX,
@@ -14,6 +14,7 @@ from tileops_core.disk_cache import (
     cache_dir,
     kernels_dir,
 )
+from tileops_core.errors import CommandError
 from tileops_core.tuning import store
 
 _KINDS = ("kernels", "tunings")

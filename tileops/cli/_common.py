@@ -12,20 +12,16 @@ from typing import Any
 import torch
 
 from tileops_core.disk_cache import is_stream, write_output
+from tileops_core.errors import CommandError
 from tileops_core.plan import Served
 from tileops_core.plugin import Backend
 from tileops_core.registry import registry
 from tileops_core.selection import current_selection
 
-MAX_LAYERS = 1000
 # Control characters, those that reorder text, and those that XML or UTF-8 cannot hold.
 _UNPRINTABLE = re.compile(
     r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]"
 )
-
-
-class CommandError(Exception):
-    """A refusal, which is printed without a traceback."""
 
 
 def printable(text: object, keep: str = "") -> str:

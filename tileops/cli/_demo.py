@@ -8,8 +8,6 @@ import torch
 
 from tileops import use_backend
 from tileops.cli._common import (
-    MAX_LAYERS,
-    CommandError,
     add_backend_option,
     add_json_option,
     choose_backend,
@@ -18,6 +16,8 @@ from tileops.cli._common import (
     require_extra,
     write_json,
 )
+from tileops.serving._models import MAX_LAYERS, RANDOM_MODELS
+from tileops_core.errors import CommandError
 from tileops_core.provenance import provenance
 
 FORMAT_VERSION = 1
@@ -25,19 +25,6 @@ MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PROMPT = "What is the capital of France?"
 # Named here too, since their module needs transformers and the parser must not.
 PHASES = ("prefill", "decode", "training", "graph_decode")
-RANDOM_MODELS: dict[str, dict[str, Any]] = {
-    "llama-3-8b": {
-        "hidden_size": 4096,
-        "intermediate_size": 14336,
-        "num_hidden_layers": 32,
-        "num_attention_heads": 32,
-        "num_key_value_heads": 8,
-        "vocab_size": 128256,
-        "max_position_embeddings": 8192,
-        "rms_norm_eps": 1e-5,
-        "rope_parameters": {"rope_type": "default", "rope_theta": 500000.0},
-    }
-}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -15,9 +15,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from tileops._demo.phases import PHASES, Phase, Setting
+from tileops._demo.random_llama import llama, random_weights
 from tileops.cli._common import print_served, print_table, served_rows
-from tileops.cli._demo_phases import PHASES, Phase, Setting
-from tileops.cli._random_llama import llama, random_weights
 from tileops.integrations.transformers import patch
 from tileops_core.plan import Served, record_calls
 

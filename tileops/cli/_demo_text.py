@@ -5,8 +5,9 @@ from typing import Any
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer, TextStreamer
 
-from tileops.cli._common import CommandError, print_served, printable, served_rows
+from tileops.cli._common import print_served, printable, served_rows
 from tileops.integrations.transformers import patch, report
+from tileops_core.errors import CommandError
 from tileops_core.plan import record_calls
 
 

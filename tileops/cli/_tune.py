@@ -7,7 +7,6 @@ import torch
 
 from tileops import autotune, cache_info, use_backend
 from tileops.cli._common import (
-    CommandError,
     add_backend_option,
     choose_backend,
     device_for,
@@ -15,8 +14,9 @@ from tileops.cli._common import (
     printable,
     require_extra,
 )
-from tileops.cli._demo import RANDOM_MODELS
+from tileops.serving._models import RANDOM_MODELS
 from tileops_core.disk_cache import cache_dir, is_writable
+from tileops_core.errors import CommandError
 
 _DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16}
 _PAGE_SIZE = 16
@@ -58,7 +58,7 @@ def run(arguments: argparse.Namespace) -> int:
     if max(*limits, *pages) > _MOST_TOKENS:
         raise CommandError(f"--max-batch, --max-tokens and --page-size go up to {_MOST_TOKENS:,}")
     require_extra("transformers", "hf")
-    from tileops.cli import _serving
+    from tileops.serving import _server
     from tileops_core.tuning import ahead
 
     backend = choose_backend(arguments.backend)
@@ -67,16 +67,16 @@ def run(arguments: argparse.Namespace) -> int:
     if not is_writable():
         raise CommandError(f"cannot write in {cache_dir()}; set TILEOPS_CACHE_DIR to a folder")
     start, before = time.monotonic(), cache_info().tunings
-    config = _serving.read_config(arguments.model)
+    config = _server.read_config(arguments.model)
     dtype = _DTYPES.get(arguments.dtype or str(config.dtype).removeprefix("torch."), torch.bfloat16)
     try:
-        server = _serving.Server(config, dtype, device_for(backend), pages)
+        server = _server.Server(config, dtype, device_for(backend), pages)
         calls = server.list_calls(*limits)
     except (RuntimeError, TypeError, ValueError) as error:  # No kernel has run yet.
         raise CommandError(f"cannot serve this model: {error}") from error
     failures = ahead.build_all(calls, backend.name, arguments.budget)
     with use_backend(backend.name), autotune(budget=arguments.budget):
-        server.serve(_serving.steps(*limits, in_between=False), "tuning")
+        server.serve(_server.steps(*limits, in_between=False), "tuning")
     for failure in failures:
         print(printable(f"not compiled: {failure}", keep="\n"))
     print(

@@ -11,7 +11,7 @@ import torch
 
 from tileops import layers
 from tileops.backend import Backend, bind_recipes
-from tileops.cli._serving import Server, read_config
+from tileops.serving._server import Server, read_config
 from tileops_core.registry import registry
 from tileops_core.routing import route
 from tileops_core.specs import SPECS

@@ -10,8 +10,8 @@ import pytest
 import torch
 
 import tileops
-from tileops.cli._serving import Server, read_config  # noqa: F401  For the new process.
 from tileops.functional import attention, gemm
+from tileops.serving._server import Server, read_config  # noqa: F401  For the new process.
 from tileops_core.timing import device_seconds
 
 pytestmark = pytest.mark.slow

@@ -12,13 +12,13 @@ from tqdm import tqdm
 from transformers import AutoConfig, AutoModelForCausalLM, DynamicCache, StaticCache
 
 from tileops import use_backend
-from tileops.cli._common import CommandError
-from tileops.cli._demo import RANDOM_MODELS
-from tileops.cli._model_config import check_architecture, check_file, check_numbers
-from tileops.cli._paged_block import PagedBlock
-from tileops.cli._quantisation import Quantisation
 from tileops.integrations.transformers import patch
 from tileops.layers._step import MAX_DECODED
+from tileops.serving._model_config import check_architecture, check_file, check_numbers
+from tileops.serving._models import RANDOM_MODELS
+from tileops.serving._paged_block import PagedBlock
+from tileops.serving._quantisation import Quantisation
+from tileops_core.errors import CommandError
 from tileops_core.plugin import Call
 from tileops_core.tuning.ahead import rehearsal
 

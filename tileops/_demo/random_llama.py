@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers import LlamaConfig, LlamaForCausalLM
 
-from tileops.cli._common import CommandError
+from tileops_core.errors import CommandError
 
 # Sharpens attention. Near-uniform weights average to nothing, and would hide a wrong kernel.
 _QUERY_GAIN = 2.0

@@ -7,7 +7,7 @@ from typing import Any
 
 from transformers.activations import ACT2CLS
 
-from tileops.cli._common import MAX_LAYERS
+from tileops.serving._models import MAX_LAYERS
 
 _LAYER_COUNTS = re.compile(r"(num|n)_(hidden_)?layers?")
 _SIZES = (

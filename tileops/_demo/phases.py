@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from transformers import StaticCache
 
-from tileops.cli._random_llama import float32_llama, require_training_memory
+from tileops._demo.random_llama import float32_llama, require_training_memory
 
 _CHECKED_POSITIONS = 128
 _TRAINING_LAYERS = 4

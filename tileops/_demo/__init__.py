@@ -1,0 +1,1 @@
+"""The model and the work that `tileops demo --random` compares."""

@@ -1,0 +1,1 @@
+"""The calls that serving a model makes, for `tileops tune`. It has no public names."""
