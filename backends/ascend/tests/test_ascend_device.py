@@ -91,9 +91,8 @@ class Machine:
 @pytest.fixture
 def machine(lowered, tmp_path, monkeypatch):
     machine = Machine(tmp_path)
-    lowered(
-        "attention.programs.write_cache:write_cache"
-    )  # Starts the compiler before the cache folder moves.
+    # Starts the compiler before the cache folder moves.
+    lowered("attention.programs.write_cache:write_cache")
     modules = {
         "torch_npu": SimpleNamespace(npu=machine, get_npu_format=lambda _: machine.format),
         "tilelang.jit.adapter.libgen": SimpleNamespace(LibraryGenerator=machine.generator),

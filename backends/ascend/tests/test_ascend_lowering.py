@@ -6,6 +6,9 @@ from pathlib import Path
 import pytest
 
 import tileops_ascend
+from tileops.backend import cached_build
+from tileops_ascend.simulator.target import SIMULATOR
+from tileops_ascend.target import source_digest
 
 pytestmark = pytest.mark.compile
 
@@ -33,6 +36,20 @@ PROGRAMS = [
     ("rows.programs.rope:rope", ROPE | {"interleaved": True}, "Gather"),
     ("attention.programs.write_cache:write_cache", {}, "copy_ub_to_gm"),
 ]
+
+
+@pytest.fixture
+def lowered(lowered):
+    """Kept on the disk until a program's files change, since lowering under qemu is slow."""
+
+    def cached(program, target="pto", **static):
+        def build(path):
+            path.write_text(lowered(program, target, **static))
+
+        sources = source_digest(f"tileops_ascend.{program}"), SIMULATOR.toolchain()
+        return cached_build(repr((program, target, static, sources)), ".cpp", build, Path.read_text)
+
+    return cached
 
 
 def test_every_program_is_listed():

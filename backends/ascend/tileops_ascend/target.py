@@ -74,7 +74,7 @@ class Target(ABC):
     def library(self, program: Program) -> Library:
         """Compile it, or find it in the cache."""
         if program not in self._libraries:
-            key = f"{program} {self.toolchain()} {_source_digest()}"
+            key = f"{program} {self.toolchain()} {source_digest(program.path)}"
             build = partial(self.compile, program.path, dict(program.static))
             self._libraries[program] = cached_build(key, ".so", build, Library)
         return self._libraries[program]
@@ -97,8 +97,9 @@ class Target(ABC):
 
 
 @cache
-def _source_digest() -> str:
-    """Of all but the host's side of the kernels."""
-    folders = ("programs", "authoring", "simulator")
-    files = sorted(p for p in Path(__file__).parent.rglob("*.py") if p.parent.name in folders)
-    return hashlib.sha256(b"".join(path.read_bytes() for path in files)).hexdigest()
+def source_digest(path: str) -> str:
+    """Of all that the program at `path` is made from. It uses no other family's programs."""
+    package, family = Path(__file__).parent, path.split(".")[1]
+    folders = (package / family / "programs", package / "authoring", package / "simulator")
+    files = (file for folder in folders for file in sorted(folder.glob("*.py")))
+    return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, replace
 from functools import cache
+from typing import Any
 
 import torch
 
@@ -45,7 +46,7 @@ class CudaTarget(Target):
 
 @cache
 def target_of(device: torch.device) -> CudaTarget:
-    card = torch.cuda.get_device_properties(device)
+    card: Any = torch.cuda.get_device_properties(device)  # Its stubs lack the opt-in limit.
     return CudaTarget(
         processors=card.multi_processor_count,
         shared_bytes=card.shared_memory_per_block_optin,

@@ -62,11 +62,13 @@ class _AttentionKernel(AscendKernel):
     def attend(
         self, step: Steps, tensors: Sequence[View], longest: int, far_rows: bool, **lengths: View
     ) -> None:
-        """Args:
-        tensors: `q`, `k`, `v`, `out` and `lse`, each `[batch or page, row, head, channel]`.
-        longest: the most rows that a sequence is expected to have for one key head.
-        far_rows: whether the keys or the values are `_far`.
-        lengths: any that are not inputs of that name.
+        """Launch the program.
+
+        Args:
+            tensors: `q`, `k`, `v`, `out` and `lse`, each `[batch or page, row, head, channel]`.
+            longest: the most rows that a sequence is expected to have for one key head.
+            far_rows: whether the keys or the values are `_far`.
+            lengths: any that are not inputs of that name.
         """
         q, k, v, out, lse = tensors
         options, dim, v_dim = self.options, q.shape[-1], out.shape[-1]

@@ -61,7 +61,7 @@ def lower(program: str, static: Mapping[str, Any], target: str = "pto") -> str:
             reply = _worker.ask({"program": program, "static": static, "target": target})
         except BaseException:
             # After an interrupt, its next reply would be to this request.
-            _worker, broken = None, _worker
+            broken, _worker = _worker, None
             broken.stop()
             raise
     if "error" in reply:
