@@ -11,6 +11,7 @@ from tileops_conformance.trial import Named, Trial, gradients, with_leaves
 from tileops_core.cases import Check
 from tileops_core.checks import FP8
 from tileops_core.dispatch import OPERATORS
+from tileops_core.schema import Schema
 from tileops_core.selection import current_selection
 
 MAX_LATER_KERNELS = 3
@@ -64,7 +65,8 @@ def test_opcheck(trial: Trial) -> None:
     # PyTorch looks for changed inputs with arithmetic that FP8 lacks. `test_values` compares bits.
     if not any(tensor is not None and tensor.dtype == FP8 for tensor in tensors):
         checks.append("test_schema")
-    torch.library.opcheck(op, (*tensors, *options, *current_selection()), test_utils=checks)
+    packed = Schema(trial.spec).pack(tensors, options, current_selection())
+    torch.library.opcheck(op, tuple(packed), test_utils=checks)
 
 
 @pytest.mark.tileops_check(Check.TRACING)

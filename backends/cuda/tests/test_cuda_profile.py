@@ -38,11 +38,9 @@ def two_functions():
 
 @pytest.mark.compile
 def test_each_function_has_its_own_figures(compiling_target, disassemble):
-    target = compiling_target(*AMPERE)
-    stacked, shared = sorted(
-        target.profile(Program(f"{__name__}:two_functions", ())),
-        key=lambda found: found.shared_bytes,
-    )
+    target, program = compiling_target(*AMPERE), Program(f"{__name__}:two_functions", ())
+    stacked, shared = sorted(target.profile(program), key=lambda found: found.shared_bytes)
+    target.load(program)
     assert (stacked.spilled_bytes, stacked.shared_bytes) == (100 * 4, 0)
     assert (shared.spilled_bytes, shared.shared_bytes) == (0, 4096 * 4)
     usage = disassemble(target.binaries[0], "-res-usage")
@@ -63,7 +61,9 @@ def test_a_kernel_from_the_disk_cache_has_a_profile(compiling_target, disassembl
     assert tileops.cache_info().disk_hits == hits + 1
     (found,) = kernel.profile(call, {})
     assert re.search(rf"__global__ .* {found.name}\(", found.source)
-    cubin = compiling_target(*AMPERE).binaries[-1]
+    target = compiling_target(*AMPERE)
+    target.load(*kernel.steps(call, {}).programs)
+    (cubin,) = target.binaries
     assert f"REG:{found.registers} STACK:0 " in disassemble(cubin, "-res-usage")
 
 
