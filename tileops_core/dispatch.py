@@ -180,7 +180,8 @@ class InPlaceOperator(Operator):
         return tensors
 
     def _targets(self, tensors: Tensors) -> list[Tensor]:
-        return [t for index in self._written if (t := tensors[index]) is not None]
+        written = [tensors[index] for index in self._written]  # No `:=`, which Dynamo cannot trace.
+        return [tensor for tensor in written if tensor is not None]
 
 
 def _serves_similar_lengths(chosen: Route, config: Config) -> bool:
