@@ -82,7 +82,6 @@ def version_of(compiler: str) -> str:
 
 @cache
 def plugin_digest() -> str:
-    """This package's repairs and headers are part of every kernel. Its configurations are not."""
-    files = (p for p in INCLUDE.parent.rglob("*") if p.name != "kernels.py")
-    paths = sorted(p for p in files if p.suffix in (".py", ".h", ".hpp", ".cc"))
+    """This package's repairs and headers are part of every kernel."""
+    paths = sorted(p for p in INCLUDE.parent.rglob("*") if p.suffix in (".py", ".h", ".hpp", ".cc"))
     return hashlib.sha256(b"".join(path.read_bytes() for path in paths)).hexdigest()
