@@ -74,6 +74,7 @@ nav:
       - inside.md
       - writing-a-spec.md
       - learning-tilelang.md
+      - interpreter.md
       - writing-a-kernel.md
       - kernels.md
       - adding-a-backend.md

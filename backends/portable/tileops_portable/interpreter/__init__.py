@@ -1,7 +1,7 @@
 """Run a traced tile program on the CPU with NumPy, one block after another.
 
 It finds mistakes in indexing, masking and arithmetic. Layouts and synchronisation do not exist
-at this level, so it cannot find mistakes in those.
+at this level, so it cannot find mistakes in those, and refuses what depends on them.
 """
 
 from tileops_portable.authoring import Target

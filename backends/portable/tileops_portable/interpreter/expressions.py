@@ -1,68 +1,65 @@
 """Turn TileLang's expressions into Python closures over a scope of values."""
 
-import operator
 from collections.abc import Callable
-from typing import Any
+from operator import itemgetter
 
 import numpy as np
-import torch
+from tilelang import tvm
 
-from tileops_portable.interpreter.memory import Array, Region, convert, gather, numpy_dtype
-
-Node = Any
-Scope = dict[int, Array]
-Evaluator = Callable[[Scope], Array]
-
-_BINARY: dict[str, Callable[[Array, Array], Array]] = {
-    "Add": operator.add,
-    "Sub": operator.sub,
-    "Mul": operator.mul,
-    "FloorDiv": operator.floordiv,
-    "FloorMod": operator.mod,
-    # As on a GPU, these two prefer a number to a NaN.
-    "Min": np.fmin,
-    "Max": np.fmax,
-    "EQ": operator.eq,
-    "NE": operator.ne,
-    "LT": operator.lt,
-    "LE": operator.le,
-    "GT": operator.gt,
-    "GE": operator.ge,
-    "And": np.logical_and,
-    "Or": np.logical_or,
-}
-_FUNCTIONS: dict[str, Callable[..., Array]] = {
-    "tirx.bitwise_and": operator.and_,
-    "tirx.bitwise_not": operator.invert,
-    "tirx.bitwise_or": operator.or_,
-    "tirx.bitwise_xor": operator.xor,
-    "tirx.erf": lambda x: torch.erf(torch.tensor(x)).numpy(),
-    "tirx.exp2": np.exp2,
-    "tirx.fabs": np.abs,
-    "tirx.if_then_else": np.where,
-    "tirx.log2": np.log2,
-    "tirx.popcount": lambda x: sum((x >> bit) & 1 for bit in range(8 * x.itemsize)),
-    "tirx.rsqrt": lambda x: np.reciprocal(np.sqrt(x)),
-    "tirx.shift_left": operator.lshift,
-    "tirx.shift_right": operator.rshift,
-    "tirx.tanh": np.tanh,
-    "tl.any_sync": lambda lanes, vote: np.int32(np.any(vote)),
-}
-_ON_BITS = ("tirx.bitwise", "tirx.popcount", "tirx.shift")
+from tileops_portable.interpreter.buffers import Access, Tile, is_private
+from tileops_portable.interpreter.functions import FUNCTIONS, ON_BITS, OPERATORS
+from tileops_portable.interpreter.lanes import (
+    ALL,
+    NONE,
+    THREADS,
+    Array,
+    Evaluator,
+    Node,
+    Scope,
+    choose,
+    unsupported,
+)
+from tileops_portable.interpreter.memory import convert, numpy_dtype
 
 
-def unsupported(what: str) -> NotImplementedError:
-    return NotImplementedError(f"the interpreter does not run {what}")
+def name_of(call: Node) -> str:
+    """Without the dialect: `exp` for `tirx.exp`."""
+    name: str = call.op.name.rpartition(".")[2]
+    return name
 
 
 class Expressions:
     """Compiles the expressions of one program, and numbers its variables."""
 
     def __init__(self) -> None:
+        self.uses_threads = False
         self._slots: dict[Node, int] = {}
+        self._formulas: dict[Node, Node] = {}
+        self._buffers: dict[Node, Node] = {}
 
     def slot(self, variable: Node) -> int:
         return self._slots.setdefault(variable, len(self._slots))
+
+    def declare(self, buffer: Node) -> int:
+        if buffer.data in self._buffers:
+            raise ValueError(
+                f"TileLang takes {buffer.name} and an earlier parameter for one tensor, because "
+                "they share an annotation; call T.Tensor once for each"
+            )
+        self._buffers[buffer.data] = buffer
+        return self.slot(buffer.data)
+
+    def bind(self, variable: Node, value: Node) -> Callable[[Scope], None]:
+        """A thread's index, and those of `T.Persistent`, are bound before they can be known. They
+        are worked out where they are used."""
+        try:
+            if type(value).__name__ != "Call" or name_of(value) != "launch_thread_idx":
+                evaluate, slot = self.compile(value), self.slot(variable)
+                return lambda scope: scope.update({slot: evaluate(scope)})
+        except NameError:
+            pass
+        self._formulas[variable] = value
+        return lambda scope: None
 
     def compile(self, node: Node) -> Evaluator:
         kind = type(node).__name__
@@ -70,10 +67,14 @@ class Expressions:
             constant = node.value if kind == "IntImm" else numpy_dtype(node.dtype).type(node.value)
             return lambda scope: constant
         if kind in ("Var", "SizeVar"):
-            return operator.itemgetter(self.slot(node))
-        if kind in _BINARY or (kind == "Div" and "float" in str(node.dtype)):
-            apply = _BINARY.get(kind, operator.truediv)
+            return self._variable(node)
+        if kind in ("And", "Or"):
+            # As in C, the right side counts only where the left one has not decided.
             left, right = self.compile(node.a), self.compile(node.b)
+            sides = (right, lambda scope: NONE) if kind == "And" else (lambda scope: ALL, right)
+            return lambda scope: choose(scope, left, *sides)
+        if kind in OPERATORS:
+            apply, left, right = OPERATORS[kind], self.compile(node.a), self.compile(node.b)
             return lambda scope: apply(left(scope), right(scope))
         if kind == "Not":
             operand = self.compile(node.a)
@@ -85,46 +86,79 @@ class Expressions:
             value, dtype = self.compile(node.value), numpy_dtype(node.dtype)
             return lambda scope: convert(value(scope), dtype)
         if kind == "BufferLoad":
-            return self._load(node)
+            load, indices = self.access(node.buffer).load, self.indices(node)
+            return lambda scope: load(indices(scope), scope)
         if kind == "Call":
             return self._call(node)
+        if kind in ("Ramp", "Broadcast", "Shuffle"):
+            raise unsupported("slices and vectors outside a tile operator")
         raise unsupported(f"{kind} expressions")
 
     def indices(self, node: Node) -> Callable[[Scope], tuple[Array, ...]]:
         indices = [self.compile(index) for index in node.indices]
-        return lambda scope: tuple(index(scope) for index in indices)
+        return lambda scope: tuple([index(scope) for index in indices])
 
-    def region(self, node: Node) -> Callable[[Scope], Region]:
+    def access(self, buffer: Node) -> Access:
+        declared = self._buffers.get(buffer.data)
+        if declared is None:
+            raise unsupported(f"the buffer {buffer.name}, which is made from a pointer")
+        whole = itemgetter(self.slot(buffer.data))
+        return Access(buffer, whole if buffer.same_as(declared) else self._view(buffer, whole))
+
+    def tile(self, node: Node) -> Callable[[Scope], Tile]:
         """A tile operator's operand: a corner, an access mode, and then the extents."""
-        slot, corner = self.slot(node.args[0].buffer.data), self.indices(node.args[0])
+        access, corner = self.access(node.args[0].buffer), self.indices(node.args[0])
         extents = [self.compile(extent) for extent in node.args[2:]]
-        return lambda scope: Region(
-            scope[slot], [*map(int, corner(scope))], [int(extent(scope)) for extent in extents]
+        return lambda scope: Tile(access, corner(scope), [int(size(scope)) for size in extents])
+
+    def _variable(self, node: Node) -> Evaluator:
+        if node in self._slots:
+            return itemgetter(self._slots[node])
+        if node in self._formulas:
+            return self.compile(self._formulas[node])
+        raise NameError(f"{node} has no value: no tensor's shape or strides give it")
+
+    def _view(self, buffer: Node, whole: Evaluator) -> Evaluator:
+        """What `T.view` and `T.reshape` make."""
+        if is_private(buffer):
+            raise unsupported("a view of T.alloc_local")
+        dtype = numpy_dtype(buffer.dtype)
+        shape, strides = ([*map(self.compile, sizes)] for sizes in (buffer.shape, buffer.strides))
+        return lambda scope: np.ndarray(
+            [size(scope) for size in shape],
+            dtype,
+            buffer=whole(scope).view(np.uint8),
+            strides=[stride(scope) * dtype.itemsize for stride in strides] or None,
         )
 
-    def _load(self, node: Node) -> Evaluator:
-        slot, indices = self.slot(node.buffer.data), self.indices(node)
-        if node.buffer.scope() == "global":
-            return lambda scope: gather(scope[slot], indices(scope))
-        return lambda scope: scope[slot][indices(scope)]
-
     def _call(self, node: Node) -> Evaluator:
-        name = node.op.name
-        if name == "tl.infinity":
+        name = name_of(node)
+        if name == "infinity":
             infinity = numpy_dtype(node.dtype).type(np.inf)
             return lambda scope: infinity
-        if name == "tl.launch_thread_idx":
-            return lambda scope: None  # Every launch binds these; using one is then an error.
-        if name == "tirx.reinterpret":
+        if name == "launch_thread_idx":
+            self.uses_threads, dimension = True, node.args[0].value
+            return lambda scope: scope[THREADS][dimension]
+        if name == "reinterpret":
             bits, dtype = self._typed(node.args[0]), numpy_dtype(node.dtype)
             return lambda scope: bits(scope).view(dtype)
-        if name not in _FUNCTIONS:
-            raise unsupported(name)
-        operand = self._typed if name.startswith(_ON_BITS) else self.compile
-        function, arguments = _FUNCTIONS[name], [operand(argument) for argument in node.args]
+        if name == "if_then_else":
+            condition, first, second = map(self.compile, node.args)
+            return lambda scope: choose(scope, condition, first, second)
+        if name not in FUNCTIONS and name not in ON_BITS:
+            raise unknown(node)
+        function = FUNCTIONS.get(name) or ON_BITS[name]
+        arguments = [*map(self._typed if name in ON_BITS else self.compile, node.args)]
         return lambda scope: function(*[argument(scope) for argument in arguments])
 
     def _typed(self, node: Node) -> Evaluator:
         """For work on bits. Elsewhere, an integer may be held in a wider type than its own."""
         value, dtype = self.compile(node), numpy_dtype(node.dtype)
         return lambda scope: np.asarray(value(scope)).astype(dtype, copy=False)
+
+
+def unknown(call: Node) -> NotImplementedError:
+    name = name_of(call)
+    if name.endswith("_extern") and isinstance(call.args[0], tvm.tirx.StringImm):
+        return unsupported(f"the external function {call.args[0].value}")
+    return unsupported(f"T.{name}")

@@ -1,21 +1,25 @@
 """Buffers as NumPy arrays, with TileLang's rule for tensors: out of bounds, a read gives 0 and
 a write is dropped."""
 
+import re
 from collections.abc import Sequence
-from functools import reduce
 from typing import Any
 
 import ml_dtypes
 import numpy as np
 import torch
 
-Array = Any
+from tileops_portable.interpreter.lanes import ALL, Array, unsupported
 
 _EXTRA_DTYPES = {"bfloat16": ml_dtypes.bfloat16, "float8_e4m3fn": ml_dtypes.float8_e4m3fn}
+_NUMPY_DTYPES = re.compile(r"bool|u?int(8|16|32|64)|float(16|32|64)")
 
 
 def numpy_dtype(dtype: object) -> np.dtype[Any]:
-    return np.dtype(_EXTRA_DTYPES.get(str(dtype), str(dtype)))
+    name = str(dtype)
+    if name not in _EXTRA_DTYPES and not _NUMPY_DTYPES.fullmatch(name):
+        raise unsupported(f"the dtype {name}")
+    return np.dtype(_EXTRA_DTYPES.get(name, name))
 
 
 def convert(value: Array, dtype: np.dtype[Any]) -> Array:
@@ -35,19 +39,27 @@ def share_with_numpy(tensor: torch.Tensor) -> Array:
 def uninitialised(shape: Sequence[int], dtype: np.dtype[Any]) -> Array:
     """On-chip memory, filled so that a read before a write spoils the result."""
     if dtype.kind in "iu":
-        return np.full(shape, np.iinfo(dtype).min or np.iinfo(dtype).max, dtype)
-    return np.full(shape, np.nan, dtype)
+        return np.full(shape, np.iinfo(dtype).min or np.iinfo(dtype).max, dtype)[()]
+    return np.full(shape, np.nan, dtype)[()]
 
 
-def _inside(array: Array, indices: Sequence[Array]) -> Array:
-    inside: Array = np.True_
-    for index, size in zip(indices, array.shape, strict=True):
+def _inside(shape: Sequence[int], indices: Sequence[Array]) -> Array:
+    inside: Array = ALL
+    for index, size in zip(indices, shape, strict=True):
         inside = inside & (index >= 0) & (index < size)
     return inside
 
 
+def check_inside(shape: Sequence[int], indices: Sequence[Array], active: Array) -> None:
+    """Nothing guards on-chip memory, so a GPU would read or write some other buffer."""
+    outside, *spread = np.broadcast_arrays(active & ~_inside(shape, indices), *indices)
+    if outside.any():
+        place = [int(index[outside][0]) for index in spread]
+        raise IndexError(f"{place} is outside an on-chip buffer of shape {list(shape)}")
+
+
 def gather(array: Array, indices: Sequence[Array]) -> Array:
-    inside = _inside(array, indices)
+    inside = _inside(array.shape, indices)
     if inside.all():
         return array[tuple(indices)]
     clipped = (np.clip(i, 0, size - 1) for i, size in zip(indices, array.shape, strict=True))
@@ -55,22 +67,32 @@ def gather(array: Array, indices: Sequence[Array]) -> Array:
 
 
 def scatter(
-    array: Array, indices: Sequence[Array], values: Array, guards: Sequence[Array], add: bool
+    array: Array,
+    indices: Sequence[Array],
+    values: Array,
+    active: Array,
+    combine: np.ufunc | None = None,
 ) -> None:
-    allowed = reduce(np.logical_and, guards, _inside(array, indices))
-    inside, values, *spread = np.broadcast_arrays(allowed, values, *indices)
-    places = tuple(index[inside] for index in spread)
-    if add:
-        np.add.at(array, places, values[inside].astype(array.dtype))
-    else:
-        array[places] = values[inside]
+    """Write each active lane's value, or combine it atomically with what is there."""
+    inside = _inside(array.shape, indices)
+    chosen, values, *spread = np.broadcast_arrays(active & inside, values, *indices)
+    places, values = tuple(index[chosen] for index in spread), values[chosen].astype(array.dtype)
+    if combine:
+        combine.at(array, places, values)
+        return
+    array[places] = values
+    lanes_share_places = inside.size < chosen.size
+    if lanes_share_places and array[places].tobytes() != values.tobytes():
+        raise RuntimeError(
+            "threads write different values to one place; use a reduction or T.atomic_add"
+        )
 
 
 class Region:
     """A box of a buffer, which may reach outside it."""
 
     def __init__(self, array: Array, corner: Sequence[int], shape: Sequence[int]) -> None:
-        self.shape = tuple(shape)
+        self.shape, self.dtype = tuple(shape), array.dtype
         in_array, in_box = [], []
         for start, extent, size in zip(corner, shape, array.shape, strict=True):
             low = max(start, 0)

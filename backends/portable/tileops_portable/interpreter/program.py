@@ -10,9 +10,10 @@ import torch
 from tileops.backend import Profile, Program, no_fork
 from tileops_portable.authoring import Target
 from tileops_portable.authoring.target import PARSING, resolve
-from tileops_portable.interpreter.expressions import Expressions, Node, Scope
+from tileops_portable.interpreter.expressions import Expressions
+from tileops_portable.interpreter.lanes import ACTIVE, ALL, FAILURES, NEST, Node, Scope
 from tileops_portable.interpreter.memory import numpy_dtype, share_with_numpy
-from tileops_portable.interpreter.statements import FAILURES, Statements
+from tileops_portable.interpreter.statements import Statements
 
 
 class Interpreter:
@@ -34,16 +35,16 @@ def _interpreted(program: Program) -> "InterpretedProgram":
 class InterpretedProgram:
     def __init__(self, program: Node) -> None:
         self._expressions = Expressions()
-        self._body = Statements(self._expressions).compile(program.body)
         self._parameters = [
             _TensorParameter(program.buffer_map[parameter], self._expressions)
             if parameter in program.buffer_map
             else _ScalarParameter(parameter, self._expressions)
             for parameter in program.params
         ]
+        self._body = Statements(self._expressions).compile(program.body)
 
     def __call__(self, *arguments: Any) -> None:
-        scope: Scope = {FAILURES: []}
+        scope: Scope = {ACTIVE: ALL, NEST: None, FAILURES: []}
         for parameter, argument in zip(self._parameters, arguments, strict=True):
             parameter.bind(scope, argument)
         # Both sides of a select are computed, and the unused one may well be inf or NaN.
@@ -65,10 +66,9 @@ class _ScalarParameter:
 class _TensorParameter:
     def __init__(self, buffer: Node, expressions: Expressions) -> None:
         self._name = buffer.name
-        self._slot = expressions.slot(buffer.data)
+        self._slot = expressions.declare(buffer)
         self._dtype = numpy_dtype(buffer.dtype)
         layout = (*buffer.shape, *buffer.strides)
-        self._layout = [expressions.compile(size) for size in layout]
         # A variable, alone or times a constant, takes its value from the first tensor that has it.
         self._unknowns = []
         for position, size in enumerate(layout):
@@ -76,6 +76,7 @@ class _TensorParameter:
             variable, factor = (size.a, size.b.value) if scaled else (size, 1)
             if type(variable).__name__ == "Var":
                 self._unknowns.append((position, expressions.slot(variable), factor))
+        self._layout = [expressions.compile(size) for size in layout]
 
     def bind(self, scope: Scope, tensor: torch.Tensor | None) -> None:
         if tensor is None:

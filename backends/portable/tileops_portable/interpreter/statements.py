@@ -1,34 +1,41 @@
-"""Turn TileLang's statements and tile operators into Python closures."""
+"""Turn TileLang's statements into Python closures."""
 
 from collections.abc import Callable
-from functools import reduce
-from operator import itemgetter
-from typing import Any
+from itertools import count
+from pathlib import Path
 
 import numpy as np
+import tilelang
 from tilelang import tvm
+from tilelang.ir import get_stmt_span
 
 from tileops_portable.assertions import FAIL
-from tileops_portable.interpreter.expressions import (
+from tileops_portable.interpreter.buffers import allocate
+from tileops_portable.interpreter.expressions import Expressions, name_of, unknown
+from tileops_portable.interpreter.functions import COMBINERS
+from tileops_portable.interpreter.lanes import (
+    ACTIVE,
+    ALL,
+    FAILURES,
+    NEST,
+    NONE,
+    THREADS,
+    Array,
     Evaluator,
-    Expressions,
+    Leave,
     Node,
+    Runner,
     Scope,
+    run_on,
     unsupported,
+    varies,
 )
-from tileops_portable.interpreter.memory import Array, numpy_dtype, scatter, uninitialised
+from tileops_portable.interpreter.registers import Nest
+from tileops_portable.interpreter.tiles import TileOperators
 
-Runner = Callable[[Scope], object]
-
-FAILURES = -1
-"""The slot of a scope that lists its failed assertions."""
-
-_REDUCTIONS: dict[str, np.ufunc] = {
-    "sum": np.add,
-    "max": np.fmax,
-    "min": np.fmin,
-    "absmax": np.fmax,
-}
+# Copies land at once here, and threads move in step.
+_NO_EFFECT = ("prefetch_l2", "ptx_commit_group", "ptx_wait_group", "sync_warp", "tvm_storage_sync")
+_DEFAULT_THREADS = (128, 1, 1)
 
 
 class Statements:
@@ -37,237 +44,275 @@ class Statements:
     def __init__(self, expressions: Expressions) -> None:
         self._expressions = expressions
         self._value = expressions.compile
-        self._parallel_depth = 0
-        self._guards: list[Evaluator] = []
-
-    def compile(self, node: Node) -> Runner:
-        handlers: dict[str, Callable[[Node], Runner]] = {
-            "AttrStmt": self._attribute,
-            "Bind": self._bind,
+        self._tiles = TileOperators(expressions)
+        self._parallel: list[int] = []
+        """The slots of the enclosing parallel loops' indices."""
+        self._breaks: list[int | None] = []
+        """For each enclosing loop that runs in order, the slot of the lanes that broke out."""
+        self._jumps = 0
+        self._statements: dict[str, Callable[[Node], Runner]] = {
+            "AssertStmt": lambda node: self._assert(node.condition, str(node)),
+            "AttrStmt": lambda node: self.compile(node.body),
+            "Bind": lambda node: expressions.bind(node.var, node.value),
             "BufferStore": self._store,
             "Evaluate": self._evaluate,
-            "For": self._loop,
+            "For": self._for,
             "IfThenElse": self._branch,
             "SBlockRealize": self._block,
             "SeqStmt": self._sequence,
             "While": self._while,
         }
-        kind = type(node).__name__
-        if kind not in handlers:
-            raise unsupported(f"{kind} statements")
-        return handlers[kind](node)
+        self._calls: dict[str, Callable[[Node], Runner]] = {
+            **dict.fromkeys(_NO_EFFECT, lambda call: _nothing),
+            **dict.fromkeys(("break_loop", "continue_loop", "loop_break"), self._jump),
+            **{f"atomic_{how}_elem_op": self._atomic for how in ("add", "max", "min", "or")},
+            "assume": self._assume,
+            "call_extern": self._call_extern,
+            "device_assert": lambda call: self._assert(call.args[0], str(call.args[0])),
+            "device_assert_with_msg": lambda call: self._assert(call.args[0], call.args[1].value),
+            "reducer_update": self._update_reducer,
+        }
 
-    def _attribute(self, node: Node) -> Runner:
-        return self.compile(node.body)
+    def compile(self, node: Node) -> Runner:
+        kind = type(node).__name__
+        try:
+            if kind not in self._statements:
+                raise unsupported(f"{kind} statements")
+            runner = self._statements[kind](node)
+        except Exception as error:
+            _locate(error, node)
+            raise
+
+        def run(scope: Scope) -> None:
+            try:
+                runner(scope)
+            except Exception as error:
+                _locate(error, node)
+                raise
+
+        return run
 
     def _sequence(self, node: Node) -> Runner:
         steps = [self.compile(step) for step in node.seq]
         return lambda scope: [step(scope) for step in steps]
 
-    def _bind(self, node: Node) -> Runner:
-        slot, value = self._expressions.slot(node.var), self._value(node.value)
-        return lambda scope: scope.update({slot: value(scope)})
-
     def _block(self, node: Node) -> Runner:
-        buffers = {
-            self._expressions.slot(buffer.data): (
-                [*map(int, buffer.shape)],
-                numpy_dtype(buffer.dtype),
-            )
-            for buffer in node.block.alloc_buffers
-        }
-        body = self.compile(node.block.body)
+        block = node.block
+        buffers = {self._expressions.declare(b): allocate(b) for b in block.alloc_buffers}
+        for data, info in block.annotations.get("reducer_info_v2", {}).items():
+            self._tiles.reducers[data] = str(info["op"])
+        extents = [*map(int, block.annotations.get("tl.launch_threads", _DEFAULT_THREADS))]
+        threads = np.indices(extents[::-1]).reshape(3, -1)[::-1]
+        body = self.compile(block.body)
 
         def run(scope: Scope) -> None:
-            scope.update({slot: uninitialised(*form) for slot, form in buffers.items()})
+            scope[THREADS] = threads
+            scope.update({slot: make(scope) for slot, make in buffers.items()})
             body(scope)
 
         return run
 
-    def _while(self, node: Node) -> Runner:
-        condition, body = self._value(node.condition), self.compile(node.body)
+    def _branch(self, node: Node) -> Runner:
+        jumps_before = self._jumps
+        condition, taken = self._value(node.condition), self.compile(node.then_case)
+        other = _nothing if node.else_case is None else self.compile(node.else_case)
+        may_leave = self._jumps > jumps_before
 
         def run(scope: Scope) -> None:
-            while condition(scope):
-                body(scope)
+            holds, active = condition(scope), scope[ACTIVE]
+            if not varies(holds):
+                (taken if holds else other)(scope)
+                return
+            left = run_on(np.logical_and(active, holds), taken, scope)
+            if may_leave or other is not _nothing:
+                left = left | run_on(np.logical_and(active, np.logical_not(holds)), other, scope)
+            if may_leave:
+                scope[ACTIVE] = left
+                if not left.any():
+                    raise Leave
 
         return run
 
-    def _guarded(self, node: Node) -> Runner:
-        """In a parallel loop, a branch runs for every index, and its condition masks the stores."""
-        if node.else_case is not None:
-            raise unsupported("else inside T.Parallel")
-        slot, condition = self._expressions.slot(node), self._value(node.condition)
-        self._guards.append(itemgetter(slot))
-        body = self.compile(node.then_case)
-        self._guards.pop()
-        return lambda scope: (scope.update({slot: condition(scope)}), body(scope))
-
-    def _branch(self, node: Node) -> Runner:
-        if self._parallel_depth:
-            return self._guarded(node)
-        condition, taken = self._value(node.condition), self.compile(node.then_case)
-        other = (lambda scope: None) if node.else_case is None else self.compile(node.else_case)
-        return lambda scope: (taken if condition(scope) else other)(scope)
-
-    def _loop(self, node: Node) -> Runner:
+    def _for(self, node: Node) -> Runner:
         if node.step is not None:
             raise unsupported("loops with a step")
-        slot = self._expressions.slot(node.loop_var)
         start, extent = self._value(node.min), self._value(node.extent)
-        parallel = node.kind == tvm.tirx.ForKind.PARALLEL
-        if self._parallel_depth and not parallel:
-            # Each parallel index may have an extent of its own.
-            self._guards.append(lambda scope: scope[slot] < start(scope) + extent(scope))
-        # Each nested index gets an axis of its own, so that indices broadcast to the whole nest.
-        axis = (-1,) + (1,) * self._parallel_depth
-        self._parallel_depth += parallel
-        body = self.compile(node.body)
-        self._parallel_depth -= parallel
-        if self._parallel_depth and not parallel:
-            self._guards.pop()
+        slot = self._expressions.slot(node.loop_var)
+        if node.kind == tvm.tirx.ForKind.PARALLEL:
+            return self._parallel_loop(node, slot, start, extent)
+        repeat = self._repeat(node)
 
         def run(scope: Scope) -> None:
-            indices = range(start(scope), start(scope) + np.max(extent(scope)))
-            for index in [np.array(indices).reshape(axis)] if parallel else indices:
-                scope[slot] = index
-                body(scope)
+            first, turns = start(scope), extent(scope)
+
+            def goes_on(turn: int) -> Array:
+                scope[slot] = first + turn
+                return turn < turns
+
+            repeat(scope, goes_on)
 
         return run
 
-    def _store(self, node: Node) -> Runner:
-        return self._write(node, node.value, add=False)
+    def _while(self, node: Node) -> Runner:
+        condition, repeat = self._value(node.condition), self._repeat(node)
+        return lambda scope: repeat(scope, lambda turn: condition(scope))
 
-    def _atomic_add(self, pointer: Node, value: Node) -> Runner:
-        return self._write(pointer.args[0], value, add=True)
+    def _repeat(self, loop: Node) -> Callable[[Scope, Callable[[int], Array]], None]:
+        """A loop's body, which each lane runs until its condition fails or it breaks out."""
+        broken = self._expressions.slot(loop)
+        self._breaks.append(broken)
+        jumps_before, body = self._jumps, self.compile(loop.body)
+        self._jumps = jumps_before
+        self._breaks.pop()
 
-    def _write(self, place: Node, source: Node, add: bool) -> Runner:
-        slot, indices = self._expressions.slot(place.buffer.data), self._expressions.indices(place)
-        value = self._value(source)
-        guards = [*self._guards]
-        if not guards and not add and place.buffer.scope() != "global":
-            return lambda scope: scope[slot].__setitem__(indices(scope), value(scope))
-        return lambda scope: scatter(
-            scope[slot], indices(scope), value(scope), [guard(scope) for guard in guards], add
+        def repeat(scope: Scope, goes_on: Callable[[int], Array]) -> None:
+            before = scope[ACTIVE]
+            for turn in count():
+                holds = goes_on(turn)
+                lanes = np.logical_and(scope[ACTIVE], holds) if varies(holds) else scope[ACTIVE]
+                if not (lanes.any() if varies(holds) else holds):
+                    break
+                scope[broken] = NONE
+                run_on(lanes, body, scope)
+                scope[ACTIVE] = lanes if scope[broken] is NONE else lanes & ~scope[broken]
+                if scope[ACTIVE] is not ALL and not scope[ACTIVE].any():
+                    break
+            scope[ACTIVE] = before
+
+        return repeat
+
+    def _jump(self, call: Node) -> Runner:
+        broken, is_break = self._breaks[-1], name_of(call) != "continue_loop"
+        if broken is None and is_break:
+            raise unsupported("break in T.Parallel")
+        self._jumps += 1
+
+        def run(scope: Scope) -> None:
+            if broken is not None and is_break:
+                scope[broken] = scope[broken] | scope[ACTIVE]
+            raise Leave
+
+        return run
+
+    def _parallel_loop(self, node: Node, slot: int, start: Evaluator, extent: Evaluator) -> Runner:
+        depth, jumps_before = len(self._parallel), self._jumps
+        self._parallel.append(slot)
+        self._breaks.append(None)
+        body = self.compile(node.body)
+        self._breaks.pop()
+        self._parallel.pop()
+        self._jumps = jumps_before
+
+        def run(scope: Scope) -> None:
+            first, turns = start(scope), extent(scope)
+            if varies(first) or varies(turns):
+                raise unsupported("T.Parallel over a range that differs between threads")
+            # Each nested index gets an axis of its own, so that indices broadcast to the nest.
+            axis = (-1,) + (1,) * (depth + self._expressions.uses_threads)
+            scope[slot] = np.arange(first, first + turns).reshape(axis)
+            if turns > 0 and depth:
+                run_on(scope[ACTIVE], body, scope)
+            elif turns > 0:
+                scope[NEST] = nest = Nest()
+                run_on(ALL, body, scope)  # The active threads share out every iteration.
+                scope[NEST] = None
+                nest.finish()
+
+        return run
+
+    def _operands(self, place: Node, source: Node) -> Callable[[Scope], tuple[Array, Array]]:
+        """Where a statement writes, and what."""
+        indices, value, parallel = (
+            self._expressions.indices(place),
+            self._value(source),
+            bool(self._parallel),
         )
 
-    def _evaluate(self, node: Node) -> Runner:
-        handlers: dict[str, Any] = {
-            "tirx.assume": self._assume,
-            "tirx.call_extern": self._call_extern,
-            "tirx.ptx_commit_group": _already_done,
-            "tirx.ptx_wait_group": _already_done,
-            "tirx.tvm_storage_sync": _already_done,
-            "tl.atomic_add_elem_op": self._atomic_add,
-            "tl.prefetch_l2": _already_done,
-            "tl.tileop.copy": self._copy,
-            "tl.tileop.cumsum": self._cumsum,
-            "tl.tileop.fill": self._fill,
-            "tl.tileop.gemm": self._gemm,
-            "tl.tileop.gemm_sp": self._sparse_gemm,
-            "tl.tileop.reduce": self._reduce,
-        }
-        name = node.value.op.name
-        if name not in handlers:
-            raise unsupported(name)
-        runner: Runner = handlers[name](*node.value.args)
-        return runner
+        def evaluate(scope: Scope) -> tuple[Array, Array]:
+            where, what = indices(scope), value(scope)
+            if parallel and self._expressions.uses_threads:
+                if any(varies(x) and x.shape[-1] > 1 for x in (*where, what, scope[ACTIVE])):
+                    raise unsupported("T.Parallel over values that depend on a thread's index")
+            return where, what
 
-    def _call_extern(self, function: Node, *arguments: Node) -> Runner:
-        """The program goes on after a failed assertion, as a GPU's other threads would."""
-        if function.value != FAIL:
-            raise unsupported(f"the function {function.value}")
-        message, guards = str(arguments[0].value), [*self._guards]
+        return evaluate
+
+    def _store(self, node: Node) -> Runner:
+        store, operands = (
+            self._expressions.access(node.buffer).store,
+            self._operands(node, node.value),
+        )
+        return lambda scope: store(*operands(scope), scope)
+
+    def _atomic(self, call: Node) -> Runner:
+        """Outside `T.Parallel`, every active thread adds its value, even if it is the same."""
+        pointer, value = call.args[:2]
+        return self._combine(pointer.args[0], value, name_of(call).split("_")[1], True)
+
+    def _update_reducer(self, call: Node) -> Runner:
+        place, value = call.args
+        return self._combine(place, value, self._tiles.reducers[place.buffer.data], False)
+
+    def _combine(self, place: Node, value: Node, how: str, every_thread: bool) -> Runner:
+        access, operands = self._expressions.access(place.buffer), self._operands(place, value)
+        if access.private:
+            raise unsupported("an atomic on a thread's own variable")
+        combine, parallel = COMBINERS[how], [*self._parallel]
 
         def run(scope: Scope) -> None:
-            if np.any(reduce(np.logical_and, [guard(scope) for guard in guards], True)):
-                scope[FAILURES].append(message)
+            axes = [scope[slot] for slot in parallel] or [scope[THREADS][0]] * every_thread
+            lanes, *_ = np.broadcast_arrays(scope[ACTIVE], *axes)
+            access.combine(*operands(scope), lanes, combine, scope)
 
         return run
 
-    def _assume(self, condition: Node) -> Runner:
-        holds = self._value(condition)
+    def _evaluate(self, node: Node) -> Runner:
+        call = node.value
+        if type(call).__name__ != "Call":
+            return _nothing
+        name = name_of(call)
+        if name in self._calls:
+            return self._calls[name](call)
+        if name not in self._tiles.handlers:
+            raise unknown(call)
+        if self._parallel:
+            raise unsupported(f"T.{name} inside T.Parallel")
+        return self._tiles.handlers[name](call)
+
+    def _call_extern(self, call: Node) -> Runner:
+        if call.args[0].value != FAIL:
+            raise unknown(call)
+        message = str(call.args[1].value)
+        return lambda scope: scope[FAILURES].append(message)
+
+    def _assert(self, condition: Node, message: str) -> Runner:
+        """The program goes on after a failed assertion, as a GPU's other threads would."""
+        fails = self._fails(condition)
+        return lambda scope: fails(scope) and scope[FAILURES].append(message)
+
+    def _assume(self, call: Node) -> Runner:
+        (condition,) = call.args
+        fails = self._fails(condition)
 
         def run(scope: Scope) -> None:
-            if not np.all(holds(scope)):
+            if fails(scope):
                 raise AssertionError(f"the program assumes {condition}, which is false")
 
         return run
 
-    def _copy(self, source: Node, destination: Node) -> Runner:
-        read, write = map(self._expressions.region, (source, destination))
-        return lambda scope: write(scope).write(read(scope).read())
-
-    def _cumsum(self, source: Node, destination: Node, dim: Node, reverse: Node) -> Runner:
-        read, write = map(self._expressions.region, (source, destination))
-        axis = dim.value
-        flip = (axis,) if reverse.value else ()
-        return lambda scope: write(scope).write(
-            np.flip(np.flip(read(scope).read(), flip).cumsum(axis), flip)
-        )
-
-    def _fill(self, destination: Node, value: Node) -> Runner:
-        region, filler = self._expressions.region(destination), self._value(value)
-        return lambda scope: region(scope).write(filler(scope))
-
-    def _gemm(self, a: Node, b: Node, c: Node, trans_a: Node, trans_b: Node, *rest: Node) -> Runner:
-        left, right, accumulator = map(self._expressions.region, (a, b, c))
-        flips = bool(trans_a.value), bool(trans_b.value)
-        clear = self._value(rest[4])  # After M, N, K and the warp policy.
-
-        def run(scope: Scope) -> None:
-            x, y = map(_matrix, (left(scope).read(), right(scope).read()), flips)
-            region = accumulator(scope)
-            product = x @ y
-            region.write(product if clear(scope) else product + region.read())
-
-        return run
-
-    def _sparse_gemm(self, a: Node, e: Node, b: Node, c: Node, *rest: Node) -> Runner:
-        kept, places, right, accumulator = map(self._expressions.region, (a, e, b, c))
-        trans_a, trans_e, trans_b = (bool(flag.value) for flag in rest[:3])
-        if trans_a or trans_e:
-            raise unsupported("a transposed sparse operand")
-        clear = self._value(rest[7])  # After the flags, M, N, K and the warp policy.
-
-        def run(scope: Scope) -> None:
-            x = _expanded(_matrix(kept(scope).read(), False), places(scope).read())
-            region = accumulator(scope)
-            product = x @ _matrix(right(scope).read(), trans_b)
-            region.write(product if clear(scope) else product + region.read())
-
-        return run
-
-    def _reduce(
-        self, source: Node, destination: Node, kind: Node, dim: Node, clear: Node
-    ) -> Runner:
-        read, write = map(self._expressions.region, (source, destination))
-        combine, axis, keep = _REDUCTIONS[kind.value], dim.value, not clear.value
-        prepare = np.abs if kind.value == "absmax" else np.asarray
-
-        def run(scope: Scope) -> None:
-            region = write(scope)
-            result = combine.reduce(prepare(read(scope).read()), axis=axis).reshape(region.shape)
-            region.write(combine(result, region.read()) if keep else result)
-
-        return run
+    def _fails(self, condition: Node) -> Evaluator:
+        holds = self._value(condition)
+        return lambda scope: (scope[ACTIVE] & np.logical_not(holds(scope))).any()
 
 
-def _already_done(*arguments: Node) -> Runner:
-    """Copies land at once here, and a block has one thread."""
-    return lambda scope: None
+def _nothing(scope: Scope) -> None:
+    pass
 
 
-def _matrix(tile: Array, transposed: bool) -> Array:
-    """In float64, so that a product has the same bits in any tile and transposed, as on a GPU."""
-    matrix = tile.astype(np.float64).reshape(tile.shape[-2:])
-    return matrix.T if transposed else matrix
-
-
-def _expanded(kept: Array, words: Array) -> Array:
-    """A 2:4 matrix, from two values of every four and their 2-bit places, lowest bits first."""
-    rows, count = kept.shape
-    places = words[..., None] >> np.arange(0, 8 * words.itemsize, 2) & 3
-    dense = np.zeros((rows, 2 * count), kept.dtype)
-    np.put_along_axis(dense, np.arange(count) // 2 * 4 + places.reshape(rows, count), kept, 1)
-    return dense
+def _locate(error: Exception, statement: Node) -> None:
+    """Note the innermost line that is the author's, and not one of TileLang's own macros."""
+    span = get_stmt_span(statement)
+    if span is None or hasattr(error, "__notes__"):
+        return
+    if not Path(span.source_name.name).is_relative_to(Path(tilelang.__file__).parent):
+        error.add_note(f"at {span.source_name.name}:{span.line}")

@@ -66,7 +66,9 @@ ARITHMETIC(/)
 #define NAN __builtin_nanf("")
 extern "C" {
 float erff(float), exp2f(float), expf(float), fabsf(float), log2f(float), logf(float);
-float roundf(float), sqrtf(float), tanhf(float);
+float roundf(float), sqrtf(float), tanhf(float), log10f(float), log1pf(float), exp10f(float);
+float ceilf(float), floorf(float), nearbyintf(float), truncf(float);
+float cosf(float), sinf(float), tanf(float), fmodf(float, float), powf(float, float);
 double round(double);
 }
 inline float rsqrtf(float x) { return 1 / sqrtf(x); }
