@@ -14,7 +14,7 @@ import torch.nn.functional as F
 
 import tileops
 from tileops.cli import main
-from tileops.functional import rms_norm, write_cache_
+from tileops.functional import rms_norm, topk_indices, write_cache_
 from tileops_core.plan import record_calls
 from tileops_core.tuning import search
 
@@ -45,6 +45,16 @@ def test_an_unknown_device_is_tuned_once_for_similar_sizes(run):
         found = [run(rows=rows) for rows in (5, 5, 8, 9)]
     assert found == [("quick", 1), ("quick", 0), ("quick", 0), ("quick", 1)]
     assert sum(served.values()) == 4
+
+
+def test_an_unused_page_id_does_not_rule_a_candidate_out(moody, recwarn):
+    scores = torch.cat([torch.full((8,), -torch.inf), torch.arange(8.0)])[None]
+    table = torch.tensor([[-1, 3]], dtype=torch.int32)
+    before = tileops.cache_info().tunings
+    with tileops.use_backend("interpreter"), tileops.autotune():
+        assert topk_indices(scores, 2, block_table=table, page_size=8).tolist() == [[30, 31]]
+    assert tileops.cache_info().tunings == before + 1
+    assert not [warning for warning in recwarn if "left out" in str(warning.message)]
 
 
 def test_a_norms_leading_dimensions_count_as_rows(run):

@@ -69,5 +69,14 @@ def _run(plan: Plan, call: Call, values: Mapping[str, Tensor]) -> None:
         else filled(meta, call.device, 0)
         for name, meta in call.tensors.items()
     }
+    spec = SPECS[call.op]
+    try:
+        if values:
+            spec.check_values(
+                **{name: inputs.get(name) for name in spec.tensor_names}, **call.options
+            )
+    except ValueError:
+        # The call's other tensors left an entry unused, as scores of -inf do, and zeros use it.
+        inputs |= {name: filled(call.tensors[name], call.device, 0) for name in values}
     outputs = [filled(meta, call.device, 0) for meta in call.outputs.values()]
-    plan.launch(*map(inputs.get, SPECS[call.op].tensor_names), *outputs)
+    plan.launch(*map(inputs.get, spec.tensor_names), *outputs)
