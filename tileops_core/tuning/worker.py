@@ -72,9 +72,8 @@ def _run(plan: Plan, call: Call, values: Mapping[str, Tensor]) -> None:
     spec = SPECS[call.op]
     try:
         if values:
-            spec.check_values(
-                **{name: inputs.get(name) for name in spec.tensor_names}, **call.options
-            )
+            tensors = tuple(map(inputs.get, spec.tensor_names))
+            spec.check_values(**spec.named(tensors, tuple(call.options.values())))
     except ValueError:
         # The call's other tensors left an entry unused, as scores of -inf do, and zeros use it.
         inputs |= {name: filled(call.tensors[name], call.device, 0) for name in values}

@@ -263,6 +263,45 @@ def test_a_running_maximum_from_the_end():
     assert x.tolist() == [5, 5, 3, 3, -1]
 
 
+def test_threads_leave_a_loop_from_nested_branches():
+    @T.prim_func
+    def program(out: T.Tensor((4,), "int32")):
+        with T.Kernel(1, threads=4):
+            thread = T.get_thread_binding()
+            for turn in T.serial(5):
+                if thread > 0:
+                    if turn == thread:
+                        break
+                    out[thread] += 10
+                elif turn % 2 == 0:
+                    continue
+                out[thread] += 1
+
+    out = torch.zeros(4, dtype=torch.int32)
+    InterpretedProgram(program)(out)
+    assert out.tolist() == [2, 11, 22, 33]
+
+
+def test_other_atomics_and_a_view_of_another_dtype():
+    @T.prim_func
+    def program(x: T.Tensor((4,), "int32"), out: T.Tensor((5,), "int32")):
+        with T.Kernel(1):
+            tile = T.alloc_shared((4,), "int32")
+            mixed = T.alloc_fragment((1,), "int32")
+            T.async_copy(x, tile)
+            for i in T.Parallel(4):
+                T.atomic_max(out[0], tile[i])
+                T.atomic_min(out[1], -tile[i])
+                T.atomic_or(out[2], tile[i])
+            T.reduce_bitxor(tile, mixed, dim=0)
+            out[3] = mixed[0]
+            out[4] = T.view(tile, (16,), "uint8")[13]
+
+    out = torch.zeros(5, dtype=torch.int32)
+    InterpretedProgram(program)(torch.tensor([3, 5, 8, 0x200], dtype=torch.int32), out)
+    assert out.tolist() == [0x200, -0x200, 0x20F, 0x20E, 2]
+
+
 def test_float8_saturates_and_its_bits_can_be_read():
     @T.prim_func
     def program(

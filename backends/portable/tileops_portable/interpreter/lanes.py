@@ -37,15 +37,15 @@ class Leave(BaseException):
 
 
 def run_on(lanes: Array, body: Runner, scope: Scope) -> Array:
-    """Run statements on these lanes only. Gives those that reached the end."""
+    """Run statements on these lanes only. Gives those that left at a `break` or `continue`."""
     if lanes is not ALL and not lanes.any():
         return NONE
     before, scope[ACTIVE] = scope[ACTIVE], lanes
     try:
         body(scope)
-        return scope[ACTIVE]
+        return NONE if scope[ACTIVE] is lanes else lanes & ~scope[ACTIVE]
     except Leave:
-        return NONE
+        return lanes
     finally:
         scope[ACTIVE] = before
 

@@ -25,7 +25,7 @@ def numpy_dtype(dtype: object) -> np.dtype[Any]:
 def convert(value: Array, dtype: np.dtype[Any]) -> Array:
     if dtype == ml_dtypes.float8_e4m3fn:  # A GPU saturates, where NumPy would give NaN.
         value = np.clip(np.asarray(value, np.float32), -448, 448)
-    return np.asarray(value).astype(dtype)[()]
+    return np.asarray(value).astype(dtype, copy=False)[()]
 
 
 def share_with_numpy(tensor: torch.Tensor) -> Array:
@@ -71,7 +71,7 @@ def scatter(
     indices: Sequence[Array],
     values: Array,
     active: Array,
-    combine: np.ufunc | None = None,
+    combine: np.ufunc | None,
 ) -> None:
     """Write each active lane's value, or combine it atomically with what is there."""
     inside = _inside(array.shape, indices)

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from tileops_portable.interpreter.lanes import ACTIVE, ALL, NEST, Array, Scope, unsupported, varies
-from tileops_portable.interpreter.memory import check_inside, uninitialised
+from tileops_portable.interpreter.memory import check_inside, convert, uninitialised
 
 Place = tuple[int, ...]
 
@@ -31,7 +31,7 @@ class Registers:
         return uninitialised((), self.dtype) if value is None else value
 
     def store(self, indices: Sequence[Array], value: Array, scope: Scope) -> None:
-        value = np.asarray(value).astype(self.dtype, copy=False)[()]
+        value = convert(value, self.dtype)
         for place, lanes in self._places(indices, scope):
             if nest := scope[NEST]:
                 if (self, place) in nest.inputs:

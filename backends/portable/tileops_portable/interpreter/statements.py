@@ -49,7 +49,6 @@ class Statements:
         """The slots of the enclosing parallel loops' indices."""
         self._breaks: list[int | None] = []
         """For each enclosing loop that runs in order, the slot of the lanes that broke out."""
-        self._jumps = 0
         self._statements: dict[str, Callable[[Node], Runner]] = {
             "AssertStmt": lambda node: self._assert(node.condition, str(node)),
             "AttrStmt": lambda node: self.compile(node.body),
@@ -113,10 +112,8 @@ class Statements:
         return run
 
     def _branch(self, node: Node) -> Runner:
-        jumps_before = self._jumps
         condition, taken = self._value(node.condition), self.compile(node.then_case)
         other = _nothing if node.else_case is None else self.compile(node.else_case)
-        may_leave = self._jumps > jumps_before
 
         def run(scope: Scope) -> None:
             holds, active = condition(scope), scope[ACTIVE]
@@ -124,11 +121,11 @@ class Statements:
                 (taken if holds else other)(scope)
                 return
             left = run_on(np.logical_and(active, holds), taken, scope)
-            if may_leave or other is not _nothing:
+            if other is not _nothing:
                 left = left | run_on(np.logical_and(active, np.logical_not(holds)), other, scope)
-            if may_leave:
-                scope[ACTIVE] = left
-                if not left.any():
+            if left is not NONE:
+                scope[ACTIVE] = active & ~left
+                if not scope[ACTIVE].any():
                     raise Leave
 
         return run
@@ -161,8 +158,7 @@ class Statements:
         """A loop's body, which each lane runs until its condition fails or it breaks out."""
         broken = self._expressions.slot(loop)
         self._breaks.append(broken)
-        jumps_before, body = self._jumps, self.compile(loop.body)
-        self._jumps = jumps_before
+        body = self.compile(loop.body)
         self._breaks.pop()
 
         def repeat(scope: Scope, goes_on: Callable[[int], Array]) -> None:
@@ -185,7 +181,6 @@ class Statements:
         broken, is_break = self._breaks[-1], name_of(call) != "continue_loop"
         if broken is None and is_break:
             raise unsupported("break in T.Parallel")
-        self._jumps += 1
 
         def run(scope: Scope) -> None:
             if broken is not None and is_break:
@@ -195,13 +190,12 @@ class Statements:
         return run
 
     def _parallel_loop(self, node: Node, slot: int, start: Evaluator, extent: Evaluator) -> Runner:
-        depth, jumps_before = len(self._parallel), self._jumps
+        depth = len(self._parallel)
         self._parallel.append(slot)
         self._breaks.append(None)
         body = self.compile(node.body)
         self._breaks.pop()
         self._parallel.pop()
-        self._jumps = jumps_before
 
         def run(scope: Scope) -> None:
             first, turns = start(scope), extent(scope)
@@ -222,11 +216,8 @@ class Statements:
 
     def _operands(self, place: Node, source: Node) -> Callable[[Scope], tuple[Array, Array]]:
         """Where a statement writes, and what."""
-        indices, value, parallel = (
-            self._expressions.indices(place),
-            self._value(source),
-            bool(self._parallel),
-        )
+        indices, value = self._expressions.indices(place), self._value(source)
+        parallel = bool(self._parallel)
 
         def evaluate(scope: Scope) -> tuple[Array, Array]:
             where, what = indices(scope), value(scope)
@@ -238,10 +229,8 @@ class Statements:
         return evaluate
 
     def _store(self, node: Node) -> Runner:
-        store, operands = (
-            self._expressions.access(node.buffer).store,
-            self._operands(node, node.value),
-        )
+        store = self._expressions.access(node.buffer).store
+        operands = self._operands(node, node.value)
         return lambda scope: store(*operands(scope), scope)
 
     def _atomic(self, call: Node) -> Runner:
@@ -260,7 +249,9 @@ class Statements:
         combine, parallel = COMBINERS[how], [*self._parallel]
 
         def run(scope: Scope) -> None:
-            axes = [scope[slot] for slot in parallel] or [scope[THREADS][0]] * every_thread
+            axes = [scope[slot] for slot in parallel]
+            if every_thread and not parallel:
+                axes = [scope[THREADS][0]]
             lanes, *_ = np.broadcast_arrays(scope[ACTIVE], *axes)
             access.combine(*operands(scope), lanes, combine, scope)
 

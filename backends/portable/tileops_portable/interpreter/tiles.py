@@ -152,7 +152,9 @@ def _neutral(combiner: str, dtype: np.dtype[np.generic]) -> Array:
     if dtype.kind in "iu":
         limits = np.iinfo(dtype.name)
         return limits.min if combiner == "max" else limits.max
-    return combiner == "min" if dtype.kind == "b" else -np.inf if combiner == "max" else np.inf
+    if dtype.kind == "b":
+        return combiner == "min"
+    return -np.inf if combiner == "max" else np.inf
 
 
 def _matrix(tile: Array, transposed: bool) -> Array:
