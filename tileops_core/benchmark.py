@@ -153,6 +153,9 @@ def _measure(job: Job, function: Callable[..., Any], device: torch.device, resul
     check(ours(), expected)  # Again, in case repeated launches spoil a workspace.
     result.seconds = seconds.pop(_OURS)
     result.peer_seconds = seconds
+    for name, by_card in workload.recorded.items():
+        if (card := torch.get_device_module(device).get_device_name(device)) in by_card:
+            result.peer_seconds[f"{name} (recorded)"] = by_card[card]
 
 
 def _is_data(value: object) -> bool:

@@ -16,15 +16,16 @@ class Bound(NamedTuple):
     name: str
     values: Tensor | None
     """None for an optional argument that was left out."""
-    low: int | Tensor
-    high: int | Tensor
+    low: float | Tensor
+    high: float | Tensor
     where: Tensor | None = None
     """The entries that count; all of them by default."""
 
     def violated(self) -> Tensor:
         assert self.values is not None
-        values = self.values.long()  # A limit may be past what int32 holds.
-        outside = (values < self.low) | (values > self.high)
+        # A limit may be past what int32 or float16 holds. NaN is outside every range.
+        values = self.values.float() if self.values.is_floating_point() else self.values.long()
+        outside = ~((values >= self.low) & (values <= self.high))
         return outside if self.where is None else outside & self.where
 
 
@@ -40,7 +41,7 @@ def raise_if_outside(bounds: Iterable[Bound]) -> None:
             continue
         index = violated.nonzero()[0].tolist()
         low, high, found = (
-            int(torch.as_tensor(x).expand_as(violated)[*index])
+            torch.as_tensor(x).expand_as(violated)[*index].item()
             for x in (bound.low, bound.high, bound.values)
         )
         raise ValueError(f"{bound.name}{index or ''} must be within {low}..{high}, got {found}")

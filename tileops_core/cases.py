@@ -192,6 +192,8 @@ class Workload:
     """The backend that the peers and the floor are meant for."""
     rivals: Mapping[str, Callable[..., Any]] = field(default_factory=dict)
     """Peers that do the same job by another formula, so that their results are not checked."""
+    recorded: Mapping[str, Mapping[str, float]] = field(default_factory=dict)
+    """Peers that must be built from source: their seconds, by the name of the card."""
     host: bool = False
     """Time the CPU's part of a warm eager call instead of the device's."""
     backward: bool = False

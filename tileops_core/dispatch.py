@@ -90,6 +90,16 @@ class Operator:
             return autograd.record(plan, context, *tensors)
         return plan(tensors)
 
+    def plain_plan(self, tensors: Tensors, options: Options) -> Plan | None:
+        """For a caller that needs no gradients. None if PyTorch must see the call."""
+        modes = dispatch_mode_count() or function_mode_enabled() or functorch_active()
+        if modes or jit_tracing() or any_autocast_enabled() or FORWARD_AD[LEVEL] >= 0:
+            return None
+        for tensor in tensors:
+            if tensor is not None and type(tensor) not in _PLAIN_TYPES:
+                return None
+        return self._plan(tensors, options, current_selection())
+
     def run_transformable(
         self, tensors: Tensors, options: Options, selection: Selection
     ) -> tuple[Tensor, ...]:

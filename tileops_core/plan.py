@@ -56,20 +56,24 @@ class Plan:
         self._has_values = _has_values_to_check(spec, call)
         self._kernel_asserts = kernel.asserts_bounds and call.device.type != "cpu"
 
-    def __call__(self, tensors: Tensors) -> tuple[Tensor, ...]:
+    def __call__(self, tensors: Tensors, outputs: list[Tensor] | None = None) -> tuple[Tensor, ...]:
         if self._has_values:
             strict = os.environ.get("TILEOPS_CHECK") == "1"
             if strict or not self._kernel_asserts:
                 self._check_values(tensors, strict)
-        outputs = self.allocate_outputs()
+        outputs = outputs or self.allocate_outputs()
         self.launch(*tensors, *outputs)
         for counts in _recorders:
             counts[self._served] += 1
         return tuple(outputs)
 
-    def allocate_outputs(self) -> list[Tensor]:
+    def takes_as_first_output(self, out: Tensor) -> bool:
+        """Kernels are promised outputs that are laid out as they were described, and aligned."""
+        return (out.shape, out.stride(), out.dtype) == self._outputs[0] and out.data_ptr() % 16 == 0
+
+    def allocate_outputs(self, skip: int = 0) -> list[Tensor]:
         outputs = []
-        for shape, stride, dtype in self._outputs:
+        for shape, stride, dtype in self._outputs[skip:] if skip else self._outputs:
             outputs.append(torch.empty_strided(shape, stride, dtype=dtype, device=self._device))
         return outputs
 

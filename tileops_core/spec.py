@@ -66,6 +66,8 @@ class Spec:
     """The tensors that autocast lowers."""
     checked: tuple[str, ...] = ()
     """The lengths and indices: the tensors whose values `bounds` and `flops` read."""
+    constants: tuple[str, ...] = ()
+    """The float tensors that never get a gradient, though the others do."""
     mutates: tuple[str, ...] = ()
     """The tensors changed in place. Such an op has no outputs; its reference returns these."""
     stacked: tuple[str, ...] = ()

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 import tileops
-from tileops_conformance.trial import Named, Trial, gradients, with_leaves
+from tileops_conformance.trial import Named, Trial
 from tileops_core.cases import Check
 from tileops_core.checks import FP8
 from tileops_core.dispatch import OPERATORS
@@ -50,7 +50,7 @@ def _run_eagerly(trial: Trial) -> None:
     for arguments in trial.calls():
         trial.run(arguments)
         if trial.has_gradients():
-            gradients(trial.run, arguments, trial.upstream(arguments))
+            trial.gradients(trial.run, arguments, trial.upstream(arguments))
 
 
 @pytest.mark.tileops_check(Check.TRACING)
@@ -58,7 +58,7 @@ def test_opcheck(trial: Trial) -> None:
     _run_eagerly(trial)
     arguments = trial.arguments()
     if trial.has_gradients():
-        arguments = with_leaves(arguments)
+        arguments = trial.with_leaves(arguments)
     tensors, options = trial.spec.split(arguments)
     op = getattr(torch.ops.tileops, trial.spec.name).default
     checks = ["test_autograd_registration", "test_faketensor", "test_aot_dispatch_dynamic"]
@@ -87,7 +87,7 @@ def test_torch_compile(trial: Trial) -> None:
             run(arguments)
         else:
             upstream = trial.upstream(arguments)
-            trial.assert_gradients(arguments, upstream, gradients(run, arguments, upstream))
+            trial.assert_gradients(arguments, upstream, trial.gradients(run, arguments, upstream))
 
 
 @pytest.mark.tileops_check(Check.STREAMS)

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from tileops_conformance.memory import same_bits
-from tileops_conformance.trial import Named, Trial, Upstream, gradients
+from tileops_conformance.trial import Named, Trial, Upstream
 from tileops_core.cases import Check
 
 RUNS_ON_HARDWARE = 10
@@ -29,7 +29,7 @@ def _results(trial: Trial, arguments: Named, upstream: Upstream) -> Named:
     found = dict(zip(trial.spec.outputs, trial.run(arguments), strict=True))
     used = any(grad is not None for grad in upstream.values())
     if used and trial.has_gradients():
-        found |= gradients(trial.run, arguments, upstream)
+        found |= trial.gradients(trial.run, arguments, upstream)
     return found
 
 

@@ -8,7 +8,7 @@ from tileops_conformance.memory import (
     same_storage_bits,
     unchanged,
 )
-from tileops_conformance.trial import Trial, gradients
+from tileops_conformance.trial import Trial
 from tileops_core.cases import Check
 from tileops_core.dispatch import OPERATORS
 from tileops_core.plan import Plan
@@ -42,7 +42,7 @@ def test_gradients(trial: Trial) -> None:
     for upstream in (random,) if trial.case.constant_sum else (random, of_a_sum):
         incoming = {f"d{name}": grad for name, grad in upstream.items()}
         with unchanged(arguments | incoming), poisoned_allocations():
-            found = gradients(trial.run, arguments, upstream)
+            found = trial.gradients(trial.run, arguments, upstream)
         trial.assert_gradients(arguments, upstream, found)
 
 

@@ -116,12 +116,29 @@ class Trial:
             for name, out in zip(self.spec.outputs, outputs, strict=True)
         }
 
+    def with_leaves(self, arguments: Named) -> Named:
+        """The same call, strides included, with every tensor that can requiring a gradient."""
+        wanted = (n for n, x in arguments.items() if _is_float(x) and n not in self.spec.constants)
+        return arguments | {name: arguments[name].detach().requires_grad_() for name in wanted}
+
+    def gradients(
+        self, function: Callable[[Named], Outputs], arguments: Named, upstream: Upstream
+    ) -> Named:
+        tracked = self.with_leaves(arguments)
+        leaves = {name: x for name, x in tracked.items() if x is not arguments[name]}
+        pairs = zip(function(tracked), upstream.values(), strict=True)
+        used = {out: grad.to(out.dtype) for out, grad in pairs if grad is not None}
+        found = torch.autograd.grad(
+            list(used), list(leaves.values()), list(used.values()), materialize_grads=True
+        )
+        return dict(zip(leaves, found, strict=True))
+
     def assert_gradients(self, arguments: Named, upstream: Upstream, found: Named) -> None:
-        exact = gradients(self.reference, _in_float64(arguments), upstream)
+        exact = self.gradients(self.reference, _in_float64(arguments), upstream)
         if self._plain_overflows:
             plain = {name: self._rounded(grad) for name, grad in exact.items()}
         else:
-            plain = gradients(self.reference, arguments, upstream)
+            plain = self.gradients(self.reference, arguments, upstream)
         for name, grad in found.items():
             assert_close(f"the gradient of {name}", grad, exact[name], plain[name], self.dtype)
 
@@ -133,22 +150,6 @@ class Trial:
     def _rounded(self, exact: Tensor) -> Tensor:
         """Off by two roundings to the trial's dtype, if that had no limit to its range."""
         return exact.detach() * (1 + torch.finfo(self.dtype).eps)
-
-
-def with_leaves(arguments: Named) -> Named:
-    """The same call, strides included, with every float tensor requiring a gradient."""
-    return {n: x.detach().requires_grad_() if _is_float(x) else x for n, x in arguments.items()}
-
-
-def gradients(function: Callable[[Named], Outputs], arguments: Named, upstream: Upstream) -> Named:
-    tracked = with_leaves(arguments)
-    leaves = {name: x for name, x in tracked.items() if _is_float(x)}
-    pairs = zip(function(tracked), upstream.values(), strict=True)
-    used = {out: grad.to(out.dtype) for out, grad in pairs if grad is not None}
-    found = torch.autograd.grad(
-        list(used), list(leaves.values()), list(used.values()), materialize_grads=True
-    )
-    return dict(zip(leaves, found, strict=True))
 
 
 def _in_float64(arguments: Named) -> Named:

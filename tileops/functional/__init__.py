@@ -23,6 +23,7 @@ from tileops.functional._rows import (
     rope,
     softmax,
 )
+from tileops.functional._sample import sample
 from tileops.functional._sparse24 import gemm_sparse24
 from tileops.functional._subquadratic import (
     block_sparse_attention,
@@ -60,6 +61,7 @@ __all__ = [
     "reduce",
     "rms_norm",
     "rope",
+    "sample",
     "softmax",
     "sparse_mla",
     "topk_indices",

@@ -5,7 +5,9 @@ from typing import Any, ClassVar
 
 from torch import Tensor
 
+from tileops._arguments import as_scale
 from tileops.functional._op import _Op
+from tileops_core.destination import into
 from tileops_core.dispatch import OPERATORS
 
 _ATTENTION = OPERATORS["attention"]
@@ -28,10 +30,15 @@ def attention(
     kv_start: Tensor | None = None,
     kv_len: Tensor | None = None,
     block_table: Tensor | None = None,
+    bias: Tensor | None = None,
+    q_scale: Tensor | float | None = None,
+    k_scale: Tensor | float | None = None,
+    v_scale: Tensor | float | None = None,
+    out: Tensor | None = None,
     return_lse: bool = False,
     deterministic: bool = False,
 ) -> Any:
-    """Multi-head, grouped-query or multi-query attention. Differentiable, unless paged.
+    """Multi-head, grouped-query or multi-query attention. Differentiable, unless paged or FP8.
 
     Sequence `b` owns the keys `kv_start[b] <= j < kv_len[b]`. Its query `i < q_len[b]` stands at
     `p = kv_len[b] - q_len[b] + i`. A query with no key gives 0, and an `lse` of -inf or its sink.
@@ -39,7 +46,7 @@ def attention(
     Args:
         q: `[B, Sq, Hq, D]`. `D` and `Dv` are multiples of 8 up to 256.
         k: `[B, Sk, Hkv, D]`, where `Hq` is a multiple of `Hkv`.
-        v: `[B, Sk, Hkv, Dv]`.
+        v: `[B, Sk, Hkv, Dv]`. `k` and `v` may be `float8_e4m3fn`, and then `q` may be too.
         causal: keep `j <= p`. Aligned bottom-right, unlike PyTorch's SDPA.
         scale: multiplies `q·k`; `D ** -0.5` by default.
         window: `(left, right)` keeps `p - left <= j <= p + right`; -1 is no limit.
@@ -49,17 +56,27 @@ def attention(
         block_table: `[B, max_pages]`, each sequence's pages in order. `k` and `v` are then
             `[pages, page, Hkv, D]`, and `kv_len` is required. An entry that no query reaches
             may hold anything.
+        bias: broadcasts to `[B, Hq, Sq, Sk]`; with pages, `Sk` is `max_pages * page`. A float one
+            is added to the score after `softcap`, and a boolean one keeps where it is True. It
+            gets no gradient.
+        q_scale, k_scale, v_scale: an FP8 value is its code times its scale: float32, a scalar,
+            `[Hkv]` or `[B, Hkv]`; 1 by default.
+        out: is filled and returned. It may not overlap an input, and there are no gradients.
         return_lse: also return the float32 log-sum-exp of the scores, `[B, Hq, Sq]`.
         deterministic: give a sequence the same bits on every run, whatever else is in the batch.
 
     Returns:
-        `out [B, Sq, Hq, Dv]`, or `(out, lse)`.
+        `out [B, Sq, Hq, Dv]` in `q`'s dtype, or bfloat16 if that is FP8; or `(out, lse)`.
     """
     if isinstance(window, list):
         window = tuple(window)
-    outputs = _ATTENTION(
-        (q, k, v, sinks, q_len, kv_start, kv_len, block_table),
-        (causal, scale, window, softcap, deterministic),
+    scales: Any = (q_scale, k_scale, v_scale)
+    if q_scale is not None or k_scale is not None or v_scale is not None:
+        scales = [as_scale(each, q) for each in scales]
+    tensors = (q, k, v, sinks, q_len, kv_start, kv_len, block_table, bias, *scales)
+    options = (causal, scale, window, softcap, deterministic)
+    outputs = (
+        _ATTENTION(tensors, options) if out is None else into(out, _ATTENTION, tensors, options)
     )
     return outputs if return_lse else outputs[0]
 
@@ -80,10 +97,16 @@ def attention_varlen(
     sinks: Tensor | None = None,
     kv_len: Tensor | None = None,
     block_table: Tensor | None = None,
+    q_scale: Tensor | float | None = None,
+    k_scale: Tensor | float | None = None,
+    v_scale: Tensor | float | None = None,
+    out: Tensor | None = None,
     return_lse: bool = False,
     deterministic: bool = False,
 ) -> Any:
-    """`attention` over sequences packed end to end. Differentiable, unless paged.
+    """`attention` over sequences packed end to end. Differentiable, unless paged or FP8.
+
+    One call serves a server's whole step: any mix of decoding sequences and prompts.
 
     A row outside every sequence is a query with no key. Options not listed are `attention`'s.
 
@@ -102,10 +125,13 @@ def attention_varlen(
     """
     if isinstance(window, list):
         window = tuple(window)
-    outputs = _ATTENTION_VARLEN(
-        (q, k, v, cu_seqlens_q, cu_seqlens_k, sinks, kv_len, block_table),
-        (max_seqlen_q, max_seqlen_k, causal, scale, window, softcap, deterministic),
-    )
+    scales: Any = (q_scale, k_scale, v_scale)
+    if q_scale is not None or k_scale is not None or v_scale is not None:
+        scales = [as_scale(each, q) for each in scales]
+    tensors = (q, k, v, cu_seqlens_q, cu_seqlens_k, sinks, kv_len, block_table, *scales)
+    options = (max_seqlen_q, max_seqlen_k, causal, scale, window, softcap, deterministic)
+    op = _ATTENTION_VARLEN
+    outputs = op(tensors, options) if out is None else into(out, op, tensors, options)
     return outputs if return_lse else outputs[0]
 
 
@@ -121,16 +147,20 @@ def merge_attention(
     return out, lse
 
 
-def write_cache_(cache: Tensor, values: Tensor, slots: Tensor) -> Tensor:
+def write_cache_(
+    cache: Tensor, values: Tensor, slots: Tensor, *, scale: Tensor | float | None = None
+) -> Tensor:
     """Write rows into a paged cache, in place, and return it. Not differentiable.
 
     Args:
         cache: `[pages, page, ...]`. Under torch.compile, pass a whole tensor: Inductor may copy
             all of one to write into a slice of it.
-        values: `[T, ...]`, in the cache's dtype.
+        values: `[T, ...]`, in the cache's dtype, or floats for a `float8_e4m3fn` cache.
         slots: `[T]`, each `page_id * page + row`, with no repeats. -1 skips a row.
+        scale: floats are stored in FP8 as `values / scale`, saturating at ±448. Float32: a
+            scalar, or one for each head of a `[pages, page, head, channel]` cache.
     """
-    _WRITE_CACHE((cache, values, slots), ())
+    _WRITE_CACHE((cache, values, slots, scale if scale is None else as_scale(scale, cache)), ())
     return cache
 
 
@@ -174,9 +204,11 @@ class AttentionOp(_AttentionOp):
         kv_start: Tensor | None = None,
         kv_len: Tensor | None = None,
         block_table: Tensor | None = None,
+        **more: Tensor | float | None,
     ) -> Any:
+        """`more` is any of `bias`, the scales and `out`."""
         lengths = {"q_len": q_len, "kv_start": kv_start, "kv_len": kv_len}
-        return self._call(q=q, k=k, v=v, sinks=sinks, block_table=block_table, **lengths)
+        return self._call(q=q, k=k, v=v, sinks=sinks, block_table=block_table, **lengths, **more)
 
 
 class AttentionVarlenOp(_AttentionOp):
@@ -197,10 +229,13 @@ class AttentionVarlenOp(_AttentionOp):
         sinks: Tensor | None = None,
         kv_len: Tensor | None = None,
         block_table: Tensor | None = None,
+        **more: Tensor | float | None,
     ) -> Any:
+        """`more` is any of the scales and `out`."""
         lengths = {"cu_seqlens_q": cu_seqlens_q, "cu_seqlens_k": cu_seqlens_k, "kv_len": kv_len}
         hints = {"max_seqlen_q": max_seqlen_q, "max_seqlen_k": max_seqlen_k}
-        return self._call(q=q, k=k, v=v, sinks=sinks, block_table=block_table, **lengths, **hints)
+        given = {"sinks": sinks, "block_table": block_table, **lengths, **hints, **more}
+        return self._call(q=q, k=k, v=v, **given)
 
 
 class MergeAttentionOp(_Op):
@@ -219,5 +254,7 @@ class WriteCacheOp(_Op):
     def __init__(self) -> None:
         super().__init__(write_cache_)
 
-    def __call__(self, cache: Tensor, values: Tensor, slots: Tensor) -> Any:
-        return self._call(cache=cache, values=values, slots=slots)
+    def __call__(
+        self, cache: Tensor, values: Tensor, slots: Tensor, *, scale: Tensor | float | None = None
+    ) -> Any:
+        return self._call(cache=cache, values=values, slots=slots, scale=scale)

@@ -46,7 +46,8 @@ class _Op:
             for name, (shape, dtype) in self._last.items()
         }
         spec = OPERATORS[self._function.__name__].spec
-        return spec.roofline(*spec.split({**tensors, **self._last_values, **self._options}))
+        given = spec_arguments({**tensors, **self._last_values, **self._options})
+        return spec.roofline(*spec.split(given))
 
     def __repr__(self) -> str:
         options = ", ".join(f"{name}={value!r}" for name, value in self._options.items())

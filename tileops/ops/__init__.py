@@ -28,6 +28,7 @@ from tileops.functional._rows import (
     RopeOp,
     SoftmaxOp,
 )
+from tileops.functional._sample import SampleOp
 from tileops.functional._sparse24 import GemmSparse24Op
 from tileops.functional._subquadratic import (
     BlockSparseAttentionOp,
@@ -65,6 +66,7 @@ __all__ = [
     "RMSNormOp",
     "ReduceOp",
     "RopeOp",
+    "SampleOp",
     "SoftmaxOp",
     "SparseMLAOp",
     "TopKIndicesOp",

@@ -3,6 +3,7 @@
 from tileops.backend import Recipes
 from tileops_cuda.attention.backward import HopperAttentionBackward
 from tileops_cuda.attention.forward import HopperAttention
+from tileops_cuda.attention.mixed import HopperMixedAttention
 from tileops_cuda.experts.moe import HopperMoe
 from tileops_cuda.int4.hopper import HopperGemmInt4
 from tileops_cuda.int4.mma import MmaGemmInt4
@@ -11,7 +12,7 @@ from tileops_cuda.latent.index_scores import HopperIndexScores
 from tileops_cuda.matmul.gemm import HopperConv2d, HopperGemm
 from tileops_cuda.matmul.grouped import HopperGemmFP8, HopperGroupedGemm, HopperGroupedGemmBackward
 from tileops_cuda.sparse24.kernel import HopperGemmSparse24
-from tileops_portable.attention.kernel import FlashAttention, FlashDecode
+from tileops_portable.attention.kernel import FlashDecode
 from tileops_portable.int4.kernel import TiledGemmInt4
 from tileops_portable.kernels import PORTABLE
 
@@ -28,9 +29,9 @@ EVERY: Recipes = {
     "gemm_int4": [HopperGemmInt4, *AMPERE["gemm_int4"]],
     "gemm_sparse24": [HopperGemmSparse24, *AMPERE["gemm_sparse24"]],
     "moe": [HopperMoe, *AMPERE["moe"]],
-    "attention": [FlashDecode, HopperAttention, FlashAttention],
+    "attention": [FlashDecode, HopperAttention, HopperMixedAttention, *AMPERE["attention"][1:]],
     "attention_backward": [HopperAttentionBackward, *AMPERE["attention_backward"]],
-    "attention_varlen": [HopperAttention, *AMPERE["attention_varlen"]],
+    "attention_varlen": [HopperAttention, HopperMixedAttention, *AMPERE["attention_varlen"]],
     "attention_varlen_backward": [HopperAttentionBackward, *AMPERE["attention_varlen_backward"]],
     "mla_decode": [HopperLatentAttention, *AMPERE["mla_decode"]],
     "sparse_mla": [HopperLatentAttention, *AMPERE["sparse_mla"]],

@@ -43,6 +43,12 @@ __device__ __forceinline__ void copy_vector(void* to, const void* from, long lon
 MISSING = -16
 
 
+def row_offset(tensor: Buffer, row: tuple[Expr, ...], present: Expr, column: Expr = 0) -> Expr:
+    """In bytes. A missing row is read as zeros."""
+    element = sum(index * stride for index, stride in zip(row, tensor.strides, strict=False))
+    return T.if_then_else(present, (element + column) * tensor.dtype.bytes, T.int64(MISSING))
+
+
 def with_accumulators(source: str, columns: int) -> str:
     """Complete the inline PTX of a WGMMA that adds so many columns to `d`. `@REGISTERS` and
     `@OPERANDS` stand for those, and `%@0` to `%@9` for the operands that follow them."""

@@ -8,7 +8,12 @@ from collections.abc import Sequence
 
 from tileops.backend import Config, Recipes
 from tileops_hip.target import WAVE
-from tileops_portable.attention.kernel import FlashAttention, FlashAttentionBackward, FlashDecode
+from tileops_portable.attention.kernel import (
+    FlashAttention,
+    FlashAttentionBackward,
+    FlashDecode,
+    MixedAttention,
+)
 from tileops_portable.attention.variant import tile_width
 from tileops_portable.kernels import PORTABLE
 from tileops_portable.latent.attention import LatentAttention
@@ -36,13 +41,18 @@ class CdnaGemm(TiledGemm):
 
 
 class CdnaAttention(FlashAttention):
-    def configs(self) -> Sequence[Config]:
-        tall = [(128, 64)] if max(self.width, self.v_width) <= 128 else []
-        return [
-            {"block_m": m, "block_n": n, "threads": 4 * WAVE}
-            for m, n in (*tall, (64, 64), (64, 32))
-            if self.fits(m, n)
-        ][:2]
+    def tiles(self) -> Sequence[tuple[int, int, int]]:
+        return _attention_tiles(max(self.width, self.v_width))
+
+
+class CdnaMixedAttention(MixedAttention):
+    def tiles(self) -> Sequence[tuple[int, int, int]]:
+        return _attention_tiles(max(self.width, self.v_width))
+
+
+def _attention_tiles(width: int) -> Sequence[tuple[int, int, int]]:
+    tall = [(128, 64, 4 * WAVE)] if width <= 128 else []
+    return [*tall, (64, 64, 4 * WAVE), (64, 32, 4 * WAVE), (32, 16, 2 * WAVE)]
 
 
 class CdnaDecode(FlashDecode):
@@ -60,7 +70,7 @@ class CdnaAttentionBackward(FlashAttentionBackward):
         return [
             {"owned": owned, "walked": walked}
             for owned, walked in ((64, 32), (32, 16))
-            if 2 * owned * (max(width, v_width) + v_width) + 2 * walked * (width + v_width + 4)
+            if 2 * owned * (max(width, v_width) + v_width) + 2 * walked * (width + v_width + 6)
             <= self.target.shared_bytes
         ]
 
@@ -104,9 +114,9 @@ class CdnaIndexScores(IndexScores):
 CDNA: Recipes = {
     **PORTABLE,
     "gemm": [CdnaGemm],
-    "attention": [CdnaDecode, CdnaAttention],
+    "attention": [CdnaDecode, CdnaAttention, CdnaMixedAttention],
     "attention_backward": [CdnaAttentionBackward],
-    "attention_varlen": [CdnaAttention],
+    "attention_varlen": [CdnaAttention, CdnaMixedAttention],
     "attention_varlen_backward": [CdnaAttentionBackward],
     "mla_decode": [CdnaLatentAttention],
     "sparse_mla": [CdnaLatentAttention],

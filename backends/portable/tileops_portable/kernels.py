@@ -8,7 +8,7 @@ from tileops_portable.int4 import kernel as int4
 from tileops_portable.latent import attention as latent
 from tileops_portable.latent import backward, index_scores, topk
 from tileops_portable.matmul import convolution, gemm, grouped, quantize
-from tileops_portable.rows import cross_entropy, elements, norm, reduce, rope, softmax
+from tileops_portable.rows import cross_entropy, elements, norm, reduce, rope, sample, softmax
 from tileops_portable.sparse24 import kernel as sparse24
 from tileops_portable.subquadratic import block_sparse, recurrences
 
@@ -28,9 +28,9 @@ PORTABLE: Recipes = {
     "moe_dispatch": [pairs.MoeDispatch],
     "moe_combine": [pairs.MoeCombine],
     "moe_gate_backward": [pairs.MoeGateBackward],
-    "attention": [attention.FlashDecode, attention.FlashAttention],
+    "attention": [attention.FlashDecode, attention.FlashAttention, attention.MixedAttention],
     "attention_backward": [attention.FlashAttentionBackward],
-    "attention_varlen": [attention.FlashAttention],
+    "attention_varlen": [attention.FlashAttention, attention.MixedAttention],
     "attention_varlen_backward": [attention.FlashAttentionBackward],
     "merge_attention": [merge.MergeAttention],
     "merge_attention_backward": [merge.MergeAttentionBackward],
@@ -57,6 +57,7 @@ PORTABLE: Recipes = {
     "softmax_backward": [softmax.SoftmaxBackward],
     "log_softmax": [softmax.LogSoftmax],
     "log_softmax_backward": [softmax.LogSoftmaxBackward],
+    "sample": [sample.Sample],
     "cross_entropy": [cross_entropy.CrossEntropy],
     "cross_entropy_backward": [cross_entropy.CrossEntropyBackward],
     "reduce": [reduce.Reduce],

@@ -9,8 +9,15 @@ from torch import Tensor
 from tileops_core.bounds import Bound
 from tileops_core.spec import HEAD, Labels, Output, Spec
 from tileops_core.specs.attention import rules
-from tileops_core.specs.attention.base import GRADIENTS, AttentionSpec, Extent, capacity, clamped
-from tileops_core.specs.attention.formula import Formula, unpaged
+from tileops_core.specs.attention.base import (
+    GRADIENTS,
+    AttentionSpec,
+    Extent,
+    capacity,
+    clamped,
+    scale_labels,
+)
+from tileops_core.specs.attention.formula import Formula, decoded, unpaged
 
 _LENGTHS = ("q_len", "kv_start", "kv_len")
 
@@ -20,13 +27,16 @@ class Attention(AttentionSpec):
     at position `kv_len[b] - q_len[b] + i`, which `causal` and `window` are measured from.
 
     A query with no key gives 0, and an `lse` of -inf or its sink. With a `block_table`, key `j` is
-    row `j % page` of page `block_table[b, j // page]`.
+    row `j % page` of page `block_table[b, j // page]`. An FP8 value is its code times its scale.
+    A float `bias` is added to the capped score, and a boolean one hides the pairs that are False.
     """
 
     name = "attention"
+    added = ("bias", *rules.SCALES)
+    constants = ("bias",)
     kv_cache = ("k", "v")
     checked = (*_LENGTHS, "block_table")
-    may_be_plain = ("q_len", "kv_start", "kv_len", "block_table")
+    may_be_plain = (*checked, "bias")
 
     def infer(
         self,
@@ -38,6 +48,10 @@ class Attention(AttentionSpec):
         kv_start: Tensor | None = None,
         kv_len: Tensor | None = None,
         block_table: Tensor | None = None,
+        bias: Tensor | None = None,
+        q_scale: Tensor | None = None,
+        k_scale: Tensor | None = None,
+        v_scale: Tensor | None = None,
         causal: bool = False,
         scale: float | None = None,
         window: tuple[int, int] | None = None,
@@ -47,6 +61,8 @@ class Attention(AttentionSpec):
         rules.check_tensors(q, k, v, sinks, rules.DENSE, paged=block_table is not None)
         rules.check_lengths(q.shape[0], q_len=q_len, kv_start=kv_start, kv_len=kv_len)
         rules.check_block_table(block_table, kv_len, q.shape[0])
+        rules.check_bias(bias, q, capacity(k, block_table))
+        rules.check_scales(q.shape[0], k.shape[2], q=(q, q_scale), k=(k, k_scale), v=(v, v_scale))
         rules.check_options(causal, scale, window, softcap, deterministic)
         return rules.forward_outputs(q, v)
 
@@ -63,6 +79,7 @@ class Attention(AttentionSpec):
             yield rules.reached_pages(k, table, first, kv_len)
 
     def reference(self, block_table: Tensor | None, **arguments: Any) -> tuple[Tensor, ...]:
+        arguments = decoded(arguments)
         if block_table is not None:
             arguments |= {name: unpaged(arguments[name], block_table) for name in "kv"}
         results = [Formula(**part).forward() for part in _parts(arguments)]
@@ -95,6 +112,8 @@ class Attention(AttentionSpec):
             **dict.fromkeys(("q", "out"), ("batch", query, HEAD, None)),
             **dict.fromkeys(("k", "v"), keys),
             **dict.fromkeys(("q_len", "kv_start", "kv_len"), ("batch",)),
+            **scale_labels("batch"),
+            "bias": ("batch", HEAD, query, None),
             "sinks": (HEAD,),
             "block_table": ("batch", None),
             "lse": ("batch", HEAD, query),
@@ -113,6 +132,7 @@ class AttentionBackward(Spec):
 
     name = "attention_backward"
     outputs = GRADIENTS
+    added = ("bias",)
 
     def infer(
         self,
@@ -127,14 +147,15 @@ class AttentionBackward(Spec):
         q_len: Tensor | None = None,
         kv_start: Tensor | None = None,
         kv_len: Tensor | None = None,
+        bias: Tensor | None = None,
         causal: bool = False,
         scale: float | None = None,
         window: tuple[int, int] | None = None,
         softcap: float | None = None,
         deterministic: bool = False,
     ) -> tuple[Output, ...]:
-        options = (causal, scale, window, softcap, deterministic)
-        results = _FORWARD.infer(q, k, v, sinks, q_len, kv_start, kv_len, None, *options)
+        rules.check_options(causal, scale, window, softcap, deterministic)
+        results = _FORWARD.infer(q, k, v, sinks, q_len, kv_start, kv_len, bias=bias)
         rules.check_like(results[0], "as the forward's output", grad=grad, out=out)
         rules.check_like(results[1], "as the forward's lse", lse=lse, grad_lse=grad_lse)
         return rules.backward_outputs(q, k, v, sinks)
@@ -155,6 +176,9 @@ def _parts(arguments: dict[str, Any]) -> Iterator[dict[str, Any]]:
     if not arguments["deterministic"] or batch <= 1:
         yield arguments
         return
-    batched = [n for n, x in arguments.items() if isinstance(x, Tensor) and n != "sinks"]
+    batched = {n: x for n, x in arguments.items() if isinstance(x, Tensor) and n != "sinks"}
+    for name in batched.keys() & {"bias", *rules.SCALES}:
+        whole = batched[name][(None,) * ((4 if name == "bias" else 2) - batched[name].dim())]
+        batched[name] = whole.expand(batch, *whole.shape[1:])
     for b in range(batch):
-        yield arguments | {name: arguments[name][b : b + 1] for name in batched}
+        yield arguments | {name: tensor[b : b + 1] for name, tensor in batched.items()}

@@ -41,7 +41,9 @@ from tileops_core.specs.attention.inputs import (
     no_keys,
     paged,
 )
+from tileops_core.specs.attention.option_cases import dense_option_cases
 from tileops_core.specs.attention.peers import LLAMA, sdpa, sdpa_on
+from tileops_core.specs.attention.serving_workloads import dense_steps
 
 
 def _log_counts(counts: Sequence[int]) -> list[Known]:
@@ -54,6 +56,7 @@ def attention_cases() -> Iterator[Case]:
         yield from group()
     yield from decode_cases()
     yield from gradient_cases()
+    yield from dense_option_cases()
 
 
 def _shapes() -> Iterator[Case]:
@@ -320,6 +323,7 @@ def attention_workloads() -> Iterator[Workload]:
         decode = paged(dense(batch, 1, keys, LLAMA, 128, kv_len=[keys] * batch), 64)
         name = f"paged decode {batch}x{keys} 32/8"
         yield Workload(name, decode, peers, floor, for_peers=_without_pages)
+    yield from dense_steps()
     yield Workload("host", _square(1, 128, (8, 8), 128), {"SDPA": sdpa}, 1.0, host=True)
 
 

@@ -6,8 +6,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from tileops_core.spec import Backward, Spec, total_bytes
+from tileops_core.checks import FP8
+from tileops_core.spec import HEAD, Backward, Labels, Spec, total_bytes
 from tileops_core.specs.attention.formula import reach
+from tileops_core.specs.attention.rules import SCALES
 
 GRADIENTS = ("dq", "dk", "dv", "dsinks")
 
@@ -29,7 +31,13 @@ class AttentionSpec(Spec):
     """Each sequence's size. Where the lengths have no values, the shapes stand in."""
 
     def without_gradient(self, arguments: Mapping[str, Any]) -> str | None:
-        return None if arguments.get("block_table") is None else f"{self.name} with a block_table"
+        if arguments.get("block_table") is not None:
+            return f"{self.name} with a block_table"
+        if arguments["k"].dtype == FP8:
+            return f"{self.name} in FP8"
+        if (bias := arguments.get("bias")) is not None and bias.requires_grad:
+            return f"{self.name} with a bias that needs a gradient"
+        return None
 
     def gradients(self, backward: Backward) -> Mapping[str, Tensor]:
         return dict(zip(("q", "k", "v", "sinks"), run_backward(self, backward), strict=True))
@@ -54,6 +62,10 @@ class AttentionSpec(Spec):
         whole = total_bytes(*(arguments[name] for name in self.tensor_names if name not in rows))
         row_bytes = {n: arguments[n].shape[-2:].numel() * arguments[n].element_size() for n in rows}
         return whole + sum(count * row_bytes[name] for name, count in rows.items())
+
+
+def scale_labels(batch: str | None) -> Labels:
+    return dict.fromkeys(SCALES, (batch, HEAD))
 
 
 def run_backward(forward: Spec, backward: Backward) -> tuple[Tensor, ...]:

@@ -6,6 +6,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from tileops_core.specs.attention.rules import result_dtype
+
 # This many pairs are scored at a time, so memory is linear in the length.
 _SCORES_PER_CHUNK = 1 << 25
 
@@ -22,6 +24,12 @@ def unpaged(pool: Tensor, block_table: Tensor) -> Tensor:
         pool = pool.new_zeros(1, *pool.shape[1:])
     inside = block_table.long().clamp(0, len(pool) - 1)
     return pool[inside].where((inside == block_table)[..., None, None, None], 0).flatten(1, 2)
+
+
+def decoded(arguments: dict[str, Any]) -> dict[str, Any]:
+    """The call with any FP8 codes in the result's dtype, which holds them exactly."""
+    dtype = result_dtype(arguments["q"])
+    return arguments | {name: arguments[name].to(dtype) for name in "qkv"}
 
 
 class _Chunk(NamedTuple):
@@ -50,6 +58,10 @@ class Formula:
         q_len: Tensor | None = None,
         kv_start: Tensor | None = None,
         kv_len: Tensor | None = None,
+        bias: Tensor | None = None,
+        q_scale: Tensor | None = None,
+        k_scale: Tensor | None = None,
+        v_scale: Tensor | None = None,
         **_: Any,
     ) -> None:
         batch, queries, heads, dim = q.shape
@@ -71,13 +83,21 @@ class Formula:
         self._k, self._v = (t.where(self._owned[..., None, None], 0) for t in (k, v))
         self._sinks, self._softcap = sinks, softcap
         self._scale = dim**-0.5 if scale is None else scale
+        self._score_scales = [scale for scale in (q_scale, k_scale) if scale is not None]
+        self._v_scale = v_scale
+        if bias is not None:
+            bias = bias.expand(batch, heads, queries, keys).unflatten(1, self._groups)
+        self._bias = bias
         self._step = max(1, _SCORES_PER_CHUNK // max(1, batch * heads * keys))
 
     def forward(self) -> tuple[Tensor, ...]:
         outs, lses = [], []
         for chunk in self._chunks():
             weights = chunk.weights.to(self._v.dtype)
-            outs.append(torch.einsum("bhgqk,bkhd->bqhgd", weights, self._v).flatten(2, 3))
+            out = torch.einsum("bhgqk,bkhd->bqhgd", weights, self._v)
+            if self._v_scale is not None:
+                out = (out * torch.atleast_2d(self._v_scale)[:, None, :, None, None]).to(out.dtype)
+            outs.append(out.flatten(2, 3))
             lses.append(chunk.lse.flatten(1, 2))
         return torch.cat(outs, 1), torch.cat(lses, 2)
 
@@ -115,14 +135,21 @@ class Formula:
             visible = self._live[:, rows, None] & self._owned[:, None]
             visible = visible & (ahead >= -left) & (ahead <= right)
             scores = torch.einsum("bqhgd,bkhd->bhgqk", self._q[:, rows], self._k) * self._scale
+            for scale in self._score_scales:
+                scores = scores * scale[..., None, None, None]
             if self._softcap is not None:
                 scores = self._softcap * torch.tanh(scores / self._softcap)
-            yield _Chunk(rows, scores, *self._softmax(scores, visible[:, None, None]))
+            yield _Chunk(rows, scores, *self._softmax(scores, visible[:, None, None], rows))
 
-    def _softmax(self, scores: Tensor, visible: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    def _softmax(self, scores: Tensor, visible: Tensor, rows: slice) -> tuple[Tensor, ...]:
         """Finite in value and gradient for rows that see nothing."""
         wide = torch.promote_types(scores.dtype, torch.float32)
-        scores = scores.to(wide).where(visible, -torch.inf)
+        scores = scores.to(wide)
+        if self._bias is not None and self._bias.dtype == torch.bool:
+            visible = visible & self._bias[..., rows, :]
+        elif self._bias is not None:
+            scores = scores + self._bias[..., rows, :].to(wide)
+        scores = scores.where(visible, -torch.inf)
         if self._sinks is None:
             sink = scores.new_full((), -torch.inf)
         else:

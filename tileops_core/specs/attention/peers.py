@@ -30,3 +30,8 @@ SOFTMAX_RIVAL = {
     "cuDNN causal attention": partial(sdpa_on(SDPBackend.CUDNN_ATTENTION), causal=True)
 }
 """For ops that PyTorch lacks: the softmax attention that they stand in for."""
+
+
+def flash_attention_3(h100: float, h200: float) -> dict[str, dict[str, float]]:
+    """From the microseconds that its source of mid-2026 took, timed by our method."""
+    return {"FlashAttention-3": {"NVIDIA H100 80GB HBM3": h100 / 1e6, "NVIDIA H200": h200 / 1e6}}

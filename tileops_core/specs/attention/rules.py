@@ -6,6 +6,7 @@ from torch import Tensor
 from tileops_core.bounds import Bound
 from tileops_core.checks import (
     FLOATS,
+    FP8,
     INDICES,
     check_axes,
     check_dtype,
@@ -17,6 +18,7 @@ from tileops_core.checks import (
 from tileops_core.spec import Output
 
 MAX_HEAD_DIM = 256
+SCALES = ("q_scale", "k_scale", "v_scale")
 DENSE = ("batch", "sequence", "head", "channel")
 PACKED = ("token", "head", "channel")
 _PAGED = ("page", "row", "head", "channel")
@@ -25,9 +27,11 @@ _PAGED = ("page", "row", "head", "channel")
 def check_tensors(
     q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, axes: tuple[str, ...], paged: bool
 ) -> None:
-    check_dtype("q", q, FLOATS)
+    check_dtype("q", q, (*FLOATS, FP8))
+    if k.dtype != FP8:
+        check_same_dtype("k", k, "q", q)
+    check_same_dtype("v", v, "k" if k.dtype == FP8 else "q", k)
     for name, tensor in (("q", q), ("k", k), ("v", v)):
-        check_same_dtype(name, tensor, "q", q)
         check_axes(name, tensor, _PAGED if paged and name != "q" else axes)
         check_head_size(f"{name}'s", tensor.shape[-1])
     if axes == DENSE and not paged:
@@ -40,8 +44,40 @@ def check_tensors(
             f"the layout is [{', '.join(axes)}]"
         )
     if sinks is not None:
-        check_dtype("sinks", sinks, (q.dtype, torch.float32))
+        check_dtype("sinks", sinks, (result_dtype(q), torch.float32))
         check_shape("sinks", sinks, (q.shape[-2],), "one for each query head")
+
+
+def result_dtype(q: Tensor) -> torch.dtype:
+    return torch.bfloat16 if q.dtype == FP8 else q.dtype
+
+
+def check_scales(batch: int, kv_heads: int, **given: tuple[Tensor, Tensor | None]) -> None:
+    """Each is a tensor and its scale."""
+    for name, (tensor, scale) in given.items():
+        if scale is None:
+            continue
+        if tensor.dtype != FP8:
+            raise ValueError(f"{name}_scale is for a {name} of {FP8}, got one of {tensor.dtype}")
+        check_dtype(f"{name}_scale", scale, (torch.float32,))
+        if tuple(scale.shape) not in ((), (1,), (kv_heads,), (batch, kv_heads)):
+            raise ValueError(
+                f"{name}_scale must be a scalar, [{kv_heads}] (one for each key head) or "
+                f"[{batch}, {kv_heads}] (and each sequence), got shape {list(scale.shape)}"
+            )
+
+
+def check_bias(bias: Tensor | None, q: Tensor, keys: int) -> None:
+    if bias is None:
+        return
+    check_dtype("bias", bias, (torch.bool, *FLOATS))
+    whole = (q.shape[0], q.shape[2], q.shape[1], keys)
+    pairs = zip(reversed(bias.shape), reversed(whole), strict=False)
+    if bias.dim() > 4 or any(size != needed and size != 1 for size, needed in pairs):
+        raise ValueError(
+            f"bias must broadcast to {list(whole)} (batch, head, query, key), "
+            f"got shape {list(bias.shape)}"
+        )
 
 
 def check_head_size(whose: str, size: int) -> None:
@@ -95,7 +131,8 @@ def lse_shape(q: Tensor) -> tuple[int, ...]:
 
 
 def forward_outputs(q: Tensor, v: Tensor) -> tuple[Output, ...]:
-    return Output((*q.shape[:-1], v.shape[-1]), q.dtype), Output(lse_shape(q), torch.float32)
+    out = Output((*q.shape[:-1], v.shape[-1]), result_dtype(q))
+    return out, Output(lse_shape(q), torch.float32)
 
 
 def check_like(output: Output, meaning: str, **given: Tensor | None) -> None:
@@ -106,6 +143,7 @@ def check_like(output: Output, meaning: str, **given: Tensor | None) -> None:
 
 
 def backward_outputs(q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None) -> tuple[Output, ...]:
+    check_dtype("k", k, FLOATS)
     dsinks = Output((0,), q.dtype) if sinks is None else Output(sinks.shape, sinks.dtype)
     return *(Output(t.shape, t.dtype) for t in (q, k, v)), dsinks
 

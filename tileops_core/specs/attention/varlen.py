@@ -11,8 +11,15 @@ from tileops_core.bounds import Bound, ascending
 from tileops_core.checks import INDICES, check_count, check_dtype, check_shape
 from tileops_core.spec import HEAD, Labels, Output, Spec
 from tileops_core.specs.attention import rules
-from tileops_core.specs.attention.base import GRADIENTS, AttentionSpec, Extent, capacity, clamped
-from tileops_core.specs.attention.formula import Formula, unpaged
+from tileops_core.specs.attention.base import (
+    GRADIENTS,
+    AttentionSpec,
+    Extent,
+    capacity,
+    clamped,
+    scale_labels,
+)
+from tileops_core.specs.attention.formula import Formula, decoded, unpaged
 
 
 class AttentionVarlen(AttentionSpec):
@@ -24,6 +31,7 @@ class AttentionVarlen(AttentionSpec):
     """
 
     name = "attention_varlen"
+    added = rules.SCALES
     checked = ("cu_seqlens_q", "cu_seqlens_k", "kv_len", "block_table")
     may_be_plain = ("cu_seqlens_q", "cu_seqlens_k", "kv_len", "block_table")
 
@@ -37,6 +45,9 @@ class AttentionVarlen(AttentionSpec):
         sinks: Tensor | None = None,
         kv_len: Tensor | None = None,
         block_table: Tensor | None = None,
+        q_scale: Tensor | None = None,
+        k_scale: Tensor | None = None,
+        v_scale: Tensor | None = None,
         max_seqlen_q: int = 0,
         max_seqlen_k: int = 0,
         causal: bool = False,
@@ -62,6 +73,7 @@ class AttentionVarlen(AttentionSpec):
         batch = cu_seqlens_q.shape[0] - 1
         rules.check_lengths(batch, kv_len=kv_len)
         rules.check_block_table(block_table, kv_len, batch)
+        rules.check_scales(batch, k.shape[-2], q=(q, q_scale), k=(k, k_scale), v=(v, v_scale))
         check_count("max_seqlen_q", max_seqlen_q)
         check_count("max_seqlen_k", max_seqlen_k)
         rules.check_options(causal, scale, window, softcap, deterministic)
@@ -91,14 +103,16 @@ class AttentionVarlen(AttentionSpec):
                 )
 
     def reference(self, **arguments: Any) -> tuple[Tensor, ...]:
-        outs, lses = zip(*(formula.forward() for _, formula in _formulas(arguments)), strict=True)
+        results = (formula.forward() for _, formula in _formulas(decoded(arguments)))
+        outs, lses = zip(*results, strict=True)
         return torch.cat(outs, 1)[0], torch.cat(lses, 2)[0]
 
     def extents(self, **arguments: Any) -> Sequence[Extent]:
         return [Extent(*(s.stop - s.start for s in span)) for span in _spans(**arguments)]
 
     def sharding(self, **_: Any) -> Labels:
-        return {**dict.fromkeys(("q", "k", "v", "out", "lse"), (HEAD, None)), "sinks": (HEAD,)}
+        by_head = dict.fromkeys(("q", "k", "v", "out", "lse"), (HEAD, None))
+        return {**by_head, **scale_labels(None), "sinks": (HEAD,)}
 
 
 _FORWARD = AttentionVarlen()
@@ -132,7 +146,9 @@ class AttentionVarlenBackward(Spec):
         deterministic: bool = False,
     ) -> tuple[Output, ...]:
         options = (max_seqlen_q, max_seqlen_k, causal, scale, window, softcap, deterministic)
-        results = _FORWARD.infer(q, k, v, cu_seqlens_q, cu_seqlens_k, sinks, kv_len, None, *options)
+        absent = (None,) * (1 + len(rules.SCALES))
+        tensors = (q, k, v, cu_seqlens_q, cu_seqlens_k, sinks, kv_len, *absent)
+        results = _FORWARD.infer(*tensors, *options)
         rules.check_like(results[0], "as the forward's output", grad=grad, out=out)
         rules.check_like(results[1], "as the forward's lse", lse=lse, grad_lse=grad_lse)
         return rules.backward_outputs(q, k, v, sinks)
@@ -192,7 +208,7 @@ def _formulas(arguments: dict[str, Any]) -> Iterator[tuple[_Span, Formula]]:
     def outside(rows: slice) -> tuple[_Span, Formula]:
         no_keys = {name: arguments[name][:0].flatten(0, -3)[None] for name in "kv"}
         lengths = {"q_len": q.new_zeros(1, dtype=torch.int32), "kv_len": None}
-        dense = {"q": q[None, rows], **no_keys, **lengths}
+        dense = {"q": q[None, rows], **no_keys, **lengths, **dict.fromkeys(rules.SCALES)}
         return _Span(rows, slice(0)), Formula(**arguments | dense)
 
     yield outside(slice(start))
@@ -202,5 +218,8 @@ def _formulas(arguments: dict[str, Any]) -> Iterator[tuple[_Span, Formula]]:
             source = arguments[name]
             own = source[None] if table is None else unpaged(source, table[b : b + 1])
             dense[name] = own[:, span.keys]
+        for name in rules.SCALES:
+            if (scale := arguments.get(name)) is not None and scale.dim() == 2:
+                dense[name] = scale[b]
         yield span, Formula(**arguments | dense)
     yield outside(slice(stop, None))

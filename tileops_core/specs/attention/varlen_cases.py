@@ -34,7 +34,9 @@ from tileops_core.specs.attention.inputs import (
     packed_on_pages,
     replaced,
 )
+from tileops_core.specs.attention.option_cases import varlen_option_cases
 from tileops_core.specs.attention.peers import LLAMA, sdpa
+from tileops_core.specs.attention.serving_workloads import mixed_steps
 from tileops_core.specs.attention.varlen import AttentionVarlen
 
 _TRAINING = Check.VALUES | Check.GRADIENTS
@@ -62,7 +64,7 @@ def _no_keys(rows: slice) -> list[Known]:
 
 
 def attention_varlen_cases() -> Iterator[Case]:
-    for group in (_lengths, _options, _bad_values, _pages, _large, _sequences):
+    for group in (_lengths, _options, _bad_values, _pages, _large, _sequences, varlen_option_cases):
         yield from group()
 
 
@@ -283,6 +285,7 @@ def attention_varlen_workloads() -> Iterator[Workload]:
     uneven, fa2 = packed(cu, heads=LLAMA, causal=True), {"FlashAttention-2": _flash_varlen}
     yield Workload("causal 1..8000 32/8", uneven, fa2, 1.6)
     yield Workload("backward 1..8000 32/8", uneven, fa2, backward=True)
+    yield from mixed_steps()
     one = packed([0, 128], heads=(8, 8), causal=True)
     yield Workload("host", one, {"SDPA": _sdpa_on_one_sequence}, host=True)
 

@@ -35,6 +35,10 @@ def write_cache_cases() -> Iterator[Case]:
     for name, dtype, width in (("packed", torch.uint8, 656), ("fp8", FP8, 128)):
         codes = viewed(_sizes(3, 7, 11, (width,)), partial(_as_codes, dtype), "cache", "values")
         yield Case("basic", f"{name}_rows", codes, exact)
+    for name, shape in (("unscaled", None), ("one_scale", ()), ("a_scale_for_each_head", (3,))):
+        yield Case("basic", f"to_fp8_{name}", _quantising(small, shape), exact)
+    strided = viewed(_quantising(small, (3,)), every_other, "cache", "scale")
+    yield Case("views", "to_fp8_every_other", strided, exact)
     yield Case("ragged", "70001_rows", _sizes(5000, 16, 70001, (2, 64)), exact, hardware=True)
     yield Case("basic", "skipped", _sizes(2, 4, [-1, 7, -1, 0, -1]), exact)
     yield Case("empty", "no_rows", _sizes(2, 4, 0), exact)
@@ -94,6 +98,20 @@ def _sizes(
             chosen = make.lengths(slots, index)
         cache, values = make.randn(pages, page, *row), make.randn(len(chosen), *row)
         return {"cache": cache, "values": values, "slots": chosen}
+
+    return arguments
+
+
+def _quantising(base: Arguments, scale_shape: tuple[int, ...] | None) -> Arguments:
+    """Some values are past FP8's range, and one is infinite."""
+
+    def arguments(make: Inputs) -> dict[str, Any]:
+        given = base(make)
+        values = given["values"] ** 3 * 50
+        values[0, 0, 0] = -torch.inf
+        if scale_shape is not None:
+            given["scale"] = 0.3 + make.randn(*scale_shape, dtype=torch.float32).abs()
+        return given | {"cache": given["cache"].to(FP8), "values": values}
 
     return arguments
 

@@ -72,6 +72,7 @@ def _parts(load: _Load, processors: int) -> Sequence[int]:
 class HopperAttentionBackward(HopperKernel, AttentionBackwardKernel):
     name = "hopper_attention_backward"
     deterministic = False
+    arguments = tuple(name for name in AttentionBackwardKernel.arguments if name != "bias")
 
     def _tiling(self) -> Tiling:
         width, v_width = round_up(self.dim, 64), round_up(self.v_dim, 64)

@@ -1,15 +1,15 @@
 """Choose the tiles of Hopper's attention, and the order in which blocks take them."""
 
-import math
 from collections.abc import Sequence
-from typing import NamedTuple
 
 import torch
 
 from tileops.backend import Config, Steps, programs_in
+from tileops_cuda.attention.tiling import Tiling
 from tileops_cuda.hopper import CONSUMERS, HopperKernel
-from tileops_portable.attention.problem import PIECE, AttentionKernel
-from tileops_portable.authoring import round_up
+from tileops_portable.attention.problem import FP8, AttentionKernel, unexpanded
+from tileops_portable.attention.variant import ALIGN
+from tileops_portable.authoring import HALF_DTYPES, round_up
 
 program = programs_in("tileops_cuda.attention.programs")
 
@@ -19,46 +19,35 @@ _SECTION_BYTES = 24 << 20
 _LONG = 3072
 
 
-class Tiling(NamedTuple):
-    width: int
-    v_width: int
-    """The head sizes rounded up to 64; TMA pads with zeros."""
-    block_n: int
-    stages: int
-    piece: int
-    """With pages, how many keys one load brings; else 1."""
-    consumers: int = CONSUMERS
-
-    @property
-    def block_m(self) -> int:
-        return 64 * self.consumers
-
-    @property
-    def narrow(self) -> bool:
-        """Whether there is shared memory for an output tile. Without, the output leaves through
-        `q`'s tile, and so delays the next."""
-        return max(self.width, self.v_width) <= 128
-
-    @property
-    def holds_q(self) -> bool:
-        """Whether there are registers for it."""
-        return self.narrow and self.consumers == CONSUMERS
+class HopperForward(HopperKernel, AttentionKernel):
+    def prepare(self) -> None:
+        super().prepare()
+        self.width, self.v_width = round_up(self.dim, 64), round_up(self.v_dim, 64)
+        self.narrow = max(self.width, self.v_width) <= 128
 
 
-class HopperAttention(HopperKernel, AttentionKernel):
+class HopperAttention(HopperForward):
     name = "hopper_attention"
 
     def prepare(self) -> None:
         super().prepare()
-        self.width, self.v_width = round_up(self.dim, 64), round_up(self.v_dim, 64)
+        if self.fp8:
+            self.variant = self.variant._replace(fp8="qk")
 
     def decline(self) -> str | None:
-        if self.variant.paged:
-            if self.page % PIECE:
-                return f"TMA needs pages of a multiple of {PIECE} keys"
-            if "kv_start" in self.inputs:
-                return "its blocks of keys start on a page, so it takes no kv_start with pages"
-        return super().decline()
+        if self.fp8 and self.first.dtype != FP8:
+            return "its tensor cores take FP8 keys only with FP8 queries"
+        if self.variant.biased and not self._streams_bias():
+            return "it takes a 16-bit bias with a value for each pair, from the first key on"
+        return self.suits_tasks() or super().decline()
+
+    def _streams_bias(self) -> bool:
+        """TMA needs rows, and blocks of them, that start on 16 bytes."""
+        bias = unexpanded(self.inputs["bias"], 4)
+        from_first = "kv_start" not in self.inputs and self.behind >= self.keys
+        aligned = bias.dtype in HALF_DTYPES and bias.in_rows(bias.shape, ALIGN) is not None
+        whole = bias.shape[2:] == (self.queries, self.keys)
+        return from_first and aligned and whole and self.narrow and not self.fp8
 
     def configs(self) -> Sequence[Config]:
         width, v_width = self.width, self.v_width
@@ -67,17 +56,17 @@ class HopperAttention(HopperKernel, AttentionKernel):
             block_n = 128
         else:
             block_n = 96 if v_width <= 192 and width + v_width <= 384 else 80
-        stages = 3 if width + v_width <= 128 else 2
         fitting = max(1, _SECTION_BYTES // (2 * self.keys * (width + v_width)))
-        tilings = [(2, block_n, stages)]
-        if width + v_width <= 128:
+        small = width + v_width <= 128
+        tilings = [(2, block_n, 3 if small or (self.fp8 and self.narrow) else 2)]
+        if small and not self.variant.biased:
             length = min(self.queries * self.batches // self.sequences, self.behind)
             first = length >= _LONG and not self.repeatable
-            tilings.insert(0 if first else 1, (3, block_n, stages))
-        else:  # Short sequences and narrow windows may gain from a smaller block.
-            tilings.append((2, 64, stages + (width + v_width <= 256)))
+            tilings.insert(0 if first else 1, (3, block_n, 3))
+        elif not small:  # Short sequences and narrow windows may gain from a smaller block.
+            tilings.append((2, 64, 2 + (width + v_width <= 256)))
         heads = self.batches * self.heads
-        sections = dict.fromkeys((min(fitting * self.heads // self.kv_heads, heads), heads))
+        sections = dict.fromkeys((min(fitting * self.group, heads), heads))
         return [
             {"block_n": block_n, "consumers": consumers, "stages": stages, "section_heads": section}
             for consumers, block_n, stages in tilings
@@ -85,14 +74,19 @@ class HopperAttention(HopperKernel, AttentionKernel):
         ]
 
     def steps(self, config: Config, step: Steps) -> None:
-        block_n, variant = config["block_n"], self.variant
-        piece = math.gcd(self.page, block_n) if variant.paged else 1
-        tiling = Tiling(
-            self.width, self.v_width, block_n, config["stages"], piece, config["consumers"]
-        )
+        variant, consumers = self.variant, config["consumers"]
+        # A bias takes the place of the output's tile. FP8 leaves room for one at any width.
+        crowded = variant.biased and self.width + self.v_width > 128
+        through_q = crowded or not (self.narrow or self.fp8)
+        holds_q = self.narrow and consumers == CONSUMERS and not (through_q or self.fp8)
+        sizes = (self.width, self.v_width, config["block_n"], config["stages"])
+        tiling = Tiling(*sizes, consumers, config.get("holds_q", holds_q), through_q)
+        operands = self.operands(step)
+        if variant.biased:
+            operands["bias"] = step.read(operands["bias"], align=ALIGN)
         step.launch(
             program("forward:hopper_attention", variant=variant, tiling=tiling),
-            **self.operands(step),
+            **operands,
             counter=step.scratch("counter", (1,), torch.int32) if variant.ragged else None,
             blocks=min(
                 self.slots(self.queries, tiling.block_m) * self.heads, self.target.processors

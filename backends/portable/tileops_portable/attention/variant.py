@@ -6,10 +6,13 @@ ALIGN = 8
 """Head sizes, and the strides of everything that has one, are multiples of this."""
 LSE_COLUMNS = 4
 """A partial row is its output and then its lse in base 2, padded to a whole vector."""
+TASK_FIELDS = 4
+"""The numbers that describe a task of a mixed batch."""
 STAT_ROWS = 64
 """The backward pass pads each sequence's statistics to a multiple of so many queries."""
-LSE, DELTA, SINK = PLANES = range(3)
-"""The planes of the statistics: the lse in base 2, delta, and the row's share of `dsinks`."""
+LSE, DELTA, SINK, NORM = range(4)
+"""The planes of the statistics: the lse, delta, the row's share of `dsinks`, and with a bias, what
+brings the row's weights to a sum of 1."""
 OWNED = 64
 """The keys, or the queries, whose gradient a block owns by default: 16 for each warp."""
 
@@ -32,6 +35,26 @@ class AttentionVariant(NamedTuple):
     block_table: str | None = None
     piece: int = 1
     """Blocks of keys start on a multiple of this, and so many keys in a row share a page."""
+    bias: str | None = None
+    """A boolean one is `uint8`."""
+    fp8: str = ""
+    scaled: str = ""
+    """Which of "qkv" reach the program in FP8, and which have a scale."""
+
+    def dtype_of(self, name: str) -> str:
+        return "float8_e4m3fn" if name in self.fp8 else self.dtype
+
+    @property
+    def biased(self) -> bool:
+        return self.bias is not None
+
+    @property
+    def has_scales(self) -> bool:
+        return self.scaled != ""
+
+    @property
+    def planes(self) -> int:
+        return NORM + self.biased
 
     @property
     def paged(self) -> bool:

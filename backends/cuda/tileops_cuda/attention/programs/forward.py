@@ -1,98 +1,98 @@
-"""Attention on Hopper, on FlashAttention-3's schedule.
+"""Attention over whole tiles of one head on Hopper: training, and prompts with no cache.
 
-The tensor cores are the bound, but a block's exponentials take half as long as its two products,
-so the softmax must hide behind them. One block stays on each SM and takes query tiles in turn:
+One block stays on each SM and takes query tiles in turn. The producer warp works out each tile and
+posts it with `q`. It streams `k`, `v` and any bias into rings with TMA, running ahead into the next
+tile. `consumer.py` has the other side.
 
-- The producer warp works out each tile and posts it with `q`. It streams `k` and `v` into two
-  rings with TMA, running ahead into the next tile.
-- Each consumer warpgroup owns 64 queries. It issues this block's `q·k` and the previous block's
-  `p·v` together, and takes the softmax while the second still runs. `p` stays in registers.
-- Consumers take turns to issue (ping-pong), so one's softmax overlaps another's products.
-  With heads of 64 a softmax is as long as its products, and a third consumer may join them.
+With FP8, `q·k` runs at twice the rate. `p·v` stays in 16 bits, since weights in FP8 would be off by
+up to 6%.
 """
 
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import tilelang.language as T
 from tilelang.layout import make_swizzled_layout
 
 from tileops_cuda import pipeline
-from tileops_cuda.attention.forward import Tiling
-from tileops_cuda.attention.programs import transfers
+from tileops_cuda.attention.programs import consumer, transfers
+from tileops_cuda.attention.programs.consumer import Consumer, Shared
 from tileops_cuda.attention.programs.schedule import Schedule, locate, next_item
+from tileops_cuda.attention.tiling import Tiling
 from tileops_cuda.hopper import WARP, WARPGROUP
 from tileops_cuda.pipeline import Ring
 from tileops_portable.attention.programs import softmax as online
-from tileops_portable.attention.programs.bounds import assert_in_range, blocks_per_sequence
-from tileops_portable.attention.programs.forward import BY_ROWS
+from tileops_portable.attention.programs.bounds import assert_in_range
 from tileops_portable.attention.programs.mask import QueryTile, Reach, query_tile
+from tileops_portable.attention.programs.scoring import (
+    Scoring,
+    bias_tensor,
+    finish_scores,
+    read_scoring,
+    scale_tensors,
+)
 from tileops_portable.attention.programs.sequences import QUERIES, Sequences
 from tileops_portable.attention.programs.signature import head_tensors, side_tensors
 from tileops_portable.attention.programs.softmax import Scales
-from tileops_portable.attention.programs.transfers import KeySource
+from tileops_portable.attention.programs.transfers import Corner
 from tileops_portable.attention.variant import AttentionVariant
 from tileops_portable.language import Buffer, Expr, assume_aligned, divide, opaque, optional
 
-# Consumer `c` waits for its turn on named barrier `_TURN + c`.
-_TURN = 4
-# A posted tile is its corner and then these. Having no blocks means that the work is done.
-_POSTED = [field.name for field in fields(QueryTile)]
-_BLOCKS = 3 + _POSTED.index("blocks")
-
 
 @dataclass(frozen=True)
-class _Shared:
-    posted: Buffer
-    q: Buffer
-    k: Buffer
-    v: Buffer
-    out: Buffer
-    q_ring: Ring
-    k_ring: Ring
-    v_ring: Ring
+class _Bias:
+    tensor: Buffer
+    slots: Buffer
+    ring: Ring
 
 
-def _post(posted: Buffer, corner: tuple[Expr, ...], tile: QueryTile) -> None:
-    for index, value in enumerate((*corner, *(getattr(tile, name) for name in _POSTED))):
-        T.buffer_store(posted, value, [index])
-
-
-def _read_posted(posted: Buffer) -> tuple[tuple[Expr, ...], QueryTile]:
-    values = [opaque(pipeline.uniform(posted[index])) for index in range(3 + len(_POSTED))]
-    return tuple(values[:3]), QueryTile(*values[3:])
+@T.macro
+def _load_bias(bias: _Bias, step: Expr, corner: Corner, key: Expr) -> None:
+    (batch, row, head), (_, rows, columns) = corner, bias.slots.shape
+    batch_there = opaque(T.min(batch, bias.tensor.shape[0] - 1))
+    head_there = opaque(T.min(head, bias.tensor.shape[1] - 1))
+    bias.ring.wait_empty(step)
+    T.tma_copy(
+        bias.tensor[batch_there, head_there, row : row + rows, key : key + columns],
+        bias.slots[bias.ring.slot(step), :, :],
+        barrier=bias.ring.barrier(step),
+    )
+    bias.ring.commit(step)
 
 
 @T.macro
 def produce(
     tiling: Tiling,
-    shared: _Shared,
+    shared: Shared,
     sequences: Sequences,
     schedule: Schedule,
     tensors: tuple[Buffer, ...],
+    bias: _Bias | None,
     reach: Reach,
     grid: tuple[Expr, Expr],
 ) -> None:
     q, k, v, counter = tensors
     block, blocks = grid
-    q_ring, k_ring, v_ring = shared.q_ring, shared.k_ring, shared.v_ring
-    block_n, piece = tiling.block_n, tiling.piece
+    q_ring, k_ring, v_ring, block_n = shared.q_ring, shared.k_ring, shared.v_ring, tiling.block_n
     item = T.alloc_var("int32", init=block)
     turn = T.alloc_var("int32", init=0)
     step = T.alloc_var("int32", init=0)
     while item < schedule.count:
         slot, head = locate(schedule, item)
         span, row = sequences.find(QUERIES, tiling.block_m, slot)
-        tile = query_tile(span, reach, row, tiling.block_m, block_n, piece)
+        tile = query_tile(span, reach, row, tiling.block_m, block_n)
         if tile.owned_rows > 0 if sequences.variant.varlen else True:
-            source = KeySource(sequences, span, k, v, divide(head, divide(q.shape[2], k.shape[2])))
-            # Keys go from last to first, so that the ragged block is the first.
-            last = opaque(tile.first_key + (tile.blocks - 1) * block_n)
-            transfers.load_keys(k_ring, step, source, k, last, shared.k, piece)
+            kv_head = divide(head, divide(q.shape[2], k.shape[2]))
+            corner, last = (span.batch, row, head), consumer.last_block(tile, block_n)
+            transfers.load(k_ring, step, k, (span.batch, last, kv_head), shared.k)
+            if bias is not None:
+                _load_bias(bias, step, corner, last)
             q_ring.wait_empty(turn)
-            _post(shared.posted, (span.batch, row, head), tile)
+            scaled = T.meta_var((span.sequence, kv_head) if sequences.variant.has_scales else ())
+            shared.post((*tile.values(), *corner, *scaled))
             T.tma_copy(
-                transfers.head_rows(q, span.batch, row, head, (tiling.block_m, tiling.width)),
+                transfers.head_rows(q, *corner, (tiling.block_m, tiling.width)),
                 shared.q[:, 0 : tiling.width],
                 barrier=q_ring.barrier(turn),
             )
@@ -100,127 +100,85 @@ def produce(
             for done in T.serial(tile.blocks):
                 key = opaque(last - done * block_n)
                 if done + 1 < tile.blocks:
-                    transfers.load_keys(k_ring, step + 1, source, k, key - block_n, shared.k, piece)
-                transfers.load_keys(v_ring, step, source, v, key, shared.v, piece)
+                    following = T.meta_var((span.batch, key - block_n, kv_head))
+                    transfers.load(k_ring, step + 1, k, following, shared.k)
+                    if bias is not None:
+                        _load_bias(bias, step + 1, corner, key - block_n)
+                transfers.load(v_ring, step, v, (span.batch, key, kv_head), shared.v)
                 step += 1
             turn += 1
         item = next_item(block, blocks, turn, counter)
     q_ring.wait_empty(turn)
-    shared.posted[_BLOCKS] = 0
+    shared.post((0,))
     q_ring.commit(turn)
 
 
-def _take_turn(consumer: Expr) -> Expr:
-    return pipeline.named_sync(_TURN + consumer, 2 * WARPGROUP)
+@T.macro
+def _weigh(
+    me: Consumer, scoring: Scoring, tile: QueryTile, bias: _Bias | None, key: Expr, step: Expr
+) -> None:
+    if bias is not None:
+        bias.ring.wait_full(step)
+    finish_scores(scoring, me.scores, lambda i, j: bias.slots[bias.ring.slot(step), i, j])
+    if bias is not None:
+        T.sync_warp()
+        bias.ring.release(step)
+    online.add_block(me.softmax, tile, me.scores, key, scoring.exponent)
 
 
-def _pass_turn(consumer: Expr, consumers: int) -> Expr:
-    barrier = _TURN + 1 - consumer if consumers == 2 else _TURN + (consumer + 1) % consumers
-    return pipeline.named_arrive(barrier, 2 * WARPGROUP)
+@T.macro
+def _clean(me: Consumer, tile: QueryTile, key: Expr) -> None:
+    ring = me.shared.v_ring
+    ring.wait_full(me.step[0])
+    slot = T.meta_var((ring.slot(me.step[0]),))
+    transfers.zero_unused_rows(me.shared.v, slot, 0, tile.key_end - key, me.index)
+
+
+@T.macro
+def _conclude(
+    me: Consumer, scoring: Scoring, tile: QueryTile, tensors: tuple[Buffer, ...], corner: Corner
+) -> None:
+    online.finish_softmax(scoring.variant, me.softmax, tile, *tensors, corner, scoring.exponent)
+    if "v" in scoring.variant.scaled:
+        for i in T.Parallel(me.tiling.block_m):
+            me.softmax.rescale[i] *= scoring.v_scale
+    pipeline.wait_for_store(me.index)
 
 
 @T.macro
 def consume(
     variant: AttentionVariant,
-    tiling: Tiling,
-    shared: _Shared,
     tensors: tuple[Buffer, ...],
+    bias: _Bias | None,
     scales: Scales,
+    me: Consumer,
 ) -> None:
-    sinks, out, lse = tensors
-    q_ring, k_ring, v_ring = shared.q_ring, shared.k_ring, shared.v_ring
-    width, v_width, block_n = tiling.width, tiling.v_width, tiling.block_n
-    q_held = T.alloc_fragment((tiling.block_m, width), variant.dtype) if tiling.holds_q else None
-    scores = T.alloc_fragment((tiling.block_m, block_n), "float32")
-    weights = T.alloc_fragment((tiling.block_m, block_n), variant.dtype)
-    output = T.alloc_fragment((tiling.block_m, v_width), "float32")
-    softmax = online.alloc_softmax(tiling.block_m)
-    turn = T.alloc_var("int32", init=0)
-    step = T.alloc_var("int32", init=0)
-    consumer = pipeline.consumer_index()
-    queries = T.meta_var(q_held if tiling.holds_q else shared.q[:, 0:width])
-
-    if consumer == tiling.consumers - 1:
-        _pass_turn(consumer, tiling.consumers)
-    q_ring.wait_full(turn)
-    while pipeline.uniform(shared.posted[_BLOCKS]) > 0:
-        corner, tile = _read_posted(shared.posted)
-        last = opaque(tile.first_key + (tile.blocks - 1) * block_n)
-        if tiling.holds_q:
-            T.copy(shared.q[:, 0:width], q_held)
-        k_ring.wait_full(step)
-        _take_turn(consumer)
-        T.wgmma_gemm(
-            queries,
-            shared.k[k_ring.slot(step), :, :],
-            scores,
-            transpose_B=True,
-            policy=BY_ROWS,
-            clear_accum=True,
-        )
-        _pass_turn(consumer, tiling.consumers)
-        online.reset_softmax(softmax)
-        T.clear(output)
-        pipeline.finish_wgmma(0, scores)
-        k_ring.release(step)
-        if tiling.holds_q:
-            q_ring.release(turn)
-        online.softmax_step(variant, softmax, tile, scores, last, scales)
-        T.copy(scores, weights)
-        if variant.ragged_keys:
-            v_ring.wait_full(step)
-            transfers.zero_unused_rows(
-                shared.v, (v_ring.slot(step),), 0, tile.key_end - last, consumer
-            )
-
-        for done in T.serial(1, tile.blocks):
-            k_ring.wait_full(step + 1)
-            _take_turn(consumer)
-            keys = T.meta_var(shared.k[k_ring.slot(step + 1), :, :])
-            T.wgmma_gemm(queries, keys, scores, transpose_B=True, policy=BY_ROWS, clear_accum=True)
-            online.rescale_output(softmax, output)
-            v_ring.wait_full(step)
-            T.wgmma_gemm(weights, shared.v[v_ring.slot(step), :, :], output, policy=BY_ROWS)
-            _pass_turn(consumer, tiling.consumers)
-            pipeline.finish_wgmma(1, scores)
-            k_ring.release(step + 1)
-            online.softmax_step(variant, softmax, tile, scores, last - done * block_n, scales)
-            # This wait is over already. Its branch keeps ptxas from moving the next one above
-            # the softmax, which would end the overlap.
-            pipeline.pin(scores)
-            v_ring.wait_full(step)
-            pipeline.finish_wgmma(0, output)
-            v_ring.release(step)
-            T.copy(scores, weights)
-            step += 1
-
-        if tiling.narrow and not tiling.holds_q:
-            q_ring.release(turn)
-        online.rescale_output(softmax, output)
-        v_ring.wait_full(step)
-        T.wgmma_gemm(weights, shared.v[v_ring.slot(step), :, :], output, policy=BY_ROWS)
-        online.finish_softmax(variant, softmax, tile, sinks, lse, corner, scales[0])
-        pipeline.wait_for_store(consumer)
-        pipeline.finish_wgmma(0, output)
-        v_ring.release(step)
-        step += 1
-        online.rescale_output(softmax, output)
-        online.clear_padding(variant, tile, output)
-        rows = tile.owned_rows if variant.varlen else None
-        transfers.store_tile(output, shared.out, out, corner, rows, consumer)
-        if not tiling.narrow:
-            T.tma_store_wait(0)
-            T.sync_warp()
-            q_ring.release(turn)
-        turn += 1
-        q_ring.wait_full(turn)
-    T.tma_store_wait(0)
+    sinks, lse, out, out_shared = tensors[:4]
+    posted = T.meta_var(me.shared.read_posted())
+    tile, rest = QueryTile(*posted[: QueryTile.SIZE]), tuple(posted[QueryTile.SIZE :])
+    corner = rest[:3]
+    scoring = read_scoring(variant, scales, tensors[4:], *rest[-2:])
+    consumer.walk_keys(
+        me,
+        tile,
+        partial(_weigh, me, scoring, tile, bias),
+        partial(_clean, me, tile) if variant.ragged_keys else None,
+        partial(_conclude, me, scoring, tile, (sinks, lse), corner),
+    )
+    online.rescale_output(me.softmax, me.output)
+    online.clear_padding(variant, tile, me.output)
+    rows = tile.owned_rows if variant.varlen else None
+    transfers.store_tile(me.output, out_shared, out, corner, rows, me.index)
+    if me.tiling.out_through_q:
+        T.tma_store_wait(0)
+        T.sync_warp()
+        me.shared.q_ring.release(me.turn[0])
 
 
 @T.macro
 def _prepare(sequences: Sequences, behind: Expr, counter: Buffer) -> None:
     """A small launch that zeroes the counter and checks the lengths, while the main one starts."""
-    blocks = T.meta_var(T.max(sequences.count, 1) * blocks_per_sequence(sequences))
+    blocks = T.meta_var(T.max(sequences.count, 1))
     with T.Kernel(blocks, threads=WARPGROUP) as block:
         T.pdl_trigger()
         if block == 0:
@@ -230,11 +188,12 @@ def _prepare(sequences: Sequences, behind: Expr, counter: Buffer) -> None:
 
 def hopper_attention(variant: AttentionVariant, tiling: Tiling) -> Any:
     Q, K, V, Out, Lse = head_tensors(variant, None, None)
-    Sinks, QBounds, KBounds, KVLen, Table = side_tensors(variant)
+    Sinks, QBounds, KBounds, KVLen, _ = side_tensors(variant)
+    Bias, (QScale, KScale, VScale) = bias_tensor(variant), scale_tensors(variant)
     Counter = optional(1, "int32" if variant.ragged else None)
-    width, v_width, block_n, stages, _, consumers = tiling
-    threads = WARPGROUP * (1 + consumers)
-    q_width = width if tiling.narrow else max(width, v_width)
+    width, v_width, block_n, stages, consumers, _, through_q = tiling
+    rows, readers = tiling.block_m, consumers * WARPGROUP
+    posts = QueryTile.SIZE + 3 + 2 * variant.has_scales
 
     @T.prim_func
     def program(
@@ -245,7 +204,10 @@ def hopper_attention(variant: AttentionVariant, tiling: Tiling) -> Any:
         q_bounds: QBounds,
         k_bounds: KBounds,
         kv_len: KVLen,
-        block_table: Table,
+        bias: Bias,
+        q_scale: QScale,
+        k_scale: KScale,
+        v_scale: VScale,
         out: Out,
         lse: Lse,
         counter: Counter,
@@ -256,34 +218,27 @@ def hopper_attention(variant: AttentionVariant, tiling: Tiling) -> Any:
         blocks: T.int32,
         section_heads: T.int32,
     ) -> None:
-        T.annotate_pass_configs({**pipeline.PASS_CONFIGS, "tl.enable_fast_math": True})
-        sequences = Sequences(variant, q, k, (q_bounds, k_bounds, kv_len, block_table))
-        schedule = Schedule(sequences, q, tiling.block_m, section_heads)
+        T.annotate_pass_configs(consumer.PASS_CONFIGS)
+        sequences = Sequences(variant, q, k, (q_bounds, k_bounds, kv_len, None))
+        schedule = Schedule(sequences, q, rows, section_heads)
         if variant.ragged:
             _prepare(sequences, behind, counter)
-        with T.Kernel(blocks, threads=threads, prelude=pipeline.PRELUDE) as block:
+        with T.Kernel(blocks, threads=WARPGROUP + readers, prelude=pipeline.PRELUDE) as block:
             assume_aligned(out)
-            q_shared = T.alloc_shared((tiling.block_m, q_width), variant.dtype)
-            k_shared = T.alloc_shared((stages, block_n, width), variant.dtype)
-            v_shared = T.alloc_shared((stages, block_n, v_width), variant.dtype)
-            out_shared = (
-                T.alloc_shared((tiling.block_m, v_width), variant.dtype) if tiling.narrow else None
-            )
-            T.annotate_layout(
-                {t: make_swizzled_layout(t) for t in (q_shared, out_shared) if t is not None}
-            )
-            posted = T.alloc_shared((3 + len(_POSTED),), "int32", scope="shared")
-            rings = [
-                pipeline.alloc_ring(slots, readers=consumers * WARPGROUP)
-                for slots in (1, stages, stages)
-            ]
-            shared = _Shared(
-                posted,
-                q_shared,
-                k_shared,
-                v_shared,
-                out_shared if tiling.narrow else q_shared,
-                *rings,
+            q_shared = T.alloc_shared((rows, max(width, v_width * through_q)), q.dtype)
+            k_shared = T.alloc_shared((stages, block_n, width), k.dtype)
+            v_shared = T.alloc_shared((stages, block_n, v_width), v.dtype)
+            out_shared = None if through_q else T.alloc_shared((rows, v_width), out.dtype)
+            bias_shared = T.alloc_shared((2, rows, block_n), bias.dtype) if variant.biased else None
+            swizzled = (q_shared, out_shared, bias_shared)
+            T.annotate_layout({t: make_swizzled_layout(t) for t in swizzled if t is not None})
+            posted = T.alloc_shared((posts,), "int32", scope="shared")
+            rings = [pipeline.alloc_ring(slots, readers=readers) for slots in (1, stages, stages)]
+            shared = Shared(posted, q_shared, k_shared, v_shared, *rings)
+            staged = (
+                _Bias(bias, bias_shared, pipeline.alloc_ring(2, readers=readers))
+                if variant.biased
+                else None
             )
 
             thread = T.get_thread_binding()
@@ -291,17 +246,14 @@ def hopper_attention(variant: AttentionVariant, tiling: Tiling) -> Any:
                 pipeline.give_up_registers(consumers)
                 if thread < WARP:
                     tensors = (q, k, v, counter if variant.ragged else None)
-                    produce(
-                        tiling,
-                        shared,
-                        sequences,
-                        schedule,
-                        tensors,
-                        (behind, ahead),
-                        (block, blocks),
-                    )
+                    reach, grid = (behind, ahead), (block, blocks)
+                    produce(tiling, shared, sequences, schedule, tensors, staged, reach, grid)
             else:
                 pipeline.take_registers(consumers)
-                consume(variant, tiling, shared, (sinks, out, lse), (scale_log2, cap_scale))
+                results = (sinks, lse, out, q_shared if through_q else out_shared)
+                given, scales = (*results, q_scale, k_scale, v_scale), (scale_log2, cap_scale)
+                serve = partial(consume, variant, given, staged, scales)
+                consumer.for_each_tile(tiling, shared, serve)
+                T.tma_store_wait(0)
 
     return program

@@ -3,10 +3,10 @@
 import tilelang.language as T
 
 from tileops_cuda import pipeline
-from tileops_cuda.hopper import SWIZZLE_BYTES, WARPGROUP
+from tileops_cuda.hopper import WARPGROUP
 from tileops_cuda.pipeline import Ring
-from tileops_portable.attention.programs.transfers import Corner, KeySource
-from tileops_portable.language import Buffer, Expr, divide, opaque
+from tileops_portable.attention.programs.transfers import Corner
+from tileops_portable.language import Buffer, Expr, opaque
 
 
 def head_rows(tensor: Buffer, batch: Expr, row: Expr, head: Expr, shape: tuple[int, ...]) -> Buffer:
@@ -21,26 +21,9 @@ def start_loading(ring: Ring, step: Expr, tensor: Buffer, corner: Corner, slots:
 
 
 @T.macro
-def load_keys(
-    ring: Ring, step: Expr, source: KeySource, tensor: Buffer, key: Expr, slots: Buffer, piece: int
-) -> None:
-    """Fill the ring's next slot. A paged block comes in pieces that each lie within one page."""
-    sequences, (_, rows, width) = source.sequences, slots.shape
-    slot, panel = ring.slot(step), SWIZZLE_BYTES // 2
+def load(ring: Ring, step: Expr, tensor: Buffer, corner: Corner, slots: Buffer) -> None:
     ring.wait_empty(step)
-    if sequences.variant.paged:
-        for part in T.serial(rows // piece):
-            index = divide(key + part * piece, sequences.page)
-            row = opaque(key + part * piece - index * sequences.page)
-            page = opaque(sequences.page_of(source.span.sequence, index, tensor.shape[0]))
-            for column in tuple(range(0, int(width), panel)):
-                T.tma_copy(
-                    tensor[page, row : row + piece, source.head, column : column + panel],
-                    slots[slot, part * piece : (part + 1) * piece, column : column + panel],
-                    barrier=ring.barrier(step),
-                )
-    else:
-        start_loading(ring, step, tensor, (source.span.batch, key, source.head), slots)
+    start_loading(ring, step, tensor, corner, slots)
     ring.commit(step)
 
 

@@ -12,7 +12,8 @@ import tilelang.language as T
 
 from tileops_cuda.hopper import WARPGROUP
 from tileops_cuda.latent.attention import BLOCK
-from tileops_cuda.latent.programs.loader import Part, row_offset
+from tileops_cuda.latent.programs.loader import Part
+from tileops_cuda.pipeline import row_offset
 from tileops_portable.attention.programs.sequences import checked_page
 from tileops_portable.attention.programs.shares import Share
 from tileops_portable.language import Buffer, Expr, opaque

@@ -13,7 +13,7 @@ import tilelang.language as T
 
 from tileops_cuda.hopper import WARPGROUP
 from tileops_cuda.latent.attention import BLOCK
-from tileops_cuda.pipeline import MISSING, Ring
+from tileops_cuda.pipeline import Ring, row_offset
 from tileops_portable.attention.programs.shares import Share
 from tileops_portable.attention.programs.transfers import Team, alloc_places
 from tileops_portable.language import Buffer, Expr, divide, opaque
@@ -49,12 +49,6 @@ def _rows_and_lanes() -> Any:
         forward_index_fn=lambda j, lane: j // at_once,
     )
     return T.Parallel(BLOCK, LANES, loop_layout=layout)
-
-
-def row_offset(tensor: Buffer, row: tuple[Expr, ...], present: Expr, column: Expr = 0) -> Expr:
-    """In bytes. A missing row is read as zeros."""
-    element = sum(index * stride for index, stride in zip(row, tensor.strides, strict=False))
-    return T.if_then_else(present, (element + column) * tensor.dtype.bytes, T.int64(MISSING))
 
 
 @T.macro

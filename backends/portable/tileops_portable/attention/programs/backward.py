@@ -6,6 +6,7 @@ gives a block a tile of keys, and walks the queries of all the heads that see it
 weights, which makes seven products where five would do with atomics.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,11 +15,13 @@ import tilelang.language as T
 from tileops_portable.attention.programs import gradients, transfers
 from tileops_portable.attention.programs.forward import BY_ROWS
 from tileops_portable.attention.programs.mask import Reach, key_tile, mask_keys, query_tile
+from tileops_portable.attention.programs.scoring import bias_tensor, broadcast
 from tileops_portable.attention.programs.sequences import KEYS, QUERIES, Sequences, Span
 from tileops_portable.attention.programs.softmax import Scales, any_large, clear_padding
 from tileops_portable.attention.variant import (
     DELTA,
     LSE,
+    NORM,
     OWNED,
     STAT_ROWS,
     AttentionVariant,
@@ -38,6 +41,16 @@ class _Problem:
     scale: Expr
     scales: Scales
     reach: Reach
+    bias: Buffer
+
+    def bias_at(
+        self, corner: tuple[Expr, ...], key: Expr, axis: int
+    ) -> Callable[[Expr, Expr], Expr] | None:
+        """For a block of pairs whose queries start at the corner, and run along `axis`."""
+        if self.sequences.variant.bias is None:
+            return None
+        batch, row, head = corner
+        return lambda *at: broadcast(self.bias, batch, head, row + at[axis], key + at[1 - axis])
 
     @property
     def threads(self) -> int:
@@ -60,6 +73,7 @@ def key_gradients(problem: _Problem, dk: Buffer, dv: Buffer) -> None:
         lse_shared = T.alloc_shared((walked,), "float32")
         lse = T.alloc_fragment((walked,), "float32")
         delta = T.alloc_shared((walked,), "float32")
+        norm = T.alloc_shared((walked,), "float32") if variant.biased else None
         weights = T.alloc_fragment((owned, walked), "float32")
         rounded = T.alloc_fragment((owned, walked), variant.dtype)
         slopes = T.alloc_fragment((owned, walked), "float32") if variant.softcap else None
@@ -97,6 +111,8 @@ def key_gradients(problem: _Problem, dk: Buffer, dv: Buffer) -> None:
                 for i in T.Parallel(walked):
                     lse_shared[i] = stats[head, LSE, first_stat + offset + i]
                     delta[i] = stats[head, DELTA, first_stat + offset + i]
+                    if variant.biased:
+                        norm[i] = stats[head, NORM, first_stat + offset + i]
                 transfers.finish_loading()
                 if variant.ragged_queries:
                     transfers.zero_unused_rows(q_shared, 0, span.queries.end - row)
@@ -111,8 +127,12 @@ def key_gradients(problem: _Problem, dk: Buffer, dv: Buffer) -> None:
                     clear_accum=True,
                 )
                 T.copy(lse_shared, lse)
-                gradients.recompute_weights(variant, weights, slopes, lse, 1, problem.scales)
+                bias = problem.bias_at((span.batch, row, head), key, 1)
+                gradients.recompute_weights(variant, weights, slopes, lse, 1, problem.scales, bias)
                 gradients.cap_and_mask(tile, weights, row, any_large(lse))
+                if variant.biased:
+                    for j, i in T.Parallel(owned, walked):
+                        weights[j, i] *= norm[i]
                 if dv is not None:
                     T.copy(weights, rounded)
                     T.gemm(rounded, grad_shared, v_sums, policy=BY_ROWS)
@@ -160,6 +180,7 @@ def query_gradients(problem: _Problem, dq: Buffer) -> None:
         dots = T.alloc_fragment((owned, walked), "float32")
         rounded = T.alloc_fragment((owned, walked), variant.dtype)
         sums = T.alloc_fragment((owned, width), "float32")
+        total = T.alloc_fragment((owned,), "float32") if variant.biased else None
 
         rank = divide(item, heads)
         slot, head = opaque(slots - 1 - rank), opaque(item - rank * heads)
@@ -175,6 +196,8 @@ def query_gradients(problem: _Problem, dq: Buffer) -> None:
             delta[i] = stats[head, DELTA, _first_stat(problem, span, slot, row) + i]
         large = any_large(lse)
         T.clear(sums)
+        if variant.biased:
+            T.clear(total)
         for block in T.serial(tile.blocks):
             key = opaque(tile.first_key + block * walked)
             T.assume(T.And(key >= 0, kv_head >= 0))
@@ -188,13 +211,24 @@ def query_gradients(problem: _Problem, dq: Buffer) -> None:
 
             T.gemm(q_shared, k_shared, weights, transpose_B=True, policy=BY_ROWS, clear_accum=True)
             T.gemm(grad_shared, v_shared, dots, transpose_B=True, policy=BY_ROWS, clear_accum=True)
-            gradients.recompute_weights(variant, weights, slopes, lse, 0, problem.scales)
+            bias = problem.bias_at(corner, key, 0)
+            gradients.recompute_weights(variant, weights, slopes, lse, 0, problem.scales, bias)
             if large:
                 gradients.cap_weights(weights)
             mask_keys(tile, weights, key, T.float32(0), None)
+            if variant.biased:
+                T.reduce_sum(weights, total, dim=1, clear=False)
             gradients.score_gradients(variant, weights, slopes, dots, delta, 0)
             T.copy(dots, rounded)
             T.gemm(rounded, k_shared, sums, policy=BY_ROWS)
+        if variant.biased:
+            for i in T.Parallel(owned):
+                total[i] = 1 / T.max(total[i], 1)  # A sink takes the rest of a smaller sum.
+            for i in T.Parallel(owned):
+                if i < tile.owned_rows:
+                    stats[head, NORM, _first_stat(problem, span, slot, row) + i] = total[i]
+            for i, d in T.Parallel(owned, width):
+                sums[i, d] *= total[i]
         gradients.scale_tile(sums, problem.scale)
         clear_padding(variant, tile, sums)
         transfers.store_tile(sums, q_shared, dq, corner, tile.owned_rows)
@@ -211,7 +245,7 @@ def flash_attention_backward(
     Grad, Q, K, V, Out, Lse, GradLse, Sinks, QBounds, KBounds, KVLen, DQ, DK, DV, DSinks, Stats = (
         gradients.backward_signature(variant, has_grad_lse, dim, v_dim)
     )
-    widths = tile_width(dim), tile_width(v_dim)
+    Bias, widths = bias_tensor(variant), (tile_width(dim), tile_width(v_dim))
 
     @T.prim_func
     def program(
@@ -226,6 +260,7 @@ def flash_attention_backward(
         q_bounds: QBounds,
         k_bounds: KBounds,
         kv_len: KVLen,
+        bias: Bias,
         dq: DQ,
         dk: DK,
         dv: DV,
@@ -241,15 +276,18 @@ def flash_attention_backward(
         sequences = Sequences(variant, q, k, (q_bounds, k_bounds, kv_len, None))
         tensors, scales = (grad, q, k, v, stats), (scale_log2, cap_scale)
         reach = (behind, ahead)
-        problem = _Problem(sequences, tensors, widths, owned, walked, scale, scales, reach)
+        problem = _Problem(sequences, tensors, widths, owned, walked, scale, scales, reach, bias)
         sources = (grad, out, lse, grad_lse if has_grad_lse else None, sinks, stats)
         gradients.write_statistics(sequences, sources, widths[1])
+        if variant.biased:  # The keys' gradients then need what this adds up.
+            query_gradients(problem, dq)
         if sum(widths) <= 256:
             key_gradients(problem, dk, dv)
         else:
             key_gradients(problem, dk, None)
             key_gradients(problem, None, dv)
-        query_gradients(problem, dq)
+        if not variant.biased:
+            query_gradients(problem, dq)
         gradients.add_up_sinks(variant, stats, dsinks)
 
     return program

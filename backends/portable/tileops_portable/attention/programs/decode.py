@@ -5,6 +5,7 @@ head, and each key is read once; and the keys are dealt out evenly (`shares.py`)
 processor streams until the end.
 """
 
+from functools import partial
 from typing import Any
 
 import tilelang.language as T
@@ -38,7 +39,10 @@ def attend(
     T.ptx_commit_group()
     shares.find_queries(share.worker, queries)
     source = KeySource(split.sequences, share.span, k, v, kv_head)
-    walk_keys(source, share.tile, q_shared, split.block_n, scales, softmax, output, queries)
+    weigh = partial(
+        online.softmax_step, variant, softmax, share.tile, scales=scales, queries=queries
+    )
+    walk_keys(source, share.tile, q_shared, split.block_n, weigh, softmax, output)
     transfers.finish_loading()  # A share with no block has not waited for its loads.
     shares.finish_rows(split, share, softmax, queries, scales[0])
     online.rescale_output(softmax, output)

@@ -7,6 +7,8 @@ so the softmax needs no exchange between warps and the weights stay in registers
 most keys start first.
 """
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import tilelang.language as T
@@ -17,10 +19,10 @@ from tileops_portable.attention.programs.bounds import assert_in_range
 from tileops_portable.attention.programs.mask import QueryTile, query_tile
 from tileops_portable.attention.programs.sequences import QUERIES, Sequences
 from tileops_portable.attention.programs.signature import head_tensors, side_tensors
-from tileops_portable.attention.programs.softmax import Scales, Softmax
+from tileops_portable.attention.programs.softmax import Softmax
 from tileops_portable.attention.programs.transfers import KeySource
 from tileops_portable.attention.variant import AttentionVariant, tile_width
-from tileops_portable.language import Buffer, assume_aligned, divide, opaque
+from tileops_portable.language import Buffer, Expr, assume_aligned, divide, opaque
 
 BY_ROWS = T.GemmWarpPolicy.FullRow
 
@@ -31,31 +33,37 @@ def walk_keys(
     tile: QueryTile,
     q_shared: Buffer,
     block_n: int,
-    scales: Scales,
+    weigh: Callable[[Buffer, Expr], None],
     softmax: Softmax,
     output: Buffer,
-    queries: Buffer = None,
 ) -> None:
-    """Accumulate the unnormalised output of a tile of queries, whose load may be under way."""
+    """Accumulate the unnormalised output of a tile of queries, whose load may be under way.
+    `weigh(scores, key)` takes the softmax's step."""
     variant = source.sequences.variant
     rows, v_width = output.shape
     width = tile_width(int(source.k.shape[3]))
     k_shared = T.alloc_shared((block_n, width), variant.dtype)
     v_shared = T.alloc_shared((block_n, v_width), variant.dtype)
+    # FP8 codes land in tiles of their own, and are widened from there.
+    k_landing = T.alloc_shared(k_shared.shape, source.k.dtype) if "k" in variant.fp8 else None
+    v_landing = T.alloc_shared(v_shared.shape, source.v.dtype) if "k" in variant.fp8 else None
+    k_to = T.meta_var(k_landing if "k" in variant.fp8 else k_shared)
+    v_to = T.meta_var(v_landing if "k" in variant.fp8 else v_shared)
     places = transfers.alloc_page_places(source, block_n)
     scores = T.alloc_fragment((rows, block_n), "float32")
     weights = T.alloc_fragment((rows, block_n), variant.dtype)
 
     T.assume(tile.first_key >= 0)
     transfers.look_up_pages(source, tile.first_key, places)
-    transfers.start_loading_keys(source, source.k, tile.first_key, places, k_shared)
-    transfers.start_loading_keys(source, source.v, tile.first_key, places, v_shared)
+    transfers.start_loading_keys(source, source.k, tile.first_key, places, k_to)
+    transfers.start_loading_keys(source, source.v, tile.first_key, places, v_to)
     T.clear(output)
     online.reset_softmax(softmax)
     for block in T.serial(tile.blocks):
         key = tile.first_key + block * block_n
         transfers.look_up_pages(source, key + block_n, places)
         transfers.finish_loading(in_flight=1)
+        transfers.widen(k_landing, k_shared)
         T.gemm(
             q_shared[:, 0:width],
             k_shared,
@@ -66,19 +74,20 @@ def walk_keys(
         )
         T.sync_threads()
         if block + 1 < tile.blocks:
-            transfers.start_loading_keys(source, source.k, key + block_n, places, k_shared)
+            transfers.start_loading_keys(source, source.k, key + block_n, places, k_to)
         else:
             T.ptx_commit_group()  # Keeps the count of loads in flight.
-        online.softmax_step(variant, softmax, tile, scores, key, scales, queries)
+        weigh(scores, key)
         online.rescale_output(softmax, output)
         T.copy(scores, weights)
         transfers.finish_loading(in_flight=1)
+        transfers.widen(v_landing, v_shared)
         if variant.ragged_keys:
             transfers.zero_unused_rows(v_shared, 0, tile.key_end - key)
         T.gemm(weights, v_shared, output, policy=BY_ROWS)
         T.sync_threads()
         if block + 1 < tile.blocks:
-            transfers.start_loading_keys(source, source.v, key + block_n, places, v_shared)
+            transfers.start_loading_keys(source, source.v, key + block_n, places, v_to)
 
 
 def flash_attention(
@@ -127,7 +136,9 @@ def flash_attention(
             if tile.owned_rows > 0:
                 transfers.start_loading(q, corner, q_shared)
                 source = KeySource(sequences, span, k, v, kv_head)
-                walk_keys(source, tile, q_shared, block_n, (scale_log2, cap_scale), softmax, output)
+                scales = (scale_log2, cap_scale)
+                weigh = partial(online.softmax_step, variant, softmax, tile, scales=scales)
+                walk_keys(source, tile, q_shared, block_n, weigh, softmax, output)
                 online.finish_softmax(variant, softmax, tile, sinks, lse, corner, scale_log2)
                 online.rescale_output(softmax, output)
                 online.clear_padding(variant, tile, output)

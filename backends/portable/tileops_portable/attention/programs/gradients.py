@@ -6,15 +6,21 @@ sequence padded to whole tiles. Padding has an lse of +inf, and so weights of 0.
 
 A huge lse is too coarse in float32 to give back its row's largest weight, which is nearly always 1.
 So it is lowered by more than its rounding errors, and the weights are capped at 1.
+
+With a bias, whole rows tie at such a size, as when a mask gives every key the least float32. So
+each row's weights are added up, and divided by their sum. The lse is then kept in natural units.
 """
+
+from collections.abc import Callable
 
 import tilelang.language as T
 
 from tileops_portable.attention.programs.mask import KeyTile, hides_any_query, mask_queries
+from tileops_portable.attention.programs.scoring import with_bias
 from tileops_portable.attention.programs.sequences import QUERIES, Sequences, Span
 from tileops_portable.attention.programs.signature import head_tensors, like, side_tensors
 from tileops_portable.attention.programs.softmax import LARGE, Scales
-from tileops_portable.attention.variant import DELTA, LSE, PLANES, SINK, STAT_ROWS, AttentionVariant
+from tileops_portable.attention.variant import DELTA, LSE, NORM, SINK, STAT_ROWS, AttentionVariant
 from tileops_portable.authoring import LOG2_E
 from tileops_portable.language import (
     Buffer,
@@ -46,14 +52,21 @@ def backward_signature(
         *side_tensors(variant)[:4],
         *(like("dq", q), like("dk", k), like("dv", v)),
         optional(q.shape[2], variant.sinks),
-        strided("stats", (None, len(PLANES), in_vectors("stat_tiles", STAT_ROWS)), "float32"),
+        strided("stats", (None, variant.planes, in_vectors("stat_tiles", STAT_ROWS)), "float32"),
     )
 
 
 def lse_in_base_2(lse: Expr) -> Expr:
     """Where this is `LARGE`, the weights that come from it must be `capped`."""
-    scaled = lse * LOG2_E
-    return T.if_then_else(T.abs(scaled) >= 2 * LARGE, scaled - T.abs(scaled) * _LSE_ERROR, scaled)
+    return _lowered(lse * LOG2_E)
+
+
+def _lowered(lse: Expr) -> Expr:
+    return T.if_then_else(T.abs(lse) >= 2 * LARGE, lse - T.abs(lse) * _LSE_ERROR, lse)
+
+
+def _kept_lse(variant: AttentionVariant, lse: Expr) -> Expr:
+    return T.max(_lowered(lse), T.min_value("float32")) if variant.biased else lse_in_base_2(lse)
 
 
 def capped(weight: Expr) -> Expr:
@@ -103,9 +116,11 @@ def write_statistics(
             attends = T.And(live, finite)
             index = slot * STAT_ROWS + i
             stats[head, LSE, index] = T.if_then_else(
-                attends, lse_in_base_2(row_lse), T.infinity("float32")
+                attends, _kept_lse(sequences.variant, row_lse), T.infinity("float32")
             )
             stats[head, DELTA, index] = T.if_then_else(attends, delta, T.float32(0))
+            if sequences.variant.biased:
+                stats[head, NORM, index] = 1
             if sequences.variant.sinks is not None:
                 weight = T.exp2((T.cast(sinks[head], "float32") - row_lse) * LOG2_E)
                 stats[head, SINK, index] = T.if_then_else(
@@ -136,13 +151,21 @@ def recompute_weights(
     lse: Buffer,
     axis: int,
     scales: Scales,
+    bias: Callable[[Expr, Expr], Expr] | None = None,
 ) -> None:
-    """Turn scores into weights; queries run along `axis`. With a softcap, keep its slopes."""
+    """Turn scores into weights; queries run along `axis`. With a softcap, keep its slopes.
+    `bias(i, j)` is that of `scores[i, j]`."""
     for i, j in T.Parallel(*scores.shape):
         if variant.softcap:
             scores[i, j] = T.tanh(scores[i, j] * scales[1])
             slopes[i, j] = 1 - scores[i, j] * scores[i, j]
-        scores[i, j] = T.exp2(scores[i, j] * scales[0] - lse[j if axis else i])
+        row_lse = T.meta_var(lse[j if axis else i])
+        if bias is None:
+            scores[i, j] = T.exp2(scores[i, j] * scales[0] - row_lse)
+        else:
+            weight = T.exp2((with_bias(scores[i, j], scales, bias(i, j)) - row_lse) * LOG2_E)
+            # A padding query's bias may be anything.
+            scores[i, j] = T.if_then_else(row_lse < T.infinity("float32"), capped(weight), 0)
 
 
 @T.macro

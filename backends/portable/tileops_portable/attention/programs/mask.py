@@ -14,6 +14,10 @@ Reach = tuple[Expr, Expr]
 class QueryTile:
     """A tile of queries and the blocks of keys that it walks, from the first that it sees."""
 
+    SIZE = 7
+
+    blocks: Expr
+    """At least one, so that a tile with no key takes the same path as any other."""
     owned_rows: Expr
     """How many of its rows it writes; none, in an unused slot."""
     live_rows: Expr
@@ -21,11 +25,12 @@ class QueryTile:
     first_key: Expr
     key_end: Expr
     """Memory from here on may hold anything."""
-    blocks: Expr
-    """At least one, so that a tile with no key takes the same path as any other."""
     low: Expr
     high: Expr
     """Query `i` sees the keys `low + i <= j < high + i`."""
+
+    def values(self) -> tuple[Expr, ...]:
+        return tuple(vars(self).values())
 
 
 def query_tile(
@@ -39,7 +44,7 @@ def query_tile(
     seen = T.if_then_else(live_rows > 0, T.min(span.keys.end, high + live_rows - 1) - first_key, 0)
     blocks = opaque(T.ceildiv(T.max(seen, 1), block_n))
     owned_rows = opaque(T.min(span.queries.limit - row, rows))
-    return QueryTile(owned_rows, live_rows, first_key, span.keys.end, blocks, low, high)
+    return QueryTile(blocks, owned_rows, live_rows, first_key, span.keys.end, low, high)
 
 
 @T.macro

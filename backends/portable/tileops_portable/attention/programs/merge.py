@@ -83,7 +83,7 @@ def _add_shares(
     totals = T.alloc_fragment((groups,), "float32")
     weights = T.alloc_fragment((groups,), "float32")
     slots = T.alloc_fragment((groups,), "int32")
-    T.annotate_layout({sums: _layout(groups, width, _lanes(split))})
+    T.annotate_layout({sums: merged_layout(groups, width, _lanes(split))})
 
     T.clear(sums)
     T.clear(totals)
@@ -109,7 +109,7 @@ def _add_shares(
     return sums, peaks, totals
 
 
-def _layout(groups: int, width: int, lanes: int) -> Buffer:
+def merged_layout(groups: int, width: int, lanes: int) -> Buffer:
     return T.Fragment(
         (groups, width),
         forward_thread_fn=lambda g, d: g * lanes + d // 4 % lanes,

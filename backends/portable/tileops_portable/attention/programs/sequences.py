@@ -3,6 +3,7 @@
 Padded, packed and paged batches differ only here. Every length is clamped as it is read.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import tilelang.language as T
@@ -11,6 +12,8 @@ from tileops_portable.attention.variant import AttentionVariant
 from tileops_portable.language import Buffer, Expr, clamped, divide, opaque
 
 QUERIES, KEYS = 0, 1
+Hold = Callable[[Expr], Expr]
+"""What is done with each value on the way, by default to hide it from the prover."""
 
 
 @dataclass(frozen=True)
@@ -45,29 +48,39 @@ class Sequences:
         capacity = self.block_table.shape[1] * self.page if variant.paged else k.shape[1]
         self.sizes = (q.shape[1], capacity)
 
-    def span(self, sequence: Expr) -> Span:
+    def span(self, sequence: Expr, hold: Hold = opaque) -> Span:
         variant, (queries, keys) = self.variant, self.sizes
+
+        def read(lengths: Buffer, dtype: str | None, default: Expr, limit: Expr) -> Expr:
+            return default if dtype is None else hold(clamped(lengths, sequence, limit))
+
         if not variant.varlen:
-            q_end = _read(self.q_bounds, variant.q_bounds, sequence, queries, queries)
-            k_start = _read(self.k_bounds, variant.k_bounds, sequence, 0, keys)
-            k_end = _read(self.kv_len, variant.kv_len, sequence, keys, keys)
+            q_end = read(self.q_bounds, variant.q_bounds, queries, queries)
+            k_start = read(self.k_bounds, variant.k_bounds, 0, keys)
+            k_end = read(self.kv_len, variant.kv_len, keys, keys)
             return Span(
                 sequence, sequence, Rows(0, 0, q_end, queries), Rows(0, k_start, k_end, keys)
             )
         real = T.And(sequence >= 0, sequence < self.count)
-        q_first, q_limit = (self._edge(QUERIES, sequence + side) for side in (0, 1))
+        q_first, q_limit = (self._edge(QUERIES, sequence + side, hold) for side in (0, 1))
         k_first, k_limit = (0, keys)
         if not variant.paged:
-            k_first, k_limit = (self._edge(KEYS, sequence + side) for side in (0, 1))
-        length = T.min(_read(self.kv_len, variant.kv_len, sequence, keys, keys), k_limit - k_first)
-        q_end = opaque(T.if_then_else(real, q_limit, q_first))
-        k_end = opaque(k_first + T.if_then_else(real, length, 0))
+            k_first, k_limit = (self._edge(KEYS, sequence + side, hold) for side in (0, 1))
+        length = T.min(read(self.kv_len, variant.kv_len, keys, keys), k_limit - k_first)
+        q_end = hold(T.if_then_else(real, q_limit, q_first))
+        k_end = hold(k_first + T.if_then_else(real, length, 0))
         return Span(
             sequence,
             0,
             Rows(q_first, q_first, q_end, q_limit),
             Rows(k_first, k_first, k_end, k_limit),
         )
+
+    def counts(self, sequence: Expr) -> tuple[Expr, Expr, Expr]:
+        """The rows that it writes, its queries and its keys. This suits a parallel loop."""
+        span = self.span(sequence, hold=lambda value: value)
+        queries, keys = span.queries, span.keys
+        return queries.limit - queries.first, queries.end - queries.start, keys.end - keys.start
 
     def key_count(self, sequence: Expr) -> Expr:
         """Of a padded batch; at most 0 if it has none. Unlike `span`, it suits a parallel loop."""
@@ -98,12 +111,10 @@ class Sequences:
         first = (span.queries, span.keys)[axis].first
         return span, opaque(first + (slot - self.first_slot(axis, tile, sequence)) * tile)
 
-    def _edge(self, axis: int, index: Expr) -> Expr:
+    def _edge(self, axis: int, index: Expr, hold: Hold = opaque) -> Expr:
         bounds, size = (self.q_bounds, self.k_bounds)[axis], self.sizes[axis]
-        inside = _read(bounds, bounds.dtype, index, 0, size)
-        return opaque(
-            T.if_then_else(index < 0, 0, T.if_then_else(index > self.count, size, inside))
-        )
+        inside = hold(clamped(bounds, index, size))
+        return hold(T.if_then_else(index < 0, 0, T.if_then_else(index > self.count, size, inside)))
 
     def page_of(self, sequence: Expr, index: Expr, pages: Expr) -> Expr:
         return checked_page(self.block_table[sequence, index], pages)
@@ -113,10 +124,6 @@ def checked_page(entry: Expr, pages: Expr) -> Expr:
     """A page's number in the pool; a bad one becomes `pages`, where every read gives 0."""
     good = T.And(entry >= 0, entry < T.cast(pages, entry.dtype))
     return T.if_then_else(good, T.cast(entry, "int32"), pages)
-
-
-def _read(lengths: Buffer, dtype: str | None, index: Expr, default: Expr, limit: Expr) -> Expr:
-    return default if dtype is None else opaque(clamped(lengths, index, limit))
 
 
 @T.macro

@@ -10,14 +10,17 @@ def head_tensors(
     variant: AttentionVariant, dim: int | None, v_dim: int | None
 ) -> tuple[Buffer, ...]:
     """The types of `q`, `k`, `v`, `out` and `lse`. A head size of None is a run-time value."""
-    dims = dim or in_vectors("dim", ALIGN), v_dim or in_vectors("v_dim", ALIGN)
-    q = strided("q", (None, None, None, dims[0]), variant.dtype)
+    dims = (
+        dim or in_vectors("dim", ALIGN * (2 if variant.fp8 else 1)),
+        v_dim or in_vectors("v_dim", ALIGN),
+    )
+    q = strided("q", (None, None, None, dims[0]), variant.dtype_of("q"))
     batch, queries, heads, _ = q.shape
-    k = strided("k", (None, None, None, dims[0]), variant.dtype)
+    k = strided("k", (None, None, None, dims[0]), variant.dtype_of("k"))
     return (
         q,
         k,
-        strided("v", (*k.shape[:3], dims[1]), variant.dtype),
+        strided("v", (*k.shape[:3], dims[1]), variant.dtype_of("v")),
         strided("out", (batch, queries, heads, dims[1]), variant.dtype),
         strided("lse", (batch, heads, queries), "float32"),
     )

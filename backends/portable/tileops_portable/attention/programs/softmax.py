@@ -13,6 +13,7 @@ Scales = tuple[Expr, Expr]
 """What multiplies a score in the exponent, in base 2; and with a softcap, inside the tanh."""
 LARGE = 2.0**10
 """From this size on, the rounding of a scaled score to float32 would show in its exponential."""
+_HUGE = 1e38
 
 
 @dataclass(frozen=True)
@@ -78,11 +79,24 @@ def softmax_step(
     queries: Buffer = None,
     slack: float = 0.0,
 ) -> None:
+    """For a program that has no scales on the device, and no bias."""
+    apply_softcap(variant, scores, scales)
+    add_block(softmax, tile, scores, key, scales[0], queries, slack)
+
+
+@T.macro
+def add_block(
+    softmax: Softmax,
+    tile: QueryTile,
+    scores: Buffer,
+    key: Expr,
+    scale_log2: Expr,
+    queries: Buffer = None,
+    slack: float = 0.0,
+) -> None:
     """Turn the block of scores at `key` into unnormalised weights. The scale is positive. With
     `slack`, weights may reach `2**slack` before a row is rescaled, so that most steps need none."""
-    apply_softcap(variant, scores, scales)
     mask_keys(tile, scores, key, -T.infinity("float32"), queries)
-    scale_log2 = scales[0]
     peak, rescale = softmax.peak, softmax.rescale
     lane_peaks, lane_totals = softmax.lane_peaks, softmax.lane_totals
     rows, columns = scores.shape
@@ -134,6 +148,25 @@ def conclude(shift: Expr, total: Expr, live: Expr, sink: Expr) -> tuple[Expr, Ex
     return T.if_then_else(no_key, T.float32(0), factor), T.if_then_else(no_key, lone, lse)
 
 
+def conclude_row(
+    variant: AttentionVariant,
+    sinks: Buffer,
+    head: Expr,
+    scaled_peak: tuple[Expr, Expr],
+    total: Expr,
+    live: Expr,
+) -> tuple[Expr, Expr]:
+    """As `conclude`, from a row's peak and what multiplies that in the exponent."""
+    (peak, scale_log2), sink = scaled_peak, None if variant.sinks is None else sinks[head]
+    if not variant.biased:
+        return conclude(peak * scale_log2, total, live, sink)
+    # A bias near the least float32 would overflow in base 2. So large a peak is itself the lse.
+    shift = T.max(T.min(peak, 2 * _HUGE), -2 * _HUGE) * scale_log2
+    factor, lse = conclude(shift, total, live, sink)
+    huge = T.And(T.abs(lse) > _HUGE, T.abs(lse) < T.infinity("float32"))
+    return factor, T.if_then_else(huge, peak, lse)
+
+
 @T.macro
 def finish_softmax(
     variant: AttentionVariant,
@@ -150,9 +183,9 @@ def finish_softmax(
     total = T.alloc_fragment(softmax.peak.shape, "float32")
     row_lse = T.alloc_fragment(softmax.peak.shape, "float32")
     T.reduce_sum(softmax.lane_totals, total, dim=1)
-    sink = None if variant.sinks is None else sinks[head]
     for i in T.Parallel(total.shape[0]):
-        factor, value = conclude(softmax.peak[i] * scale_log2, total[i], i < tile.live_rows, sink)
+        peak, live = (softmax.peak[i], scale_log2), i < tile.live_rows
+        factor, value = conclude_row(variant, sinks, head, peak, total[i], live)
         softmax.rescale[i] = factor
         row_lse[i] = value
     for i in T.Parallel(total.shape[0]):

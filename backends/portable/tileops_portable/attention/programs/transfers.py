@@ -46,6 +46,15 @@ def finish_loading(in_flight: int = 0) -> None:
 
 
 @T.macro
+def widen(codes: Buffer, shared: Buffer) -> None:
+    """From a tile of FP8 that has landed, if there is one."""
+    if codes is not None:
+        for i, d in T.Parallel(*shared.shape, loop_layout=copy_layout(shared.shape)):
+            shared[i, d] = T.cast(codes[i, d], "float32")
+        T.sync_threads()
+
+
+@T.macro
 def zero_unused_rows(shared: Buffer, start: Expr, end: Expr) -> None:
     """Keep rows `start..end`: a weight of 0 would not cancel a NaN in the others."""
     rows, width = shared.shape

@@ -6,15 +6,25 @@ import tilelang.language as T
 
 from tileops_portable.assertions import require, within
 from tileops_portable.authoring import RowTile
-from tileops_portable.language import assume_aligned, in_vectors, quotient, strided
+from tileops_portable.language import Expr, assume_aligned, in_vectors, optional, quotient, strided
 from tileops_portable.rows.programs.places import locate
 from tileops_portable.rows.programs.tiling import alloc_rows
 
+_LARGEST_CODE = 448.0
 
-def write_cache(dtype: str, slot_dtype: str, vector: int) -> Any:
+
+def _saturated(value: Expr) -> Expr:
+    """`T.min` would drop a NaN."""
+    below = T.if_then_else(value > _LARGEST_CODE, _LARGEST_CODE, value)
+    return T.if_then_else(value < -_LARGEST_CODE, -_LARGEST_CODE, below)
+
+
+def write_cache(dtype: str, cache_dtype: str, slot_dtype: str, vector: int, scaled: bool) -> Any:
+    """A cache of another dtype than the values' is FP8."""
     pages, page, tokens, heads = (T.dynamic(name) for name in ("pages", "page", "tokens", "heads"))
     width = in_vectors("vectors", vector)
-    Cache = strided("cache", (pages, page, heads, width), dtype)
+    Cache = strided("cache", (pages, page, heads, width), cache_dtype)
+    Scale = optional(T.dynamic("scales"), "float32" if scaled else None)
     Values, Slots = (
         strided("values", (tokens, heads, width), dtype),
         T.Tensor((tokens,), slot_dtype),
@@ -23,7 +33,7 @@ def write_cache(dtype: str, slot_dtype: str, vector: int) -> Any:
     rows = tile.shape[0]
 
     @T.prim_func
-    def program(cache: Cache, values: Values, slots: Slots, blocks: T.int32) -> None:
+    def program(cache: Cache, values: Values, slots: Slots, scale: Scale, blocks: T.int32) -> None:
         with T.Kernel(blocks, threads=tile.threads) as block:
             if vector > 1:
                 assume_aligned(cache, values)
@@ -41,7 +51,11 @@ def write_cache(dtype: str, slot_dtype: str, vector: int) -> Any:
                 page_id[i] = quotient(row[i], page)
                 row[i] = row[i] - page_id[i] * page
             for i, j in T.Parallel(rows, vector):
-                cache[page_id[i], row[i], head[i], part[i] * vector + j] = moved[i, j]
+                value = moved[i, j]
+                if cache_dtype != dtype:
+                    divisor = scale[T.min(head[i], scale.shape[0] - 1)] if scaled else 1.0
+                    value = _saturated(T.cast(value, "float32") / divisor)
+                cache[page_id[i], row[i], head[i], part[i] * vector + j] = value
             for i in T.Parallel(rows):
                 if head[i] + part[i] == 0:
                     require(within(slots[token[i]], -1, pages * page - 1), "write_cache_", "slots")
