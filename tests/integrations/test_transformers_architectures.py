@@ -12,7 +12,6 @@ from tileops_core.plan import record_calls
 
 LEFT = {
     "gemma4_text": "head size",
-    "llama4_text": "chunks",
     "doge": "kind of mask",
     "deepseek_v32": "implementation's name",
     "glm_moe_dsa": "implementation's name",
@@ -28,7 +27,7 @@ def assert_same(row):
     assert faults(row) == []
 
 
-@pytest.mark.parametrize("family", ["gpt2", "bert", "lfm2_moe", "gemma4_text"])
+@pytest.mark.parametrize("family", ["gpt2", "bert", "lfm2_moe", "gemma4_text", "llama4_text"])
 def test_causal_models_on_kernels(family):
     row = checks.compare(family, "interpreter", "cpu")
     assert_same(row)
@@ -60,7 +59,7 @@ def test_the_comparison_sees_a_small_mistake(monkeypatch):
         ("bert", AutoModel, {"is_decoder": False}, 2),
         ("modernbert", AutoModel, {}, 2),
         ("bart", AutoModelForSeq2SeqLM, {}, 6),
-        ("t5", AutoModelForSeq2SeqLM, {}, 0),
+        ("t5", AutoModelForSeq2SeqLM, {}, 6),
     ],
     ids=lambda x: x if isinstance(x, str) else "",
 )

@@ -18,8 +18,6 @@ from transformers import (
     AttentionInterface,
     AutoModel,
     AutoModelForImageTextToText,
-    ContinuousBatchingConfig,
-    GenerationConfig,
 )
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.models.llama.modeling_llama import LlamaMLP, LlamaRMSNorm
@@ -60,12 +58,11 @@ def seeded(model, tokens, **inputs):
 @pytest.mark.parametrize(
     ("changes", "inputs", "reason"),
     [
-        ({"head_dim": 100}, {"attention_mask": LEFT_PADDED}, "head size"),
+        ({"head_dim": 300}, {"attention_mask": LEFT_PADDED}, "head size"),
         ({"head_dim": 512}, {}, "head size"),
         ({"attention_dropout": 0.5}, {"attention_mask": LEFT_PADDED}, "dropout"),
         ({"attention_dropout": 0.5}, {}, "dropout"),
-        ({}, {"attention_mask": BIAS}, "its mask is a tensor"),
-        ({}, {"position_bias": BIAS}, "position_bias"),
+        ({}, {"attention_mask": BIAS.clone().requires_grad_()}, "bias that needs a gradient"),
         ({}, {"output_attentions": True}, "output_attentions"),
     ],
     ids=lambda x: x if isinstance(x, str) else ",".join(x),
@@ -96,23 +93,6 @@ def test_a_copy_knows_its_way_back(tiny_model, tokens, clone):
         clone(patch(model(), strict=True))(tokens)
 
 
-def test_continuous_batching(tiny_model, tokens):
-    def generate(model):
-        found = model.generate_batch(
-            tokens.tolist(),
-            GenerationConfig(max_new_tokens=3, do_sample=False, eos_token_id=-1),
-            ContinuousBatchingConfig(num_blocks=8, max_batch_tokens=64),
-            progress_bar=False,
-        )
-        return [each.generated_tokens for each in found.values()]
-
-    model = tiny_model("llama")
-    expected = model.generate(tokens, max_new_tokens=3)[:, 14:].tolist()
-    with leaves(model, "continuous batching"):
-        assert generate(patch(model)) == expected
-    assert model.config._attn_implementation == "tileops"
-
-
 def test_the_weights_of_eager_attention_are_returned(tiny_model, tokens):
     expected = tiny_model("llama")(tokens, output_attentions=True).attentions
     actual = patch(tiny_model("llama"))(tokens, output_attentions=True).attentions
@@ -140,8 +120,8 @@ def test_the_image_blocks_of_gemma_3(tokens):
     inputs = {"token_type_ids": (tokens == config.image_token_id).long()}
     inputs["pixel_values"] = torch.randn(3, 3, 32, 32)
     expected = model(tokens, **inputs).logits
-    with leaves(model, "image blocks"):
-        assert_close(patch(model)(tokens, **inputs).logits, expected, **CLOSE)
+    assert_close(patch(model)(tokens, **inputs).logits, expected, **CLOSE)
+    assert not any("Attention" in why for why in report(model).left.values())
 
 
 @torch.no_grad()
@@ -210,19 +190,19 @@ def test_code_that_computes_with_the_mask(tiny_model, tokens, compute):
     model = tiny_model("llama")
     model.model.layers[0].self_attn.register_forward_pre_hook(hook, with_kwargs=True)
     expected = model(tokens, attention_mask=LEFT_PADDED).logits
-    with leaves(model, "its mask is a tensor"):
-        assert_close(patch(model)(tokens, attention_mask=LEFT_PADDED).logits, expected, **CLOSE)
+    found = patch(model, strict=True)(tokens, attention_mask=LEFT_PADDED).logits
+    assert_close(found, expected, **CLOSE)
 
 
-@pytest.mark.parametrize("reason", ["declines attention", "its mask is a tensor"])
-def test_it_compiles_as_one_graph(tiny_model, tokens, reason):
+@pytest.mark.parametrize("biased", [False, True])
+def test_it_compiles_as_one_graph(tiny_model, tokens, biased):
     torch.compiler.reset()
     model = tiny_model("llama", num_hidden_layers=1)
-    if "mask" in reason:
+    if biased:
         model.model.layers[0].self_attn.register_forward_pre_hook(add_a_bias, with_kwargs=True)
     with torch.no_grad(), backend_without(lambda op: op == "rms_norm" or "attention" in op):
         expected = model(tokens, attention_mask=LEFT_PADDED).logits
-        with leaves(model, reason), record_calls() as calls:
+        with leaves(model, "declines attention"), record_calls() as calls:
             compiled = torch.compile(patch(model), fullgraph=True, backend="aot_eager")
             assert_close(compiled(tokens, attention_mask=LEFT_PADDED).logits, expected, **CLOSE)
     assert "no rms_norm kernel" in report(model).left["model.norm"]

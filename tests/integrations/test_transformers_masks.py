@@ -231,3 +231,30 @@ def test_the_texts_bounds_do_not_cut_an_image():
     actual = model(tokens.view(1, -1), pixel_values=images, **packing).logits[0]
     assert_close(actual, expected, **CLOSE)
     assert not [why for why in report(model).left.values() if "Attention" in why]
+
+
+_RANDOM = torch.randn(3, 1, 14, 14, generator=torch.Generator().manual_seed(0))
+_HOLES = torch.tensor([[1] * 14, [1, 0, 0] + [1] * 11, [0] * 5 + [1, 0] * 4 + [1]])
+
+
+@pytest.mark.parametrize("previous", ["eager", "sdpa"])
+@pytest.mark.parametrize(
+    ("family", "inputs"),
+    [
+        ("llama", {"attention_mask": _RANDOM}),
+        ("llama", {"attention_mask": _RANDOM > -0.5}),
+        ("llama", {"position_bias": _RANDOM}),
+        ("llama", {"position_bias": _RANDOM, "attention_mask": _HOLES}),
+        ("llama", {"attention_mask": _HOLES}),
+        ("mistral", {"attention_mask": _HOLES}),
+    ],
+)
+@torch.no_grad()
+def test_masks_that_need_a_bias(tiny_model, tokens, on_kernels, family, inputs, previous):
+    exact, model = tiny_model(family), tiny_model(family, torch.float16)
+    for each in (exact, model):
+        each.set_attn_implementation(previous)
+    expected = exact(tokens, **inputs).logits
+    assert_close(patch(exact, strict=True)(tokens, **inputs).logits, expected, atol=1e-4, rtol=1e-4)
+    with on_kernels(patch(model, strict=True), "interpreter"):
+        assert_close(model(tokens, **inputs).logits.float(), expected, atol=0.03, rtol=0.03)

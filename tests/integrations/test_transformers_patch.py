@@ -170,9 +170,14 @@ def test_patching_again_repeats_no_warning(tiny_model, recwarn):
     assert report(patch(model)) == found and len(recwarn) == first > 0
 
 
-def test_report_does_not_claim_the_attention_of_t5():
-    found = report(patch(tiny.tiny_model(tiny.tiny_config("t5"), AutoModelForSeq2SeqLM)))
-    assert "attention" not in found.replaced and "position_bias" in found.left["attention"]
+def test_report_does_not_claim_to_train_the_position_bias_of_t5(tokens):
+    model = patch(tiny.tiny_model(tiny.tiny_config("t5"), AutoModelForSeq2SeqLM))
+    assert "attention" in report(model).replaced
+    with pytest.warns(UserWarning, match="bias that needs a gradient"):
+        model(tokens, labels=tokens).loss.backward()
+    first = "encoder.block.0.layer.0.SelfAttention"
+    assert "bias that needs a gradient" in report(model).left[first]
+    assert model.get_submodule(first).relative_attention_bias.weight.grad.any()
 
 
 def test_report_lists_rotation_loss_and_recurrences():

@@ -122,7 +122,7 @@ def test_a_captured_graph_finds_sequences_without_counting(tiny_model, tokens, m
 @pytest.mark.parametrize("previous", ["eager", "sdpa"])
 @pytest.mark.parametrize("form", FORMS)
 def test_packed_sequences_stay_apart_on_the_models_own_code(tiny_model, tokens, form, previous):
-    model = tiny_model("mistral", head_dim=20)
+    model = tiny_model("mistral", head_dim=260)
     expected = separately(model, tokens)
     model.set_attn_implementation(previous)
     with pytest.warns(UserWarning, match="head size"):

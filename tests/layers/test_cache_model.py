@@ -37,6 +37,7 @@ class Server(RuleBasedStateMachine):
         self.page, self.pages = page, TOKENS // page
         self.cache = PagedKVCache(self.pages, page, 1, 8, num_layers=LAYERS + spare_layers)
         self.tokens = {self.cache.allocate(): [] for _ in range(2)}
+        self.forked = False
         self.spoiled, self.finished, self.last_token, self.last_counts = set(), [], 0, [(0, 1)]
 
     def choose(self, pick):
@@ -74,6 +75,23 @@ class Server(RuleBasedStateMachine):
     @rule()
     def allocate(self):
         self.tokens[self.cache.allocate()] = []
+
+    @rule(pick=PICK)
+    def fork(self, pick):
+        parent = self.choose(pick)
+        if parent in self.spoiled:
+            return
+        if len(self.tokens) == 4:
+            self.cache.free(oldest := next(s for s in self.tokens if s != parent))
+            del self.tokens[oldest]
+            self.spoiled.discard(oldest)
+        free = self.cache.free_pages
+        self.tokens[self.cache.fork(parent)] = [*self.tokens[parent]]
+        assert self.cache.free_pages == free
+        self.forked = True
+        for _, ends, _ in self.finished:
+            if parent in ends:
+                ends[parent] = -1
 
     @rule(counts=COUNTS)
     def forward(self, counts):
@@ -139,14 +157,18 @@ class Server(RuleBasedStateMachine):
             if freed or -1 in ends.values():
                 with pytest.raises(ValueError, match="no longer valid"):
                     attend(step, 0, [0.0] * len(slots))
-            if freed == ends.keys():  # As a replayed graph would, with no check.
+            if (
+                freed == ends.keys() and not self.forked
+            ):  # As a replayed graph would, with no check.
                 write_cache_(step.values[0], torch.full((len(slots), 1, 8), 1e6), slots)
 
     @rule()
     def count(self):
         lengths = {sequence: self.cache.length(sequence) for sequence in self.tokens}
         held = sum(-(-length // self.page) for length in lengths.values())
-        assert self.cache.free_pages == self.pages - held
+        assert self.forked or self.cache.free_pages == self.pages - held
+        table = self.cache.append(dict.fromkeys(lengths.keys() - self.spoiled, 0)).block_table
+        assert self.spoiled or self.cache.free_pages == self.pages - len(table[table >= 0].unique())
         assert all(lengths[s] == len(self.tokens[s]) for s in lengths.keys() - self.spoiled)
 
     @rule(pickled=st.booleans())

@@ -1,8 +1,8 @@
 """Which pages of a pool each sequence holds. This knows nothing of tensors."""
 
 from array import array
-from collections import deque
-from collections.abc import Callable
+from collections import Counter, deque
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
 # Wiping takes a launch for each pool, so it is done for many pages at once.
@@ -18,7 +18,8 @@ class Holding:
 class Allocator:
     """A free page is dirty until it is wiped, and only wiped pages are handed out.
 
-    So no sequence can read what a page held for its last owner.
+    So no sequence can read what a page held for its last owner. Forked sequences share pages, and
+    one that is about to write in a shared page takes a copy.
     """
 
     def __init__(self, num_pages: int, page_size: int) -> None:
@@ -26,6 +27,8 @@ class Allocator:
         self._wiped: deque[int] = deque()
         self._returned: list[int] = []
         self._never_used = range(num_pages)
+        self._sharers: Counter[int] = Counter()
+        """For each shared page, its holders beyond the first."""
 
     @property
     def free_pages(self) -> int:
@@ -55,9 +58,51 @@ class Allocator:
 
     def shrink(self, holding: Holding, length: int) -> None:
         kept = self.pages_for(length)
-        self._returned += reversed(holding.pages[kept:])
+        for page in reversed(holding.pages[kept:]):
+            self._release(page)
         del holding.pages[kept:]
         holding.length = length
+
+    def share(self, source: Holding, empty: Holding) -> None:
+        empty.length, empty.pages = source.length, source.pages[:]
+        self._sharers.update(source.pages)
+
+    def must_copy(self, growing: Iterable[Holding]) -> list[Holding]:
+        """Those whose next token lies in a shared page. Its last holder keeps it."""
+        copies: Counter[int] = Counter()
+        found = []
+        for holding in growing if self._sharers else ():
+            if holding.length % self.page_size:
+                copies[page := holding.pages[-1]] += 1
+                if copies[page] <= self._sharers[page]:
+                    found.append(holding)
+        return found
+
+    def unshare(
+        self, holdings: list[Holding], copy: Callable[[list[int], list[int]], None]
+    ) -> None:
+        """Takes pages that `prepare` made ready. `copy` gets the slots to read and to write."""
+        size, pages = self.page_size, [self._wiped.popleft() for _ in holdings]
+        sources: list[int] = []
+        targets: list[int] = []
+        for holding, page in zip(holdings, pages, strict=True):
+            rows = holding.length % size
+            sources += range(holding.pages[-1] * size, holding.pages[-1] * size + rows)
+            targets += range(page * size, page * size + rows)
+        try:
+            copy(sources, targets)
+        except BaseException:
+            self._returned += pages
+            raise
+        for holding, page in zip(holdings, pages, strict=True):
+            self._release(holding.pages[-1])
+            holding.pages[-1] = page
+
+    def _release(self, page: int) -> None:
+        if page not in self._sharers:
+            self._returned.append(page)
+        elif (others := self._sharers.pop(page) - 1) > 0:
+            self._sharers[page] = others
 
     def forget_wiping(self) -> None:
         """For when the pools have been replaced."""

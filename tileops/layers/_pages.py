@@ -69,6 +69,26 @@ class PagedCache(nn.Module, Generic[StepT]):
         self._sequences[sequence] = CachedSequence()
         return sequence
 
+    def fork(self, sequence: int) -> int:
+        """Start a sequence with the same tokens, and return its id.
+
+        The two share their pages, and whichever first writes in one takes a copy. The tokens' steps
+        must have run, and are no longer valid.
+        """
+        found = self._find(sequence)
+        stored = [found.first_unstored(layer) for layer in range(self._num_layers)]
+        if max(stored) < found.length or any(each.progress.failed for each in found.unsettled):
+            raise ValueError(
+                f"a step of sequence {sequence} failed or has yet to run; run it before forking, "
+                f"or call truncate({sequence}, {min(stored)})"
+            )
+        self._revoke(sequence, 0, "forked")
+        child = self.allocate()
+        self._allocator.share(found, self._sequences[child])
+        for each in (found, self._sequences[child]):
+            each.freeze(stored)
+        return child
+
     def append(self, counts: Mapping[int, int], *, max_length: int | None = None) -> StepT:
         """Make room for `counts[sequence]` more tokens in each sequence, or in none of them.
 
@@ -97,6 +117,9 @@ class PagedCache(nn.Module, Generic[StepT]):
         if max_length is not None:
             check_count("max_length", max_length, least=longest)
             _check_at_most("max_length", max_length, _MAX_TOKENS)
+        growing = [found for found, count in zip(held, counts.values(), strict=True) if count]
+        copying = allocator.must_copy(growing)
+        needed += len(copying)
         if needed > self.free_pages:
             raise CacheFullError(
                 f"the KV cache is full: this step needs {needed} more pages of "
@@ -107,11 +130,13 @@ class PagedCache(nn.Module, Generic[StepT]):
         for (sequence, span), found in zip(spans.items(), held, strict=True):
             if span.start < found.length:  # Its last step failed.
                 self.truncate(sequence, span.start)
-        earlier = self._settle([found for found, n in zip(held, counts.values(), strict=True) if n])
+        earlier = self._settle(growing)
         for step in self._steps:
             if step._revoked:
                 step._disarm()
         allocator.prepare(needed + self.free_pages - free_before, self._wipe)
+        if copying:
+            allocator.unshare(copying, self._copy_rows)
         return self._grow(held, spans, earlier, longest, max_length)
 
     def truncate(self, sequence: int, length: int) -> None:
@@ -120,11 +145,7 @@ class PagedCache(nn.Module, Generic[StepT]):
         check_count("length", length)
         if length > found.length:
             raise ValueError(f"length must be at most the sequence's {found.length}, got {length}")
-        for step in self._steps:
-            span = step._spans.get(sequence)
-            if span and span.count and span.start + span.count > length:
-                step._stale = "one of its sequences was truncated or freed"
-                step._revoked.append(span)
+        self._revoke(sequence, length, "truncated or freed")
         del found.unsettled[bisect_left(found.unsettled, length, key=lambda each: each.start) :]
         self._allocator.shrink(found, length)
         self.length(sequence)  # The caller counts on the tokens that are left.
@@ -142,6 +163,14 @@ class PagedCache(nn.Module, Generic[StepT]):
         if sequence not in self._sequences:
             raise ValueError(f"sequence {sequence!r} was never allocated here, or has been freed")
         return self._sequences[sequence]
+
+    def _revoke(self, sequence: int, start: int, what: str) -> None:
+        """End the steps that would write in this sequence from `start` on."""
+        for step in self._steps:
+            span = step._spans.get(sequence)
+            if span and span.count and span.start + span.count > start:
+                step._stale = f"one of its sequences was {what}"
+                step._revoked.append(span)
 
     def _settle(self, growing: list[CachedSequence]) -> Earlier:
         """Forget the steps that every layer has stored, and list those that some layer lacks.
@@ -192,6 +221,14 @@ class PagedCache(nn.Module, Generic[StepT]):
             for pool in self.buffers():
                 words = _WORDS[math.gcd(pool.stride(0) * pool.itemsize, 8)]
                 pool.view(len(pool), -1).view(words).index_fill_(0, index, -1)
+
+    def _copy_rows(self, sources: list[int], targets: list[int]) -> None:
+        slots = torch.tensor([sources, targets], device=next(self.buffers()).device)
+        with torch.inference_mode():
+            for pool in self.buffers():
+                rows = pool.view(pool.shape[:2].numel(), -1)
+                rows = rows.view(_WORDS[math.gcd(rows.shape[1] * rows.itemsize, 8)])
+                rows.index_copy_(0, slots[1], rows.index_select(0, slots[0]))
 
     def _take_back(self, step: Step) -> None:
         for sequence, span in step._spans.items():

@@ -80,9 +80,8 @@ class Places:
         return self.kv_len.shape[0]
 
     def copy_(self, other: Self) -> None:
-        """For the same counts, which make `cu_seqlens` the same."""
-        for name in ("slots", "positions", "seen", "kv_len", "block_table"):
-            getattr(self, name).copy_(getattr(other, name))
+        for name, tensor in vars(self).items():
+            tensor.copy_(getattr(other, name))
 
     def revoke(self, spans: Collection[Span]) -> None:
         """Make these sequences' tokens write nothing and read nothing."""

@@ -95,3 +95,11 @@ class CachedSequence(Holding):
     def first_unstored(self, layer: int) -> int:
         starts = (each.start for each in self.unsettled if not each.progress.stored(layer))
         return next(starts, self.length)
+
+    def freeze(self, stored: list[int]) -> None:
+        """Each layer has so many tokens, and no step will bring it the rest or take any back."""
+        self.unsettled = []
+        for start in sorted(set(stored) - {self.length}):
+            progress = Progress(len(stored))
+            progress.done, progress.relied_on = [count > start for count in stored], True
+            self.unsettled.append(Appended(start, self.length - start, progress))

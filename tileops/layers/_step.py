@@ -96,10 +96,11 @@ class Step:
         return self._places.block_table
 
     def copy_(self, later: Self) -> Self:
-        """Become a later decode step, in this one's tensors, to replay a CUDA graph.
+        """Become a later step, in this one's tensors, to replay a CUDA graph.
 
-        Both must come from one cache, with the same counts in the same order, and the same
-        `max_length`.
+        Both must come from one cache, with the same `max_length`, and decode the same counts in
+        the same order. A `CacheStep` whose counts differ among themselves takes any mix of as many
+        tokens in as many sequences.
         """
         if not isinstance(later, Step):
             raise TypeError(f"copy_ takes what the cache's append returns, got {type(later)}")
@@ -113,7 +114,7 @@ class Step:
         for layer in self._graph_layers:
             later._check_past(layer)
         table, later_table = self._places.block_table, later._places.block_table
-        if later._runs != self._runs or later_table.shape != table.shape:
+        if not self._runs_like(later) or later_table.shape != table.shape:
             raise ValueError(
                 f"copy_ needs decode steps (up to {MAX_DECODED} tokens a sequence) with the same "
                 f"counts and max_length, got {later._summary()} for {self._summary()}"
@@ -143,6 +144,10 @@ class Step:
 
     def _register(self) -> None:
         self._cache._steps.add(self)
+
+    def _runs_like(self, other: Self) -> bool:
+        """Whether the kernels that this step launches would serve the other."""
+        return other._runs == self._runs
 
     def _pools(self) -> tuple[Tensor, ...]:
         """One for each layer."""
@@ -212,11 +217,11 @@ class Step:
         counts = [span.count for span in self._spans.values()]
         return f"counts {counts} and a block_table of {list(self._places.block_table.shape)}"
 
-    def _store(self, pool: Tensor, values: Tensor) -> Tensor:
+    def _store(self, pool: Tensor, values: Tensor, scale: Tensor | None = None) -> Tensor:
         """Returns the pool to read from, through which a backward pass raises."""
         if values.requires_grad:  # The cache itself must not keep their graph alive.
             pool = pool.detach()
-        return write_cache_(pool, values, self._places.slots)
+        return write_cache_(pool, values, self._places.slots, scale=scale)
 
     def _disarm(self) -> None:
         """Stop a graph that holds these tensors from reaching pages that have been given up."""

@@ -8,18 +8,22 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from tileops.functional import attention, attention_varlen
-from tileops.integrations.transformers._describe import PATTERN
-from tileops.integrations.transformers._fallback import attempt, leave
+from tileops.integrations.transformers._fallback import attempt, leave, subclass_obstacle
 from tileops.integrations.transformers._mask import Mask
-from tileops.integrations.transformers._own_attention import previous_of, run_own, unserved_keywords
+from tileops.integrations.transformers._own_attention import (
+    eager_adds_bias,
+    own_mask,
+    previous_of,
+    run_own,
+    unserved_keywords,
+)
 from tileops.integrations.transformers._packing import find_bounds
 from tileops_core.specs.attention.rules import MAX_HEAD_DIM
 
 IMPLEMENTATION = "tileops"
-_READY_MADE = "its mask is a tensor that the caller or the model has made"
-_ANY_PADDING = (
-    "its attention_mask has holes, or is hidden in a graph, and it has a soft cap or wide heads"
-)
+_BIAS = "position_bias"
+# Up to so many queries, a copy of the keys would cost more than the attention itself.
+_DECODING = 16
 # Their product is added to a padded key's score. Each fits float16.
 _QUERY_MARK, _PADDING_MARK = 1024.0, -1024.0
 _EXTRA_CHANNELS = 8
@@ -48,22 +52,29 @@ def attend(
     )
     bounds = find_bounds(mask, keywords, keywords.get("position_ids") if may_restart else None)
 
-    if reason := _obstacle(module, query, key, attention_mask, mask, keywords):
+    bias = keywords.get(_BIAS) if not eager or eager_adds_bias(type(module)) else None
+
+    if reason := _obstacle(module, query, key, attention_mask, keywords):
         out = leave(module, reason)
     else:
         q, k, v = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
         options = {"scale": keywords.get("scaling"), "softcap": softcap, "sinks": sinks}
         options["deterministic"] = bool(keywords.get("deterministic"))
-        out = _serve(module, q, k, v, mask, bounds, options)
+        if _needs_every_pair(q, k, attention_mask, mask, bounds, bias, softcap):
+            given = attention_mask if isinstance(attention_mask, Tensor) else mask
+            pairs = own_mask(given, bounds and bounds[0], eager, q.device, may_skip=False)
+            out = attempt(module, attention, q, k, v, bias=_sum(pairs, bias, q, eager), **options)
+            if out is not None:
+                return out, None
+        else:
+            out = _serve(module, q, k, v, mask, bounds, options, bias)
     if out is None:
-        own_mask: Mask | Tensor | None = (
-            attention_mask if isinstance(attention_mask, Tensor) else mask
-        )
+        own: Mask | Tensor | None = attention_mask if isinstance(attention_mask, Tensor) else mask
         if attention_mask is None and bounds is None:
-            own_mask = None
-        if own_mask is mask and not eager:
+            own = None
+        if own is mask and not eager:
             keywords["is_causal"] = mask.causal
-        return run_own(module, (query, key, value), own_mask, bounds and bounds[0], eager, keywords)
+        return run_own(module, (query, key, value), own, bounds and bounds[0], eager, keywords)
     if mask.tokens is not None and previous == "eager" and sinks is None and query.shape[2] > 1:
         # Where eager attention masks every key, it weighs them all alike. The last padded
         # position of a left-padded row predicts the first token, so this can reach a loss.
@@ -107,12 +118,7 @@ def _as_seen_before(
 
 
 def _obstacle(
-    module: nn.Module,
-    query: Tensor,
-    key: Tensor,
-    given: Mask | Tensor | None,
-    mask: Mask,
-    keywords: dict[str, Any],
+    module: nn.Module, query: Tensor, key: Tensor, given: Any, keywords: dict[str, Any]
 ) -> str | None:
     """Why no backend can serve the call."""
     if keywords.get("dropout"):
@@ -120,20 +126,53 @@ def _obstacle(
     if keywords.get("output_attentions"):
         return "output_attentions=True needs the weights, which kernels never form"
     for name in unserved_keywords(type(module)):
-        if name in keywords and isinstance(keywords[name], Tensor):
+        if name != _BIAS and isinstance(keywords.get(name), Tensor):
             return takes(name)
     if given is None:
-        if mask.causal and query.shape[2] != key.shape[2]:
+        causal = keywords.get("is_causal")
+        causal = getattr(module, "is_causal", True) if causal is None else causal
+        if causal and previous_of(module) != "eager" and 1 < query.shape[2] != key.shape[2]:
             return "it is causal over more keys than queries, and has no mask"
-    elif not isinstance(given, Mask) or mask.used is not None:
-        return _READY_MADE
-    if mask.pattern is not None:
-        return PATTERN
-    if mask.shape[0] != query.shape[0] or mask.shape[3] != key.shape[2]:
+    elif not isinstance(given, Mask):
+        if not isinstance(given, Tensor) or given.dim() != 4 or subclass_obstacle(given):
+            return "its mask is not a plain tensor of four dimensions"
+    elif given.shape[0] != query.shape[0] or given.shape[3] != key.shape[2]:
         return "its mask was made for other keys"
-    if mask.shape[2] != query.shape[2] and (mask.causal or mask.window or mask.tokens is not None):
-        return "its mask was made for other queries"
     return None
+
+
+def _needs_every_pair(
+    q: Tensor,
+    k: Tensor,
+    given: Mask | Tensor | None,
+    mask: Mask,
+    bounds: object,
+    bias: Tensor | None,
+    softcap: float | None,
+) -> bool:
+    """Whether only a bias with an entry for each query and key can say what the mask does."""
+    if isinstance(given, Tensor) or mask.used is not None or mask.pattern is not None:
+        return True
+    if mask.shape[2] != q.shape[1] and (mask.causal or mask.window or mask.tokens is not None):
+        return True
+    if bias is not None:
+        return bounds is not None or mask.padding != "span"
+    return bounds is not None and mask.tokens is not None and not _can_mark(q, softcap)
+
+
+def _sum(mask: Tensor, bias: Tensor | None, q: Tensor, eager: bool) -> Tensor:
+    """Eager attention adds its mask, whatever the dtype."""
+    if eager and not mask.is_floating_point():
+        mask = mask.to(q.dtype)
+    if bias is None:
+        return mask
+    return (
+        bias + mask if mask.is_floating_point() else bias.where(mask, torch.finfo(bias.dtype).min)
+    )
+
+
+def _can_mark(q: Tensor, softcap: float | None) -> bool:
+    return softcap is None and q.shape[-1] + _EXTRA_CHANNELS <= MAX_HEAD_DIM
 
 
 def takes(keyword: str) -> str:
@@ -148,9 +187,15 @@ def _serve(
     mask: Mask,
     bounds: tuple[Tensor, Tensor] | None,
     options: dict[str, Any],
+    bias: Tensor | None,
 ) -> Tensor | None:
     if mask.tokens is not None and (mask.padding == "any" or bounds is not None):
-        return _with_any_padding(module, q, k, v, mask, bounds, options)
+        if bounds is not None or (q.shape[1] > _DECODING and _can_mark(q, options["softcap"])):
+            return _with_marked_padding(module, q, k, v, mask, bounds, options)
+        options["bias"] = mask.tokens.to(q.device)[:, None, None]
+        return _call(module, q, k, v, mask, None, None, _beside(q, mask.kv_len), options)
+    if bias is not None:
+        options["bias"] = bias
     kv_start, kv_len = _beside(q, mask.kv_start), _beside(q, mask.kv_len)
     if mask.padding == "span":
         return _call(module, q, k, v, mask, bounds, kv_start, kv_len, options)
@@ -166,7 +211,7 @@ def _serve(
     return None if out is None else out.flip(1)
 
 
-def _with_any_padding(
+def _with_marked_padding(
     module: nn.Module,
     q: Tensor,
     k: Tensor,
@@ -175,11 +220,12 @@ def _with_any_padding(
     bounds: tuple[Tensor, Tensor] | None,
     options: dict[str, Any],
 ) -> Tensor | None:
-    """Hide keys anywhere by one more channel, whose product lowers their scores to nothing."""
+    """Hide keys anywhere by one more channel, whose product lowers their scores to nothing.
+
+    That keeps the quickest kernels, forward and backward, which a bias would not.
+    """
     assert mask.tokens is not None
     width = q.shape[-1]
-    if options["softcap"] is not None or width + _EXTRA_CHANNELS > MAX_HEAD_DIM:
-        return leave(module, _ANY_PADDING)
     if options["scale"] is None:
         options["scale"] = width**-0.5
     marks = (~mask.tokens.to(k.device) * _PADDING_MARK).to(k.dtype)[..., None, None]

@@ -36,18 +36,26 @@ def run_own(
     keywords: dict[str, Any],
 ) -> Any:
     """The model's eager function or transformers' SDPA, with the mask that it would have got."""
-    made: Any = mask
-    if isinstance(mask, Mask):
-        skip = not eager and bounds is None
-        made = mask.used
-        if made is None:
-            made = mask.once(f"boolean {skip}", lambda: mask.boolean(may_skip=skip))
-            if eager:
-                made = mask.once("additive", lambda: additive(made, mask.dtype))
-        made = None if made is None else made.to(tensors[0].device)
-        made = within_sequences(made, bounds, mask.shape)
     function = eager_function(type(module)) if eager else sdpa_attention_forward
-    return function(module, *tensors, made, **keywords)
+    return function(module, *tensors, own_mask(mask, bounds, eager, tensors[0].device), **keywords)
+
+
+def own_mask(
+    mask: Mask | Tensor | None,
+    bounds: Tensor | None,
+    eager: bool,
+    device: torch.device,
+    may_skip: bool = True,
+) -> Any:
+    if not isinstance(mask, Mask):
+        return mask
+    skip = may_skip and not eager and bounds is None
+    made: Any = mask.used
+    if made is None:
+        made = mask.once(f"boolean {skip}", lambda: mask.boolean(may_skip=skip))
+        if eager:
+            made = mask.once("additive", lambda: additive(made, mask.dtype))
+    return within_sequences(None if made is None else made.to(device), bounds, mask.shape)
 
 
 def _constant(function: Callable[..., Any]) -> Any:
@@ -105,12 +113,21 @@ def _classes(namespace: dict[str, Any]) -> list[Any]:
 @_constant
 def unserved_keywords(kind: type) -> tuple[str, ...]:
     """Those that the model's own attention reads and ours does not. Models pass many others."""
-    names: set[Any] = set()
-    for function in filter(None, (eager_function(kind), sdpa_attention_forward)):
-        code = inspect.unwrap(function).__code__
-        names.update(code.co_varnames[: code.co_argcount + code.co_kwonlyargcount])
-        names.update(x for x in code.co_consts if isinstance(x, str) and x.isidentifier())
+    names = _names_in(eager_function(kind)) | _names_in(sdpa_attention_forward)
     return tuple(sorted(names.difference(_SERVED)))
+
+
+@_constant
+def eager_adds_bias(kind: type) -> bool:
+    return "position_bias" in _names_in(eager_function(kind))
+
+
+def _names_in(function: Any) -> set[str]:
+    if function is None:
+        return set()
+    code = inspect.unwrap(function).__code__
+    words = {x for x in code.co_consts if isinstance(x, str) and x.isidentifier()}
+    return words.union(code.co_varnames[: code.co_argcount + code.co_kwonlyargcount])
 
 
 @_constant

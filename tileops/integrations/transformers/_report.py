@@ -10,7 +10,7 @@ from transformers import PreTrainedModel
 from transformers.models.gpt_oss.modeling_gpt_oss import GptOssExperts
 
 from tileops import layers
-from tileops.integrations.transformers._attention import IMPLEMENTATION, takes
+from tileops.integrations.transformers._attention import IMPLEMENTATION
 from tileops.integrations.transformers._derived import derived_class
 from tileops.integrations.transformers._fallback import LEFT, describe, subclass_obstacle
 from tileops.integrations.transformers._own_attention import attention_method, model_obstacle
@@ -139,15 +139,13 @@ def attention_obstacle(module: nn.Module, owner: Any) -> str | None:
 
 
 def _call_obstacle(module: nn.Module) -> str | None:
-    """What would stop every call: the heads' size, or the bias that T5 and its relatives add."""
+    """What would stop every call: the heads' size."""
     try:
         if isinstance(size := getattr(module, "head_dim", None), int):
-            check_head_size("q's", size)
+            check_head_size("q's", size, step=1)
     except ValueError as error:
         return f"attention: {error}"
-    method = attention_method(type(module))
-    keywords = (x for x in method.__code__.co_consts if isinstance(x, tuple)) if method else ()
-    return takes("position_bias") if any("position_bias" in x for x in keywords) else None
+    return None
 
 
 def _is_attention(module: nn.Module) -> bool:

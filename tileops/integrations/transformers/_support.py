@@ -45,11 +45,15 @@ def obstacle(
         for name, x in tensors.items():
             dtype = operator.dtype_under_autocast(name, x)
             arguments[name] = torch.empty(_example(x.shape), dtype=dtype, device="meta")
+            if name in needed:
+                arguments[name].requires_grad_()
         spec = operator.spec
         try:
             outputs = run(op, **arguments)
             if needed and spec.gradients is not None:
                 named = spec.named(*spec.split(arguments))
+                if kind := spec.without_gradient(named):
+                    return f"{kind} has no backward pass"
                 saved = dict(zip(spec.outputs, outputs, strict=True))
                 spec.gradients(Backward(named, saved, outputs, needed, run))
         except REFUSALS as error:

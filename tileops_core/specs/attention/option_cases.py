@@ -73,7 +73,7 @@ def _filled(index: Any, value: float) -> Callable[[Tensor], Tensor]:
 
 
 def dense_option_cases() -> Iterator[Case]:
-    for group in (_biases, _masks, _fp8, _cut_keys):
+    for group in (_biases, _masks, _fp8, _cut_keys, _odd_heads):
         yield from group()
 
 
@@ -128,6 +128,8 @@ def _masks() -> Iterator[Case]:
         "extreme", "bias_least_float_on_cut_keys", viewed(long, _filled(..., _LEAST), "bias")
     )
 
+    pairs = biased(dense(2, 150, 208, (4, 2), causal=True), 2, 1, 150, 208, dtype=torch.bool)
+    yield Case("basic", "bias_boolean", pairs)
     options: dict[str, Any] = {"window": (150, 3), "softcap": 3.0, "sinks": True, **MIXED_LENGTHS}
     loaded = biased(dense(4, 150, 300, **options), 4, 1, 150, 300, dtype=torch.bool)
     yield Case("poison", "bias_boolean_every_option", loaded, _TRAINING)
@@ -207,7 +209,17 @@ def _cut_keys() -> Iterator[Case]:
     yield Case("ragged", "cut_keys_drafted_tokens", paged(drafts, 16), hardware=True)
 
 
+def _odd_heads() -> Iterator[Case]:
+    """They are padded to the heads of 64 that other cases have compiled."""
+    for queries in (2, 70):
+        sizes = dense(2, queries, 90, (4, 2), 59, v_dim=61, causal=True)
+        yield Case("ragged", f"d59_dv61_{queries}_queries", sizes, _TRAINING, unused=("lse",))
+    yield Case("ragged", "d59_paged", paged(dense(2, 1, 90, (4, 2), 59, kv_len=[90, 7]), 16))
+
+
 def varlen_option_cases() -> Iterator[Case]:
+    odd = packed(boundaries(70, 3), dim=123, causal=True)
+    yield Case("ragged", "d123", odd, _TRAINING, unused=("lse",))
     mixed = partial(packed_on_pages, heads=(8, 2), dim=128, causal=True)
     q_len, kv_len = [1, 70, 0, 4, 1], [2100, 280, 50, 129, 0]
     yield Case(

@@ -33,7 +33,7 @@ def check_tensors(
     check_same_dtype("v", v, "k" if k.dtype == FP8 else "q", k)
     for name, tensor in (("q", q), ("k", k), ("v", v)):
         check_axes(name, tensor, _PAGED if paged and name != "q" else axes)
-        check_head_size(f"{name}'s", tensor.shape[-1])
+        check_head_size(f"{name}'s", tensor.shape[-1], step=1)
     if axes == DENSE and not paged:
         check_shape("k", k, (q.shape[0], *k.shape[1:3], q.shape[3]), "q's batch and head size")
     check_shape("k", k, (*k.shape[:-1], q.shape[-1]), "q's head size")
@@ -80,11 +80,10 @@ def check_bias(bias: Tensor | None, q: Tensor, keys: int) -> None:
         )
 
 
-def check_head_size(whose: str, size: int) -> None:
-    if size % 8 != 0 or not 0 < size <= MAX_HEAD_DIM:
-        raise ValueError(
-            f"{whose} head size must be a multiple of 8 up to {MAX_HEAD_DIM}, got {size}"
-        )
+def check_head_size(whose: str, size: int, step: int = 8) -> None:
+    if size % step != 0 or not 0 < size <= MAX_HEAD_DIM:
+        kind = f"a multiple of {step}" if step > 1 else "from 1"
+        raise ValueError(f"{whose} head size must be {kind} up to {MAX_HEAD_DIM}, got {size}")
 
 
 def check_lengths(batch: int, **given: Tensor | None) -> None:

@@ -8,8 +8,7 @@ from tileops.backend import Config, Steps, programs_in
 from tileops_cuda.attention.tiling import Tiling
 from tileops_cuda.hopper import CONSUMERS, HopperKernel
 from tileops_portable.attention.problem import FP8, AttentionKernel, unexpanded
-from tileops_portable.attention.variant import ALIGN
-from tileops_portable.authoring import HALF_DTYPES, round_up
+from tileops_portable.authoring import VECTOR_BYTES, round_up
 
 program = programs_in("tileops_cuda.attention.programs")
 
@@ -38,14 +37,15 @@ class HopperAttention(HopperForward):
         if self.fp8 and self.first.dtype != FP8:
             return "its tensor cores take FP8 keys only with FP8 queries"
         if self.variant.biased and not self._streams_bias():
-            return "it takes a 16-bit bias with a value for each pair, from the first key on"
+            return "it takes a 16-bit or boolean bias for each pair, from the first key on"
         return self.suits_tasks() or super().decline()
 
     def _streams_bias(self) -> bool:
         """TMA needs rows, and blocks of them, that start on 16 bytes."""
         bias = unexpanded(self.inputs["bias"], 4)
         from_first = "kv_start" not in self.inputs and self.behind >= self.keys
-        aligned = bias.dtype in HALF_DTYPES and bias.in_rows(bias.shape, ALIGN) is not None
+        size = bias.dtype.itemsize
+        aligned = size <= 2 and bias.in_rows(bias.shape, VECTOR_BYTES // size) is not None
         whole = bias.shape[2:] == (self.queries, self.keys)
         return from_first and aligned and whole and self.narrow and not self.fp8
 
@@ -83,7 +83,8 @@ class HopperAttention(HopperForward):
         tiling = Tiling(*sizes, consumers, config.get("holds_q", holds_q), through_q)
         operands = self.operands(step)
         if variant.biased:
-            operands["bias"] = step.read(operands["bias"], align=ALIGN)
+            bias = operands["bias"]
+            operands["bias"] = step.read(bias, align=VECTOR_BYTES // bias.dtype.itemsize)
         step.launch(
             program("forward:hopper_attention", variant=variant, tiling=tiling),
             **operands,

@@ -17,7 +17,13 @@ from tileops_portable.attention.programs.forward import BY_ROWS
 from tileops_portable.attention.programs.mask import Reach, key_tile, mask_keys, query_tile
 from tileops_portable.attention.programs.scoring import bias_tensor, broadcast
 from tileops_portable.attention.programs.sequences import KEYS, QUERIES, Sequences, Span
-from tileops_portable.attention.programs.softmax import Scales, any_large, clear_padding
+from tileops_portable.attention.programs.softmax import (
+    Scales,
+    add_to_totals,
+    alloc_totals,
+    any_large,
+    clear_padding,
+)
 from tileops_portable.attention.variant import (
     DELTA,
     LSE,
@@ -180,7 +186,7 @@ def query_gradients(problem: _Problem, dq: Buffer) -> None:
         dots = T.alloc_fragment((owned, walked), "float32")
         rounded = T.alloc_fragment((owned, walked), variant.dtype)
         sums = T.alloc_fragment((owned, width), "float32")
-        total = T.alloc_fragment((owned,), "float32") if variant.biased else None
+        totals = alloc_totals(owned) if variant.biased else None
 
         rank = divide(item, heads)
         slot, head = opaque(slots - 1 - rank), opaque(item - rank * heads)
@@ -197,7 +203,7 @@ def query_gradients(problem: _Problem, dq: Buffer) -> None:
         large = any_large(lse)
         T.clear(sums)
         if variant.biased:
-            T.clear(total)
+            T.clear(totals)
         for block in T.serial(tile.blocks):
             key = opaque(tile.first_key + block * walked)
             T.assume(T.And(key >= 0, kv_head >= 0))
@@ -217,11 +223,13 @@ def query_gradients(problem: _Problem, dq: Buffer) -> None:
                 gradients.cap_weights(weights)
             mask_keys(tile, weights, key, T.float32(0), None)
             if variant.biased:
-                T.reduce_sum(weights, total, dim=1, clear=False)
+                add_to_totals(totals, weights)
             gradients.score_gradients(variant, weights, slopes, dots, delta, 0)
             T.copy(dots, rounded)
             T.gemm(rounded, k_shared, sums, policy=BY_ROWS)
         if variant.biased:
+            total = T.alloc_fragment((owned,), "float32")
+            T.reduce_sum(totals, total, dim=1)
             for i in T.Parallel(owned):
                 total[i] = 1 / T.max(total[i], 1)  # A sink takes the rest of a smaller sum.
             for i in T.Parallel(owned):

@@ -19,7 +19,7 @@ from tileops_portable.attention.programs.mask import KeyTile, hides_any_query, m
 from tileops_portable.attention.programs.scoring import with_bias
 from tileops_portable.attention.programs.sequences import QUERIES, Sequences, Span
 from tileops_portable.attention.programs.signature import head_tensors, like, side_tensors
-from tileops_portable.attention.programs.softmax import LARGE, Scales
+from tileops_portable.attention.programs.softmax import LARGE, Scales, least_float
 from tileops_portable.attention.variant import DELTA, LSE, NORM, SINK, STAT_ROWS, AttentionVariant
 from tileops_portable.authoring import LOG2_E
 from tileops_portable.language import (
@@ -66,7 +66,7 @@ def _lowered(lse: Expr) -> Expr:
 
 
 def _kept_lse(variant: AttentionVariant, lse: Expr) -> Expr:
-    return T.max(_lowered(lse), T.min_value("float32")) if variant.biased else lse_in_base_2(lse)
+    return T.max(_lowered(lse), least_float()) if variant.biased else lse_in_base_2(lse)
 
 
 def capped(weight: Expr) -> Expr:

@@ -29,6 +29,11 @@ class Softmax:
     """Each row is reduced in `_lanes()` independent chains, which only the end adds up."""
 
 
+def least_float() -> Expr:
+    """By its bits: HIP's source would get it with too few digits, and so above a bias of it."""
+    return T.reinterpret(T.uint32(0xFF7FFFFF), "float32")
+
+
 def _lanes() -> int:
     """The width of a tensor-core tile: a lane's columns all lie in one thread."""
     return warp_size() // 4
@@ -45,7 +50,7 @@ def alloc_softmax(rows: int) -> Softmax:
 
 @T.macro
 def reset_softmax(softmax: Softmax) -> None:
-    T.fill(softmax.peak, T.min_value("float32"))  # Finite, so that a row with no key has no NaN.
+    T.fill(softmax.peak, least_float())  # Finite, so that a row with no key has no NaN.
     T.clear(softmax.lane_totals)
 
 
@@ -122,10 +127,21 @@ def add_block(
             shift[i] = T.if_then_else(T.abs(shift[i]) >= LARGE, T.float32(0), shift[i])
     for i, j in T.Parallel(rows, columns):
         scores[i, j] = T.exp2(scores[i, j] * scale_log2 - shift[i])
-    for i, lane in T.Parallel(rows, _lanes()):
-        lane_totals[i, lane] *= rescale[i]
-        for group in T.unroll(columns // _lanes()):
-            lane_totals[i, lane] += scores[i, group * _lanes() + lane]
+    add_to_totals(lane_totals, scores, rescale)
+
+
+@T.macro
+def alloc_totals(rows: int) -> Buffer:
+    return T.alloc_fragment((rows, _lanes()), "float32")
+
+
+@T.macro
+def add_to_totals(lane_totals: Buffer, weights: Buffer, rescale: Buffer = None) -> None:
+    for i, lane in T.Parallel(*lane_totals.shape):
+        if rescale is not None:
+            lane_totals[i, lane] *= rescale[i]
+        for group in T.unroll(weights.shape[1] // _lanes()):
+            lane_totals[i, lane] += weights[i, group * _lanes() + lane]
 
 
 @T.macro

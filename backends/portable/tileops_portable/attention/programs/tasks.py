@@ -209,7 +209,7 @@ def _merge_rows(results: Results, task: Task, row: Expr, width: int, lanes: int)
     exponent = results.partials[first, kv_head, 0, width + _EXPONENT]
     T.clear(sums)
     T.clear(total)
-    T.fill(peak, T.min_value("float32"))
+    T.fill(peak, online.least_float())
     for step in T.serial(divide(task.parts + _IN_FLIGHT - 1, _IN_FLIGHT)):
         for u in T.unroll(_IN_FLIGHT):
             part = opaque(first + T.min(step * _IN_FLIGHT + u, task.parts - 1))
