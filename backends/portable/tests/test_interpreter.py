@@ -334,6 +334,20 @@ def test_atomic_adds_to_one_place_all_count():
     assert counts.tolist() == [1, 0, 2]
 
 
+def test_an_atomic_add_gives_each_lane_its_own_ticket():
+    @T.prim_func
+    def program(queues: T.Tensor((2,), "int32"), tickets: T.Tensor((5,), "int32")):
+        with T.Kernel(1):
+            for i in T.Parallel(5):
+                if i > 0:
+                    ticket = T.atomic_add(queues[i % 2], 10, return_prev=True)
+                    tickets[i] = ticket
+
+    queues, tickets = torch.tensor([1, 2], dtype=torch.int32), torch.zeros(5, dtype=torch.int32)
+    InterpretedProgram(program)(queues, tickets)
+    assert queues.tolist() == [21, 22] and sorted(tickets.tolist()) == [0, 1, 2, 11, 12]
+
+
 def test_a_loop_inside_a_parallel_one_has_an_extent_for_each_index():
     @T.prim_func
     def program(words: T.Tensor((3,), "uint32"), out: T.Tensor((3, 4), "int32")):

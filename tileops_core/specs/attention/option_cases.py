@@ -130,6 +130,8 @@ def _masks() -> Iterator[Case]:
 
     pairs = biased(dense(2, 150, 208, (4, 2), causal=True), 2, 1, 150, 208, dtype=torch.bool)
     yield Case("basic", "bias_boolean", pairs)
+    near = dense(2, 150, 333, (4, 2), window=(70, 0), kv_len=[333, 201])
+    yield Case("poison", "bias_boolean_keys", biased(near, 2, 1, 1, 333, dtype=torch.bool))
     options: dict[str, Any] = {"window": (150, 3), "softcap": 3.0, "sinks": True, **MIXED_LENGTHS}
     loaded = biased(dense(4, 150, 300, **options), 4, 1, 150, 300, dtype=torch.bool)
     yield Case("poison", "bias_boolean_every_option", loaded, _TRAINING)
@@ -230,8 +232,8 @@ def varlen_option_cases() -> Iterator[Case]:
     yield Case("poison", "cut_keys_every_option", loaded)
     cached = packed(boundaries(1, 30, 2), boundaries(1900, 63, 1), (8, 2), causal=True)
     yield Case("ragged", "cut_keys_unpaged", cached, _TRAINING, unused=("lse",))
-    lengths = [1 + 37 * b % 90 for b in range(70)]
-    yield Case("ragged", "70_decodes", mixed([1] * 70, lengths, 90, 16, heads=(2, 1)))
+    counts, lengths = [int(b % 7 == 0) for b in range(300)], [1 + 37 * b % 90 for b in range(300)]
+    yield Case("ragged", "300_sequences", mixed(counts, lengths, 90, 16, heads=(2, 1)))
     codes = in_fp8(mixed(q_len, kv_len, 2100, 16, spare=2), k=(5, 2), v=(2,))
     yield Case("poison", "fp8_cache", codes)
     yield Case(

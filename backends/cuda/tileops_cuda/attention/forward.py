@@ -32,27 +32,24 @@ class HopperAttention(HopperForward):
         super().prepare()
         if self.fp8:
             self.variant = self.variant._replace(fp8="qk")
+        bias = self.inputs.get("bias")
+        self.pairwise_bias = bias is not None and unexpanded(bias, 4).shape[2] > 1
 
     def decline(self) -> str | None:
         if self.fp8 and self.first.dtype != FP8:
             return "its tensor cores take FP8 keys only with FP8 queries"
-        if self.variant.biased and not self._streams_bias():
-            return "it takes a 16-bit or boolean bias for each pair, from the first key on"
+        if self.variant.biased:  # TMA needs its blocks to start on 16 bytes.
+            keys = unexpanded(self.inputs["bias"], 4).shape[3]
+            if keys != self.keys or "kv_start" in self.inputs or self.fp8 or not self.narrow:
+                return "a bias needs a value for each key, heads up to 128, no kv_start and no FP8"
         return self.suits_tasks() or super().decline()
-
-    def _streams_bias(self) -> bool:
-        """TMA needs rows, and blocks of them, that start on 16 bytes."""
-        bias = unexpanded(self.inputs["bias"], 4)
-        from_first = "kv_start" not in self.inputs and self.behind >= self.keys
-        size = bias.dtype.itemsize
-        aligned = size <= 2 and bias.in_rows(bias.shape, VECTOR_BYTES // size) is not None
-        whole = bias.shape[2:] == (self.queries, self.keys)
-        return from_first and aligned and whole and self.narrow and not self.fp8
 
     def configs(self) -> Sequence[Config]:
         width, v_width = self.width, self.v_width
         # The widest block of keys that registers and shared memory hold.
-        if width <= 192 and v_width <= 128:
+        if self.pairwise_bias and self.variant.bias == "float32":
+            block_n = 64
+        elif width <= 192 and v_width <= 128:
             block_n = 128
         else:
             block_n = 96 if v_width <= 192 and width + v_width <= 384 else 80
@@ -63,7 +60,7 @@ class HopperAttention(HopperForward):
             length = min(self.queries * self.batches // self.sequences, self.behind)
             first = length >= _LONG and not self.repeatable
             tilings.insert(0 if first else 1, (3, block_n, 3))
-        elif not small:  # Short sequences and narrow windows may gain from a smaller block.
+        elif not small and block_n > 64:  # Short sequences and narrow windows may gain from it.
             tilings.append((2, 64, 2 + (width + v_width <= 256)))
         heads = self.batches * self.heads
         sections = dict.fromkeys((min(fitting * self.group, heads), heads))
@@ -76,17 +73,24 @@ class HopperAttention(HopperForward):
     def steps(self, config: Config, step: Steps) -> None:
         variant, consumers = self.variant, config["consumers"]
         # A bias takes the place of the output's tile. FP8 leaves room for one at any width.
-        crowded = variant.biased and self.width + self.v_width > 128
+        crowded = self.pairwise_bias and self.width + self.v_width > 128
         through_q = crowded or not (self.narrow or self.fp8)
         holds_q = self.narrow and consumers == CONSUMERS and not (through_q or self.fp8)
         sizes = (self.width, self.v_width, config["block_n"], config["stages"])
-        tiling = Tiling(*sizes, consumers, config.get("holds_q", holds_q), through_q)
+        tiling = Tiling(
+            *sizes, consumers, config.get("holds_q", holds_q), config.get("through_q", through_q)
+        )
         operands = self.operands(step)
         if variant.biased:
             bias = operands["bias"]
             operands["bias"] = step.read(bias, align=VECTOR_BYTES // bias.dtype.itemsize)
         step.launch(
-            program("forward:hopper_attention", variant=variant, tiling=tiling),
+            program(
+                "forward:hopper_attention",
+                variant=variant,
+                tiling=tiling,
+                pairwise=self.pairwise_bias,
+            ),
             **operands,
             counter=step.scratch("counter", (1,), torch.int32) if variant.ragged else None,
             blocks=min(

@@ -13,7 +13,7 @@ from tileops_portable.authoring import MAX_EXTENT, ceil_div
 program = programs_in("tileops_portable.attention.programs")
 
 FEW_QUERIES = 16
-_MOST_ROWS = 32
+_MOST_ROWS = 16
 # The partial results that there is room for, for each task that runs at a time.
 _PARTIALS = 4
 # Blocks that stream keys on each processor; fewer where each leaves a partial output to merge.
@@ -59,9 +59,7 @@ class FlashDecode(AttentionKernel):
             return f"it takes up to {FEW_QUERIES} queries"
         if self.options["deterministic"]:
             return "how it cuts a sequence's keys depends on the rest of the batch"
-        if (
-            self.target.has_warpgroups()
-        ):  # Their kernel has the faster products, and gathers better.
+        if self.target.has_warpgroups():  # Their kernel multiplies and gathers faster.
             if self.queries * self.group > _MOST_ROWS:
                 return f"over {_MOST_ROWS} rows for a key head are better dealt out as tasks"
             if self.variant.paged and self.variant.piece == 1:

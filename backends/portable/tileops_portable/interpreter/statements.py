@@ -52,7 +52,7 @@ class Statements:
         self._statements: dict[str, Callable[[Node], Runner]] = {
             "AssertStmt": lambda node: self._assert(node.condition, str(node)),
             "AttrStmt": lambda node: self.compile(node.body),
-            "Bind": lambda node: expressions.bind(node.var, node.value),
+            "Bind": self._bind,
             "BufferStore": self._store,
             "Evaluate": self._evaluate,
             "For": self._for,
@@ -237,6 +237,35 @@ class Statements:
         """Outside `T.Parallel`, every active thread adds its value, even if it is the same."""
         pointer, value = call.args[:2]
         return self._combine(pointer.args[0], value, name_of(call).split("_")[1], True)
+
+    def _bind(self, node: Node) -> Runner:
+        call = node.value
+        if type(call).__name__ != "Call" or name_of(call) != "atomic_add_ret_elem_op":
+            return self._expressions.bind(node.var, call)
+        if not self._parallel:
+            raise unsupported("an atomic's previous value outside T.Parallel")
+        place, slot, parallel = (
+            call.args[0].args[0],
+            self._expressions.slot(node.var),
+            [*self._parallel],
+        )
+        access, operands = (
+            self._expressions.access(place.buffer),
+            self._operands(place, call.args[1]),
+        )
+
+        def run(scope: Scope) -> None:
+            """One lane at a time, from the last: a program must be right in any order."""
+            indices, value = operands(scope)
+            axes = (scope[axis] for axis in parallel)
+            lanes, value, *spread = np.broadcast_arrays(scope[ACTIVE], value, *indices, *axes)
+            scope[slot] = previous = np.zeros_like(value)
+            for lane in map(tuple, np.argwhere(lanes)[::-1]):
+                where = tuple(index[lane] for index in spread[: len(indices)])
+                previous[lane] = access.load(where, scope)
+                access.combine(where, value[lane], ALL, np.add, scope)
+
+        return run
 
     def _update_reducer(self, call: Node) -> Runner:
         place, value = call.args

@@ -37,6 +37,7 @@ from tileops_portable.attention.programs.signature import head_tensors, side_ten
 from tileops_portable.attention.programs.softmax import Scales
 from tileops_portable.attention.programs.transfers import Corner
 from tileops_portable.attention.variant import AttentionVariant
+from tileops_portable.authoring import VECTOR_BYTES
 from tileops_portable.language import Buffer, Expr, assume_aligned, divide, opaque, optional
 
 
@@ -45,6 +46,11 @@ class _Bias:
     tensor: Buffer
     slots: Buffer
     ring: Ring
+    pairwise: bool
+    """If not, all queries share its first row."""
+
+    def at(self, step: Expr, i: Expr, j: Expr) -> Expr:
+        return self.slots[self.ring.slot(step), i if self.pairwise else 0, j]
 
 
 @T.macro
@@ -52,9 +58,10 @@ def _load_bias(bias: _Bias, step: Expr, corner: Corner, key: Expr) -> None:
     (batch, row, head), (_, rows, columns) = corner, bias.slots.shape
     batch_there = opaque(T.min(batch, bias.tensor.shape[0] - 1))
     head_there = opaque(T.min(head, bias.tensor.shape[1] - 1))
+    first = row if bias.pairwise else 0
     bias.ring.wait_empty(step)
     T.tma_copy(
-        bias.tensor[batch_there, head_there, row : row + rows, key : key + columns],
+        bias.tensor[batch_there, head_there, first : first + rows, key : key + columns],
         bias.slots[bias.ring.slot(step), :, :],
         barrier=bias.ring.barrier(step),
     )
@@ -81,7 +88,8 @@ def produce(
     while item < schedule.count:
         slot, head = locate(schedule, item)
         span, row = sequences.find(QUERIES, tiling.block_m, slot)
-        tile = query_tile(span, reach, row, tiling.block_m, block_n)
+        align = 1 if bias is None else VECTOR_BYTES
+        tile = query_tile(span, reach, row, tiling.block_m, block_n, align)
         if tile.owned_rows > 0 if sequences.variant.varlen else True:
             kv_head = divide(head, divide(q.shape[2], k.shape[2]))
             corner, last = (span.batch, row, head), consumer.last_block(tile, block_n)
@@ -119,7 +127,7 @@ def _weigh(
 ) -> None:
     if bias is not None:
         bias.ring.wait_full(step)
-    finish_scores(scoring, me.scores, lambda i, j: bias.slots[bias.ring.slot(step), i, j])
+    finish_scores(scoring, me.scores, lambda i, j: bias.at(step, i, j))
     if bias is not None:
         T.sync_warp()
         bias.ring.release(step)
@@ -186,13 +194,15 @@ def _prepare(sequences: Sequences, behind: Expr, counter: Buffer) -> None:
         assert_in_range(sequences.variant.op, sequences, behind, block, blocks)
 
 
-def hopper_attention(variant: AttentionVariant, tiling: Tiling) -> Any:
+def hopper_attention(variant: AttentionVariant, tiling: Tiling, pairwise: bool) -> Any:
+    """With `pairwise`, the bias has a row for each query."""
     Q, K, V, Out, Lse = head_tensors(variant, None, None)
     Sinks, QBounds, KBounds, KVLen, _ = side_tensors(variant)
     Bias, (QScale, KScale, VScale) = bias_tensor(variant), scale_tensors(variant)
     Counter = optional(1, "int32" if variant.ragged else None)
     width, v_width, block_n, stages, consumers, _, through_q = tiling
     rows, readers = tiling.block_m, consumers * WARPGROUP
+    bias_tiles = (2, rows if pairwise else 8, block_n)  # A swizzled tile has 8 rows or more.
     posts = QueryTile.SIZE + 3 + 2 * variant.has_scales
 
     @T.prim_func
@@ -229,14 +239,14 @@ def hopper_attention(variant: AttentionVariant, tiling: Tiling) -> Any:
             k_shared = T.alloc_shared((stages, block_n, width), k.dtype)
             v_shared = T.alloc_shared((stages, block_n, v_width), v.dtype)
             out_shared = None if through_q else T.alloc_shared((rows, v_width), out.dtype)
-            bias_shared = T.alloc_shared((2, rows, block_n), bias.dtype) if variant.biased else None
+            bias_shared = T.alloc_shared(bias_tiles, bias.dtype) if variant.biased else None
             swizzled = (q_shared, out_shared, bias_shared)
             T.annotate_layout({t: make_swizzled_layout(t) for t in swizzled if t is not None})
             posted = T.alloc_shared((posts,), "int32", scope="shared")
             rings = [pipeline.alloc_ring(slots, readers=readers) for slots in (1, stages, stages)]
             shared = Shared(posted, q_shared, k_shared, v_shared, *rings)
             staged = (
-                _Bias(bias, bias_shared, pipeline.alloc_ring(2, readers=readers))
+                _Bias(bias, bias_shared, pipeline.alloc_ring(2, readers=readers), pairwise)
                 if variant.biased
                 else None
             )

@@ -24,22 +24,25 @@ _LANES = 8
 _TEAMS = WARPGROUP // _LANES
 _LINE = _LANES * VECTOR_BYTES
 
-# Stores 8 codes as 16-bit values.
+# Loads 8 codes, and stores them as 16-bit values. A code has so few bits that its float32's upper
+# half is its bfloat16.
 _WIDEN = """
+__device__ __forceinline__ long long load_codes(const void* at) { return *(const long long*)at; }
 __device__ __forceinline__ int widen_pair(unsigned short codes) {
   int pair;
   asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(pair) : "h"(codes));
   TO_BFLOAT16
   return pair;
 }
-__device__ __forceinline__ void widen(void* to, const void* from) {
-  uint2 codes = *(const uint2*)from;
-  *(int4*)to = make_int4(widen_pair(codes.x), widen_pair(codes.x >> 16),
-                         widen_pair(codes.y), widen_pair(codes.y >> 16));
+__device__ __forceinline__ void widen(void* to, long long codes) {
+  *(int4*)to = make_int4(widen_pair(codes), widen_pair(codes >> 16),
+                         widen_pair(codes >> 32), widen_pair(codes >> 48));
 }
 """
-_TO_BFLOAT16 = """asm("{ .reg .b16 low, high; .reg .f32 x, y; mov.b32 {low, high}, %0;"
-    "cvt.f32.f16 x, low; cvt.f32.f16 y, high; cvt.rn.bf16x2.f32 %0, y, x; }" : "+r"(pair));"""
+_TO_BFLOAT16 = """asm("{ .reg .b16 low, high; .reg .b32 x, y; mov.b32 {low, high}, %0;"
+    "cvt.f32.f16 x, low; cvt.f32.f16 y, high; prmt.b32 %0, x, y, 0x7632; }" : "+r"(pair));"""
+# A load may not pass an earlier store, so the rows of so many are all loaded first.
+_ROWS_AT_ONCE = 4
 
 
 def prelude(dtype: str) -> str:
@@ -149,15 +152,19 @@ def widen(ring: Ring, step: Expr, staging: Buffer, done: Expr, slots: Buffer) ->
     source, slot = opaque(done % depth), opaque(ring.slot(step))
     # Half of the threads take their later 8 codes first, which puts each access in other banks.
     flip = opaque((T.get_thread_binding() // 4 + T.get_thread_binding() // 8) % 2)
+    codes = T.alloc_local((2 * _ROWS_AT_ONCE,), "int64")
     T.ptx_wait_group(2 * depth - 1)
     ring.wait_empty(step)
     for line in tuple(range(0, width, _LINE)):
         if True if line + _LINE <= width else line + _lane() * VECTOR_BYTES < width:
-            for n in tuple(range(rows // _TEAMS)):
-                for half in (0, 1):
-                    column = T.meta_var(line + _lane() * VECTOR_BYTES + (flip + half) % 2 * 8)
-                    to = T.meta_var(T.address_of(slots[slot, _row(n), column]))
-                    codes = T.meta_var(T.address_of(staging[source, _row(n), column]))
-                    T.call_extern("handle", "widen", to, codes)
+            columns = [line + _lane() * VECTOR_BYTES + (flip + half) % 2 * 8 for half in (0, 1)]
+            for first in tuple(range(0, rows // _TEAMS, _ROWS_AT_ONCE)):
+                places = [(_row(first + n), c) for n in range(_ROWS_AT_ONCE) for c in columns]
+                for n in tuple(range(len(places))):
+                    at = T.meta_var(T.address_of(staging[(source, *places[n])]))
+                    codes[n] = T.call_extern("int64", "load_codes", at)
+                for n in tuple(range(len(places))):
+                    to = T.meta_var(T.address_of(slots[(slot, *places[n])]))
+                    T.call_extern("handle", "widen", to, codes[n])
     T.fence_proxy_async()
     ring.commit(step)

@@ -28,8 +28,6 @@ from tileops_portable.attention.variant import AttentionVariant
 from tileops_portable.authoring import round_up
 from tileops_portable.language import Buffer, Expr, assume_aligned, divide, opaque
 
-# For a thread of the producer and of a consumer.
-_REGISTERS = (40, 232)
 _PRODUCERS_BARRIER = 7
 
 
@@ -134,6 +132,8 @@ def hopper_mixed_attention(
     rows, (width, v_width, block_n, stages) = tiling.block_m, tiling[:4]
     Tasks, Partials = dealing.scratch_types(rows, v_width)
     prelude = gather.prelude(variant.dtype)
+    # For a thread of the producer and of a consumer.
+    registers = (56, 224) if staged and v_width <= 128 else (40, 232)
 
     @T.prim_func
     def program(
@@ -183,10 +183,10 @@ def hopper_mixed_attention(
             shared = Shared(posted, q_shared, k_shared, v_shared, *rings)
 
             if T.get_thread_binding() < WARPGROUP:
-                T.dec_max_nreg(_REGISTERS[0])
+                T.dec_max_nreg(registers[0])
                 produce(deal, shared, (q, k, v, *staging), (block, workers))
             else:
-                T.inc_max_nreg(_REGISTERS[1])
+                T.inc_max_nreg(registers[1])
                 given, scales = (bias, q_scale, k_scale, v_scale), (scale_log2, cap_scale)
                 consumer.for_each_tile(tiling, shared, partial(consume, results, given, scales))
         tasks.merge_parts(deal, results, overlap=True)

@@ -27,6 +27,14 @@ from tileops_portable.language import (
     strided,
     warp_size,
 )
+from tileops_portable.threads import (
+    by_block,
+    by_warp,
+    each_thread,
+    in_each_thread,
+    over_warps,
+    warps,
+)
 
 _THREADS, _IN_FLIGHT, _HELD, _PIVOTS = 512, 16, 5, 3
 # Those of a float32 that tell such values apart, rounded up to an even number.
@@ -34,6 +42,12 @@ _BITS = {"bfloat16": 16, "float16": 20, "float32": 32}
 _LOWEST = -T.infinity("float32")
 _NEARLY = 1 - 2**-20  # So much of `top_p` or `min_p` counts as reaching it.
 _SMALLEST, _LARGEST = 2.0**-126, (2 - 2.0**-23) * 2.0**127
+_PASS_CONFIGS = {
+    **QUICK_PROVER,
+    "tl.disable_shared_memory_reuse": True,
+    "tl.disable_safe_memory_legalize": True,  # `_load` checks once for all of a turn's columns.
+    "tl.enable_fast_math": True,
+}
 
 Weight = Callable[[Expr], Expr]
 Stretches = tuple[Expr, Expr, Expr]
@@ -50,69 +64,36 @@ class _Row:
     """The largest logit that no thread holds."""
 
 
-def _warps() -> int:
-    return _THREADS // warp_size()
-
-
-def _each_thread() -> Buffer:
-    return T.Parallel(_warps(), warp_size())
-
-
-@T.macro
-def _in_each_thread(count: int, value: Expr) -> Buffer:
-    lanes = warp_size()
-    values = T.alloc_fragment((count, _warps(), lanes), "float32")
-    T.annotate_layout({values: T.Fragment(values.shape, lambda n, w, t: (w * lanes + t, n))})
-    T.fill(values, value)
-    return values
-
-
-@T.macro
-def _by_warp(values: Buffer, kind: str) -> Buffer:
-    """Reduced over each warp's threads, in shared memory."""
-    reduced = T.alloc_fragment(values.shape[:2], "float32")
-    shared = T.alloc_shared(values.shape[:2], "float32")
-    T.reduce(values, reduced, kind, 2, True)
-    T.sync_threads()
-    T.copy(reduced, shared)
-    T.sync_threads()
-    return shared
-
-
-@T.macro
-def _by_block(values: Buffer, kind: str) -> Buffer:
-    shared = _by_warp(values, kind)
-    result = T.alloc_local(values.shape[:1], "float32")
-    for n in T.unroll(values.shape[0]):
-        result[n] = shared[n, 0]
-        for w in T.unroll(1, _warps()):
-            result[n] = (
-                result[n] + shared[n, w] if kind == "sum" else T.max(result[n], shared[n, w])
-            )
-    return result
-
-
 @T.macro
 def _load(logits: Buffer, index: Expr, turn: Expr, stretches: Stretches | None = None) -> Buffer:
     """Unless each warp has a stretch, the whole block takes neighbouring columns. That spreads the
     common tokens, which lie together, over all threads."""
-    values = _in_each_thread(_IN_FLIGHT, _LOWEST)
-    for w, t in _each_thread():
-        for n in T.unroll(_IN_FLIGHT):
-            column, end = _place(logits, stretches, turn * _IN_FLIGHT + n, w, t)
-            value = logits[index, T.max(T.min(column, logits.shape[1] - 1), 0)]
-            values[n, w, t] = T.Select(column < end, T.cast(value, "float32"), _LOWEST)
+    values = in_each_thread(_IN_FLIGHT, _LOWEST)
+    for w, t in each_thread():
+        first, step, end = _place(logits, stretches, turn, w, t)
+        if first + (_IN_FLIGHT - 1) * step < end:
+            for n in T.unroll(_IN_FLIGHT):
+                values[n, w, t] = logits[index, T.cast(first, "int64") + n * step]
+    for w, t in each_thread():
+        first, step, end = _place(logits, stretches, turn, w, t)
+        if first + (_IN_FLIGHT - 1) * step >= end:
+            for n in T.unroll(_IN_FLIGHT):
+                value = logits[index, T.min(first + n * step, logits.shape[1] - 1)]
+                values[n, w, t] = T.Select(
+                    first + n * step < end, T.cast(value, "float32"), _LOWEST
+                )
     return values
 
 
 def _place(
-    logits: Buffer, stretches: Stretches | None, step: Expr, warp: Expr, lane: Expr
-) -> tuple[Expr, Expr]:
-    """A thread's column, and the first that is no longer its own."""
+    logits: Buffer, stretches: Stretches | None, turn: Expr, warp: Expr, lane: Expr
+) -> tuple[Expr, int, Expr]:
+    """A thread's first column in a turn, the step to its next, and the end of its own."""
     if stretches is None:
-        return step * _THREADS + warp * warp_size() + lane, logits.shape[1]
+        return turn * _IN_FLIGHT * _THREADS + warp * warp_size() + lane, _THREADS, logits.shape[1]
     start, each, end = stretches
-    return start + warp * each + step * warp_size() + lane, T.min(start + (warp + 1) * each, end)
+    first = start + warp * each + turn * _IN_FLIGHT * warp_size() + lane
+    return first, warp_size(), T.min(start + (warp + 1) * each, end)
 
 
 def _turns(logits: Buffer) -> Expr:
@@ -122,10 +103,10 @@ def _turns(logits: Buffer) -> Expr:
 @T.macro
 def _hold_largest(logits: Buffer, index: Expr) -> Buffer:
     """One more than is held, which stands for all that were dropped."""
-    largest = _in_each_thread(_HELD + 1, _LOWEST)
+    largest = in_each_thread(_HELD + 1, _LOWEST)
     for turn in T.serial(_turns(logits)):
         values = _load(logits, index, turn)
-        for w, t in _each_thread():
+        for w, t in each_thread():
             for n in T.unroll(_IN_FLIGHT):
                 for place in T.unroll(_HELD + 1):
                     before = largest[place, w, t]
@@ -136,23 +117,24 @@ def _hold_largest(logits: Buffer, index: Expr) -> Buffer:
 
 @T.macro
 def _add(sums: Buffer, values: Buffer, count: int, cuts: Buffer, weight: Weight) -> None:
-    for w, t in _each_thread():
+    for w, t in each_thread():
         for n in T.unroll(count):
             own = weight(values[n, w, t])
             for c in T.unroll(sums.shape[0]):
-                sums[c, w, t] += T.Select(values[n, w, t] >= cuts[c], own, T.float32(0))
+                if values[n, w, t] >= cuts[c]:
+                    sums[c, w, t] += own
 
 
 @T.macro
 def _weigh(row: _Row, whole: Expr, cuts: Buffer, weight: Weight) -> Buffer:
     """The sum from each cut upwards, over the `whole` row or over what the threads hold."""
-    sums = _in_each_thread(int(cuts.shape[0]), 0)
+    sums = in_each_thread(int(cuts.shape[0]), 0)
     if whole:
         for turn in T.serial(_turns(row.logits)):
             _add(sums, _load(row.logits, row.index, turn), _IN_FLIGHT, cuts, weight)
     else:
         _add(sums, row.largest, _HELD, cuts, weight)
-    return _by_block(sums, "sum")
+    return by_block(sums, "sum")
 
 
 def _could_count(row: _Row, cut: Expr) -> Expr:
@@ -194,21 +176,21 @@ def _draw(row: _Row, weight: Weight, uniform: Expr) -> Expr:
     left[0] = -1
     while T.Or(bounds[1] - bounds[0] > 1, left[0] < 0):
         start, end = opaque(bounds[0]), opaque(bounds[1])
-        sums = _in_each_thread(1, 0)
-        each = divide(end - start + _warps() - 1, _warps())
+        sums = in_each_thread(1, 0)
+        each = divide(end - start + warps() - 1, warps())
         for turn in T.serial(T.ceildiv(each, _IN_FLIGHT * warp_size())):
             values = _load(row.logits, row.index, turn, (start, each, end))
-            for w, t in _each_thread():
+            for w, t in each_thread():
                 for n in T.unroll(_IN_FLIGHT):
                     sums[0, w, t] += weight(values[n, w, t])
-        stretches = _by_warp(sums, "sum")
-        total = sum(stretches[0, w] for w in range(_warps()))
+        stretches = by_warp(sums, "sum")
+        total = over_warps(stretches, 0, "sum")
         left[0] = T.Select(left[0] < 0, T.max(uniform * total, 0), left[0])
         # The last stretch with any weight that starts at or before the draw.
         chosen[0] = 0
         passed[0] = 0
         passed[1] = 0
-        for w in T.unroll(_warps()):
+        for w in T.unroll(warps()):
             reached = T.And(stretches[0, w] > 0, passed[0] <= left[0])
             chosen[0] = T.Select(reached, w, chosen[0])
             passed[1] = T.Select(reached, passed[0], passed[1])
@@ -247,7 +229,7 @@ def sample(dtype: str, by_row: tuple[str | None, ...]) -> Any:
         top_p: T.float32,
         min_p: T.float32,
     ) -> None:
-        T.annotate_pass_configs({**QUICK_PROVER, "tl.disable_shared_memory_reuse": True})
+        T.annotate_pass_configs(_PASS_CONFIGS)
         with T.Kernel(rows, threads=_THREADS) as index:
             draw = _own("uniform", uniform, index, 0, 1)
             heat = (
@@ -264,7 +246,7 @@ def sample(dtype: str, by_row: tuple[str | None, ...]) -> Any:
             least = _own("row_min_p", row_min_p, index, 0, 1) if has[3] else min_p
 
             largest = _hold_largest(logits, index)
-            peaks = _by_block(largest, "max")
+            peaks = by_block(largest, "max")
             row, scale = _Row(logits, index, largest, peaks[_HELD]), LOG2_E / T.abs(heat)
             weight = _weight(peaks[0], scale)
             cut = T.alloc_local((1,), "float32")
