@@ -55,6 +55,7 @@ nav:
       - levels.md
       - operators.md
       - layers.md
+      - serving.md
       - transformers.md
       - migrating.md
       - compile.md

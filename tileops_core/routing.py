@@ -141,6 +141,8 @@ def decline_reason(kernel: Kernel, spec: Spec, call: Call) -> str | None:
     used += [name for name, value in call.options.items() if value != spec.parameters[name].default]
     if ignored := [name for name in used if name not in kernel.arguments]:
         return f"it does not take {', '.join(ignored)}"
+    if not set(spec.added) & set(kernel.arguments) and (form := spec.added_form(call.tensors)):
+        return f"it does not take {form}"
     if call.deterministic and not kernel.deterministic:
         return "it does not promise the same bits on every run"
     return kernel.decline(call)

@@ -114,6 +114,11 @@ class Spec:
     def check_hints(self, **arguments: Any) -> None:
         """Raise ValueError for a wrong value that costs only speed, under `TILEOPS_CHECK=1`."""
 
+    def added_form(self, tensors: Mapping[str, Any]) -> str | None:
+        """What to call a call's shapes or dtypes, if they became valid along with `added`. A kernel
+        that lists none of those arguments was written before, and does not get the call."""
+        return None
+
     def without_gradient(self, arguments: Mapping[str, Any]) -> str | None:
         """What to call this kind of call in an error, if it has no backward pass."""
         return self.name if self.gradients is None else None

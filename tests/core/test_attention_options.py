@@ -8,7 +8,9 @@ from hypothesis import strategies as st
 from torch.testing import assert_close
 
 import tileops
+from tileops.backend import INTERFACE_VERSION, Backend, Kernel
 from tileops.functional import attention, attention_varlen, write_cache_
+from tileops_core.registry import registry
 
 FP8 = torch.float8_e4m3fn
 
@@ -123,3 +125,25 @@ def test_a_scale_of_the_wrong_shape(qkv):
 def test_a_bias_gets_no_gradient_in_silence(qkv):
     with pytest.raises(RuntimeError, match="a bias that needs a gradient"):
         attention(*qkv, bias=torch.zeros(5, requires_grad=True)).sum().backward()
+
+
+class Released(Kernel):
+    """A plugin's kernel, which knows none of the later arguments and checks nothing."""
+
+    name = "released"
+    arguments = ("q", "k", "v")
+
+    def launcher(self, call, config):
+        return lambda q, k, v, out, lse: out.copy_(sdpa(q, k, v))
+
+
+def test_an_older_kernel_gets_no_call_that_it_could_misread(qkv):
+    options = {"interface_version": INTERFACE_VERSION, "device_type": "cpu", "auto": False}
+    registry().add(Backend(name="older", kernels={"attention": [Released()]}, **options))
+    q, k, v = qkv
+    with tileops.use_backend("older"):
+        assert_close(attention(q, k, v), sdpa(q, k, v))
+        with pytest.raises(tileops.UnsupportedError, match="it does not take FP8"):
+            attention(q, k.to(FP8), v.to(FP8))
+        with pytest.raises(tileops.UnsupportedError, match="no multiple of 8"):
+            attention(q, k, v[..., :5])

@@ -2,7 +2,12 @@
 
 import pytest
 import torch
-from transformers import ContinuousBatchingConfig, GenerationConfig
+from transformers import (
+    AutoModelForCausalLM,
+    AutoTokenizer,
+    ContinuousBatchingConfig,
+    GenerationConfig,
+)
 
 import tileops
 from tileops.integrations.transformers import patch, report
@@ -67,6 +72,25 @@ def test_on_kernels(backend, tiny_model, prompts, process_backend):
     for prompt, tokens in zip(prompts, found, strict=True):  # Each is the best, up to rounding.
         logits = exact(torch.tensor([prompt + tokens])).logits[0, -NEW - 1 : -1]
         assert (logits.amax(1) - logits[range(NEW), tokens]).max() < 0.02
+
+
+@pytest.mark.slow
+def test_a_trained_model_on_kernels(missing_toolchain, process_backend):
+    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    try:
+        tokenizer = AutoTokenizer.from_pretrained(name)
+        model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+    except OSError as error:
+        missing_toolchain(f"cannot load {name}: {error}")
+    prompts = tokenizer(["Water boils at", "One, two, three, four,"]).input_ids
+    expected = one_by_one(model, prompts)
+    model.half().set_attn_implementation("tileops")  # The products would take minutes.
+    process_backend("interpreter")
+    with record_calls() as calls:
+        assert generate_batch(model, prompts) == expected
+    assert {(call.backend, call.op) for call in calls} == {
+        ("interpreter", op) for op in ("attention", "attention_varlen", "write_cache_")
+    }
 
 
 def test_what_the_backend_lacks_is_left_to_the_model(tiny_model, prompts, process_backend):

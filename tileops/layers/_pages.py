@@ -94,7 +94,7 @@ class PagedCache(nn.Module, Generic[StepT]):
 
         Pass the result to every layer, which stores its keys and values there. Use it in a `with`
         block, and its tokens are taken back if the block raises. It is valid until its tokens are
-        truncated or freed, or the cache is moved.
+        truncated, forked or freed, or the cache is moved.
 
         Args:
             max_length: make the block table wide enough for that many tokens, so that steps keep

@@ -92,8 +92,8 @@ def test_hopper_kernel_overlaps_its_products(
 ):
     note_compilation("cuda", "sm_90a", op)
     code = "".join(map(disassemble, compile_default(op, name, compiling_target(*CARDS["sm_90a"]))))
-    # Latent attention gathers small pages row by row, which TMA cannot.
-    assert ("LDGSTS" if "mla" in op else "UTMALDG") in code and "USETMAXREG" in code
+    gathers = "mla" in op or "mixed" in name  # Small pages, row by row, which TMA cannot.
+    assert ("LDGSTS" if gathers else "UTMALDG") in code and "USETMAXREG" in code
     # Where ptxas cannot prove an overlap safe, it quietly waits after every WGMMA.
     assert code.count("GMMA") > code.count("WARPGROUP.DEPBAR")
     if name not in ONE_PRODUCT_AT_A_TIME:
@@ -146,6 +146,7 @@ def test_hopper_backward_shares_only_few_long_tiles(batch, length, heads, shared
     [
         ("attention", "flash_attention"),
         ("attention", "flash_decode"),
+        ("attention", "mixed_attention"),
         ("attention_backward", "flash_attention_backward"),
     ],
 )

@@ -22,11 +22,13 @@ from tileops.integrations.transformers._describe import describe_mask
 from tileops.integrations.transformers._fallback import leave, strict_error
 from tileops.integrations.transformers._own_attention import attention_method, unserved_keywords
 from tileops.integrations.transformers._support import obstacle
+from tileops_core.plan import is_capturing
 
 BATCHING = "tileops_flash"
 _switch = ContinuousBatchingManager.switch_to_cb_friendly_attn
 # In 5.17, a name that has a mask function would get a mask for each of the manager's steps.
 _MASKS_KNOW_PAGES = hasattr(masking_utils, "PagedAttentionCache")
+_warm_up = ContinuousBatchingManager.warmup
 _step = threading.local()
 
 
@@ -36,6 +38,7 @@ def register() -> None:
     if _MASKS_KNOW_PAGES:
         AttentionMaskInterface.register(BATCHING, describe_mask)
     ContinuousBatchingManager.switch_to_cb_friendly_attn = _switch_for_batching
+    ContinuousBatchingManager.warmup = _warm_up_quickly
     for name in ("ensure_block_table_is_available", "ensure_decode_fast_path_is_available"):
         if hasattr(initialization, name):  # The second is transformers 5.17's.
             setattr(initialization, name, _keeping_block_tables(getattr(initialization, name)))
@@ -56,6 +59,17 @@ def _switch_for_batching(manager: Any, model: Any, *args: Any, **kwargs: Any) ->
     else:
         text._attn_implementation_internal = BATCHING
     manager._original_attn_impl = IMPLEMENTATION
+
+
+@wraps(_warm_up)
+def _warm_up_quickly(manager: Any) -> None:
+    """Before capturing, it runs a prompt that may be as long as the whole cache, and drops the
+    result. That needs attention's memory, but not its many seconds of work."""
+    _step.warming_up = True
+    try:
+        _warm_up(manager)
+    finally:
+        _step.warming_up = False
 
 
 def _obstacle(model: Any, text: Any) -> str | None:
@@ -103,10 +117,12 @@ def attend_to_pages(
     if "max_seqlen_q" in given:
         key, value = _update_as_in_5_17(module, key, value, window is not None, given)
     q, k, v = (x[0].transpose(0, 1) for x in (query, key, value))
-    options = {"scale": given.get("scaling"), "softcap": given.get("softcap"), "window": window}
-    options |= {"sinks": given.get("s_aux"), "causal": True}
+    options: dict[str, Any] = {"scale": given.get("scaling"), "softcap": given.get("softcap")}
+    options |= {"sinks": given.get("s_aux"), "causal": True, "window": window}
     cu_q, cu_k, table = given["cu_seq_lens_q"], given["cu_seq_lens_k"], given.get("block_table")
     if table is None:  # The cache has gathered each sequence's keys.
+        if getattr(_step, "warming_up", False) and not is_capturing(q.device):
+            cu_q = torch.zeros_like(cu_q)
         return attention_varlen(q, k, v, cu_q, cu_k, len(q), len(k), **options)[None], None
 
     table, keys, values = table[: len(q)], given["k_cache"], given["v_cache"]

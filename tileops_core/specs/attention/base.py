@@ -30,6 +30,12 @@ class AttentionSpec(Spec):
     extents: Callable[..., Sequence[Extent]]
     """Each sequence's size. Where the lengths have no values, the shapes stand in."""
 
+    def added_form(self, tensors: Mapping[str, Any]) -> str | None:
+        if tensors["k"].dtype == FP8:
+            return "FP8"
+        odd = any(tensors[name].shape[-1] % 8 for name in "qv")
+        return "a head size that is no multiple of 8" if odd else None
+
     def without_gradient(self, arguments: Mapping[str, Any]) -> str | None:
         if arguments.get("block_table") is not None:
             return f"{self.name} with a block_table"

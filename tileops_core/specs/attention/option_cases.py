@@ -51,7 +51,7 @@ def biased(base: Arguments, *shape: int, dtype: torch.dtype | None = None) -> Ar
     return arguments
 
 
-def in_fp8(base: Arguments, names: str = "kv", **scale_shapes: tuple[int, ...]) -> Arguments:
+def in_fp8(base: Arguments, names: str = "kv", /, **scale_shapes: tuple[int, ...]) -> Arguments:
     """The same call with some of `q`, `k` and `v` as codes, and scales of the given shapes."""
 
     def arguments(make: Inputs) -> dict[str, Any]:
@@ -227,8 +227,8 @@ def varlen_option_cases() -> Iterator[Case]:
     yield Case(
         "poison", "cut_keys", mixed(q_len, kv_len, 2100, 16, spare=2), Check.VALUES | Check.CONFIGS
     )
-    options = {"softcap": 3.0, "sinks": True, "window": (1500, 3), "index_dtype": torch.int64}
-    loaded = packed_on_pages([3, 1], [2100, 9], 2100, 48, heads=(3, 1), **options)
+    options: dict[str, Any] = {"softcap": 3.0, "sinks": True, "window": (1500, 3), "heads": (3, 1)}
+    loaded = packed_on_pages([3, 1], [2100, 9], 2100, 48, index_dtype=torch.int64, **options)
     yield Case("poison", "cut_keys_every_option", loaded)
     cached = packed(boundaries(1, 30, 2), boundaries(1900, 63, 1), (8, 2), causal=True)
     yield Case("ragged", "cut_keys_unpaged", cached, _TRAINING, unused=("lse",))

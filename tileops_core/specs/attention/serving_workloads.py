@@ -32,11 +32,12 @@ def mixed_steps() -> Iterator[Workload]:
         ("2048 tokens after 14336", step((1, 2048, 16384)), (805, 797)),
     ):
         yield Workload(name, arguments, floor=_FLOOR, recorded=flash_attention_3(*times))
-    # These have no recorded time. Reading the keys is their bound.
+    # These have no recorded time. Reading the keys is the bound of the first two.
     ragged = ((1, 1 + b % 4, 40 + (997 * b % 90) ** 2) for b in range(200))
     yield Workload("200 ragged drafts", step(*ragged), floor=0.8, floor_unit="copy")
     lopsided = step((1, 1, 60000), (40, 1, 700), (3, 50, 3000))
     yield Workload("one long among short", lopsided, floor=0.7, floor_unit="copy")
+    yield Workload("4 prompts of 4096", step((4, 4096, 4096)))
 
 
 def dense_steps() -> Iterator[Workload]:

@@ -146,8 +146,7 @@ class AttentionVarlenBackward(Spec):
         deterministic: bool = False,
     ) -> tuple[Output, ...]:
         options = (max_seqlen_q, max_seqlen_k, causal, scale, window, softcap, deterministic)
-        absent = (None,) * (1 + len(rules.SCALES))
-        tensors = (q, k, v, cu_seqlens_q, cu_seqlens_k, sinks, kv_len, *absent)
+        tensors = (q, k, v, cu_seqlens_q, cu_seqlens_k, sinks, kv_len, None, None, None, None)
         results = _FORWARD.infer(*tensors, *options)
         rules.check_like(results[0], "as the forward's output", grad=grad, out=out)
         rules.check_like(results[1], "as the forward's lse", lse=lse, grad_lse=grad_lse)

@@ -1,6 +1,6 @@
 """Write rows into a paged cache, in place."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
@@ -54,6 +54,9 @@ class WriteCache(Spec):
                     f"channel] cache, got shape {list(scale.shape)} for {list(cache.shape)}"
                 )
         return ()
+
+    def added_form(self, tensors: Mapping[str, Any]) -> str | None:
+        return "values to quantise" if tensors["values"].dtype != tensors["cache"].dtype else None
 
     def bounds(self, **given: Any) -> Iterable[Bound]:
         yield Bound("slots", given["slots"], -1, given["cache"].shape[:2].numel() - 1)

@@ -75,7 +75,8 @@ def sample_cases() -> Iterator[Case]:
     every = {**_USUAL, "temperature": 0.7, "min_p": 0.02}
     yield Case("basic", "every_option", draws(9, 9001, **every), dtypes=(*HALVES, torch.float32))
     yield Case("basic", "no_option", draws(9, 5000))
-    for name, value in (("top_k", 7), ("top_p", 0.6), ("min_p", 0.1), ("temperature", 0)):
+    alone: dict[str, Any] = {"top_k": 7, "top_p": 0.6, "min_p": 0.1, "temperature": 0}
+    for name, value in alone.items():
         yield Case("basic", name, draws(9, 5000, **{name: value}))
     for columns in (1, 2, 33, 513):
         yield Case("ragged", f"{columns}_columns", draws(5, columns, **_USUAL))

@@ -48,6 +48,25 @@ def _far(view: View, axis: int) -> bool:
     return max(view.stride[axis], math.prod(view.shape[axis + 1 :])) > L1_PITCH
 
 
+def _bias(step: Steps, bias: View | None, keys: int) -> dict[str, Any]:
+    """A float32 copy that repeats only along the keys."""
+    rows, strides = None, [0, 0, 0]
+    if bias is not None:
+        whole = bias[(None,) * (4 - len(bias.shape))]
+        once = whole[tuple(slice(None if stride else 1) for stride in whole.stride[:3])]
+        rows = step.copy_of(once.expand((*once.shape[:3], keys)), torch.float32)
+        strides = [
+            stride * (size > 1) for size, stride in zip(rows.shape, rows.stride, strict=True)
+        ]
+    return {
+        **dict(zip(("bias_batch", "bias_head", "bias_token"), strides, strict=False)),
+        "bias": rows,
+        "bias_pitch": keys,
+        "has_bias": bias is not None,
+        "boolean_bias": bias is not None and bias.dtype == torch.bool,
+    }
+
+
 class _AttentionKernel(AscendKernel):
     latent = False
     """Whether there is one key head, whose value is the start of its key."""
@@ -57,6 +76,8 @@ class _AttentionKernel(AscendKernel):
     def decline(self) -> str | None:
         if self.latent and self.inputs["q"].shape[-1] > _WIDEST:
             return f"rows of over {_WIDEST} channels do not fit on chip"
+        if "k" in self.inputs and self.inputs["k"].dtype.itemsize == 1:
+            return "k is FP8, which the 910B lacks"
         return super().decline()
 
     def attend(
@@ -112,6 +133,7 @@ class _AttentionKernel(AscendKernel):
         step.launch(
             forward,
             **values,
+            **_bias(step, self.inputs.get("bias"), capacity),
             batch=batch,
             queries=q.shape[1],
             capacity=capacity,
@@ -136,7 +158,18 @@ class _AttentionKernel(AscendKernel):
 
 class Attention(_AttentionKernel):
     name = "cube_attention"
-    arguments = ("q", "k", "v", "sinks", *_LENGTHS, *_OPTIONS)
+    arguments = (
+        "q",
+        "k",
+        "v",
+        "sinks",
+        "bias",
+        "q_scale",
+        "k_scale",
+        "v_scale",
+        *_LENGTHS,
+        *_OPTIONS,
+    )
 
     def steps(self, config: Config, step: Steps) -> None:
         (q, k, v), (out, lse) = (self.inputs[name] for name in "qkv"), self.outputs.values()

@@ -22,9 +22,11 @@ def _row_layout(cache: View) -> list[tuple[int, int]]:
 
 class WriteCache(AscendKernel):
     name = "vector_write_cache"
-    arguments = ("cache", "values", "slots")
+    arguments = ("cache", "values", "slots", "scale")
 
     def decline(self) -> str | None:
+        if self.inputs["values"].dtype != self.inputs["cache"].dtype:
+            return "it would convert to FP8, which the 910B lacks"
         if len(_row_layout(self.inputs["cache"])) > _LEVELS:
             return "a row of the cache has more than two dimensions that are not contiguous"
         return None

@@ -14,7 +14,7 @@ program = programs_in("tileops_cuda.attention.programs")
 
 # One section's keys and values fill at most half of L2, which keeps a copy for each partition.
 _SECTION_BYTES = 24 << 20
-# From this many queries and keys, a third consumer repays what a taller tile wastes at the edges.
+# From this many queries and keys, a larger tile repays what it wastes at the edges.
 _LONG = 3072
 
 
@@ -56,10 +56,12 @@ class HopperAttention(HopperForward):
         fitting = max(1, _SECTION_BYTES // (2 * self.keys * (width + v_width)))
         small = width + v_width <= 128
         tilings = [(2, block_n, 3 if small or (self.fp8 and self.narrow) else 2)]
+        length = min(self.queries * self.batches // self.sequences, self.behind)
+        place = 0 if length >= _LONG and not self.repeatable else 1
         if small and not self.variant.biased:
-            length = min(self.queries * self.batches // self.sequences, self.behind)
-            first = length >= _LONG and not self.repeatable
-            tilings.insert(0 if first else 1, (3, block_n, 3))
+            tilings.insert(place, (3, block_n, 3))
+        elif self.fp8 and self.narrow:  # A block's fixed costs weigh more beside a quicker product.
+            tilings.insert(place, (2, 192, 2))
         elif not small and block_n > 64:  # Short sequences and narrow windows may gain from it.
             tilings.append((2, 64, 2 + (width + v_width <= 256)))
         heads = self.batches * self.heads
@@ -77,9 +79,7 @@ class HopperAttention(HopperForward):
         through_q = crowded or not (self.narrow or self.fp8)
         holds_q = self.narrow and consumers == CONSUMERS and not (through_q or self.fp8)
         sizes = (self.width, self.v_width, config["block_n"], config["stages"])
-        tiling = Tiling(
-            *sizes, consumers, config.get("holds_q", holds_q), config.get("through_q", through_q)
-        )
+        tiling = Tiling(*sizes, consumers, holds_q, through_q)
         operands = self.operands(step)
         if variant.biased:
             bias = operands["bias"]

@@ -21,21 +21,20 @@ class HopperMixedAttention(HopperForward, TaskKernel):
         """The widest block of keys that registers hold, and the most of them in shared memory."""
         width, v_width = self.width, self.v_width
         room = self.target.shared_bytes - 2 * BARRIER_BYTES - 2 * 128 * width
-        codes = round_up(width, 128) + round_up(v_width, 128)
-        depths = [(2, 2), (2, 1)] if self.fp8 else [(3, 0), (2, 0)]
+        codes = self.fp8 * (round_up(width, 128) + round_up(v_width, 128))
         return [
-            {"block_n": block_n, "stages": stages, "staged": staged}
+            {"block_n": block_n, "stages": stages}
             for block_n in ((128, 64) if v_width <= 128 else (64,))
-            for stages, staged in depths
-            if block_n * (2 * stages * (width + v_width) + staged * codes) <= room
+            for stages in ((2,) if self.fp8 else (3, 2))
+            if block_n * (2 * stages * (width + v_width) + codes) <= room
         ][:2]
 
     def steps(self, config: Config, step: Steps) -> None:
         holds_q = self.narrow and not self.variant.biased
         tiling = Tiling(self.width, self.v_width, config["block_n"], config["stages"], 2, holds_q)
-        static = {**self.static, "variant": self.variant, "staged": config["staged"]}
+        static = {**self.static, "variant": self.variant, "tiling": tiling}
         step.launch(
-            program("mixed:hopper_mixed_attention", **static, tiling=tiling),
+            program("mixed:hopper_mixed_attention", **static),
             **self.operands(step),
             **self.scratch(step, tiling.block_m, tiling.block_n, self.target.processors),
         )

@@ -10,6 +10,7 @@ from tileops_portable.attention.kernel import program
 from tileops_portable.authoring import (
     FLOAT_DTYPES,
     MAX_EXTENT,
+    VECTOR_BYTES,
     RowTile,
     TileKernel,
     ceil_div,
@@ -53,6 +54,7 @@ def _scatter(
     if pages is None:  # One element at a time needs no alignment.
         pages, vector = replace(cache, aligned=True).in_rows(shape), 1
     if pages is not None:
+        vector = min(vector, VECTOR_BYTES // values.dtype.itemsize)  # They may be the wider.
         dtypes = {"dtype": values.dtype, "cache_dtype": cache.dtype, "slot_dtype": slots.dtype}
         static = {name: dtype_name(dtype) for name, dtype in dtypes.items()}
         step.launch(

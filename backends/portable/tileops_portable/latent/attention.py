@@ -165,6 +165,7 @@ class PackMLACache(RowKernel):
     arguments = ("kv",)
 
     def steps(self, config: Config, step: Steps) -> None:
-        codes, scales, rotary = sections(self.outputs["out"].view((row_count(self.first), -1)))
+        out = self.outputs["out"].view((row_count(self.first), -1))
+        codes, scales, rotary = map(out.view, (torch.float8_e4m3fn, torch.float32, torch.bfloat16))
         pack = program("pack:pack_mla_cache", dtype=self.dtype)
         step.launch(pack, kv=read_rows(step, self.first), codes=codes, scales=scales, rotary=rotary)

@@ -13,6 +13,7 @@ The running sums stay in UB, because they shrink when a row's peak rises and L0C
 from collections.abc import Iterator
 from itertools import cycle
 
+from tileops_ascend.attention.programs.bias import Bias
 from tileops_ascend.attention.programs.keys import GatheredKeys, Keys, Load
 from tileops_ascend.attention.programs.problem import KEYS, Heads, Problem, Run, Tile
 from tileops_ascend.attention.programs.results import Results
@@ -57,6 +58,7 @@ class _Attention:
         )
         self.stages = 2 if gathered and not shared else 1
         self.scores, self.results = Scores(program, problem), Results(program, problem, dtype)
+        self.bias = Bias(program, problem)
         self.queries = Ring(program, "query_ring", "vector", (rows, dim), dtype, depth=1)
         self.products = Ring(program, "product_ring", "cube", (rows, KEYS), "float32", depth=2)
         self.weights = Ring(program, "weight_ring", "vector", (rows, KEYS), dtype, depth=2)
@@ -199,6 +201,7 @@ class _Attention:
     def _to_scores(self, values: Buffer, tile: Tile, turn: Expr, first_row: Expr) -> None:
         block = self.problem.block(tile, turn)
         self.scores.scale(values)
+        self.bias.apply(values, self.scores.scratch, tile, block, first_row)
         self.scores.mask(values, tile, block, first_row)
         if isinstance(self.keys, GatheredKeys):
             last = block.start + block.count - 1

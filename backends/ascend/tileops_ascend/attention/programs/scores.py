@@ -24,7 +24,7 @@ class Scores:
 
     def allocate(self, scratch: Buffer) -> None:
         """`scratch` has the scores' shape. It may share bytes with a tile that MTE2 fills."""
-        self._scratch, self._rows = scratch, int(scratch.shape[0])
+        self.scratch, self._rows = scratch, int(scratch.shape[0])
         self._key_numbers, self._ceiling = self._program.floats("key_numbers ceiling", KEYS)
         (self.row_numbers,) = self._program.floats("row_numbers", self._rows)
 
@@ -38,9 +38,9 @@ class Scores:
         with when(self._softcap > 0):
             vector.minimum(values, values, _SATURATED)
             vector.exp(values, values)
-            vector.add(self._scratch, values, 1.0)
+            vector.add(self.scratch, values, 1.0)
             vector.add(values, values, -1.0)
-            vector.div(values, values, self._scratch)
+            vector.div(values, values, self.scratch)
             vector.mul(values, values, self._softcap)
             order("v", "mte2")
 
@@ -55,13 +55,13 @@ class Scores:
             self._bound(values, too_low, keep_above=True)
         with when(block.count < KEYS):
             vector.add(self._ceiling, self._key_numbers, real(-block.count))
-            vector.repeat_row(self._scratch, self._ceiling)
+            vector.repeat_row(self.scratch, self._ceiling)
             self._limit(values, 0.5, -INF)
 
     def mask_each(self, values: Buffer, is_kept: Callable[[Expr], Expr]) -> None:
         """Hide the keys for which `is_kept` gives 0, and not 1."""
         vector.set_each(self._ceiling, lambda key: real(is_kept(key)))
-        vector.repeat_row(self._scratch, self._ceiling)
+        vector.repeat_row(self.scratch, self._ceiling)
         self._limit(values, -0.5, INF)
 
     def _bound(self, values: Buffer, bound: Expr, keep_above: bool) -> None:
@@ -69,13 +69,13 @@ class Scores:
         near = clamp(bound, -self._rows, KEYS * group)  # So that float32 holds it exactly.
         vector.mul(self._ceiling, self._key_numbers, real(group))
         vector.add(self._ceiling, self._ceiling, real(-near))
-        vector.repeat_row(self._scratch, self._ceiling)
-        vector.sub_by_row(self._scratch, self._scratch, self.row_numbers)
+        vector.repeat_row(self.scratch, self._ceiling)
+        vector.sub_by_row(self.scratch, self.scratch, self.row_numbers)
         self._limit(values, -0.5, INF if keep_above else -INF)
 
     def _limit(self, values: Buffer, shift: float, infinity: float) -> None:
         """The scratch holds whole numbers, which the shift keeps from 0."""
-        vector.add(self._scratch, self._scratch, shift)
-        vector.mul(self._scratch, self._scratch, infinity)
-        vector.minimum(values, values, self._scratch)
+        vector.add(self.scratch, self.scratch, shift)
+        vector.mul(self.scratch, self.scratch, infinity)
+        vector.minimum(values, values, self.scratch)
         order("v", "mte2")

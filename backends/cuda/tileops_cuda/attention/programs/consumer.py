@@ -41,6 +41,9 @@ class Shared:
     q_ring: Ring
     k_ring: Ring
     v_ring: Ring
+    widened: bool = False
+    """Whether threads store `k` and `v`, so that a WGMMA needs a fence first. The producer has no
+    time for that."""
 
     def post(self, values: Sequence[Expr]) -> None:
         for index, value in enumerate(values):
@@ -108,6 +111,8 @@ def for_each_tile(tiling: Tiling, shared: Shared, serve: Callable[[Consumer], No
 
 @T.macro
 def _start_scores(me: Consumer, step: Expr) -> None:
+    if me.shared.widened:
+        T.fence_proxy_async()
     T.wgmma_gemm(
         me.q if me.tiling.holds_q else me.shared.q[:, 0 : me.tiling.width],
         me.shared.k[me.shared.k_ring.slot(step), :, :],
@@ -122,6 +127,8 @@ def _start_scores(me: Consumer, step: Expr) -> None:
 def _start_output(me: Consumer) -> None:
     online.rescale_output(me.softmax, me.output)
     me.shared.v_ring.wait_full(me.step[0])
+    if me.shared.widened:
+        T.fence_proxy_async()
     values = T.meta_var(me.shared.v[me.shared.v_ring.slot(me.step[0]), :, :])
     T.wgmma_gemm(me.weights, values, me.output, policy=BY_ROWS)
 

@@ -127,7 +127,7 @@ def _weigh(
 ) -> None:
     if bias is not None:
         bias.ring.wait_full(step)
-    finish_scores(scoring, me.scores, lambda i, j: bias.at(step, i, j))
+    finish_scores(scoring, me.scores, None if bias is None else partial(bias.at, step))
     if bias is not None:
         T.sync_warp()
         bias.ring.release(step)

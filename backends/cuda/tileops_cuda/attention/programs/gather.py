@@ -28,26 +28,22 @@ _LINE = _LANES * VECTOR_BYTES
 # half is its bfloat16.
 _WIDEN = """
 __device__ __forceinline__ long long load_codes(const void* at) { return *(const long long*)at; }
-__device__ __forceinline__ int widen_pair(unsigned short codes) {
+__device__ __forceinline__ int widen_pair(unsigned short codes, bool bfloat16) {
   int pair;
   asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(pair) : "h"(codes));
-  TO_BFLOAT16
+  if (bfloat16)
+    asm("{ .reg .b16 low, high; .reg .b32 x, y; mov.b32 {low, high}, %0;"
+        "cvt.f32.f16 x, low; cvt.f32.f16 y, high; prmt.b32 %0, x, y, 0x7632; }" : "+r"(pair));
   return pair;
 }
-__device__ __forceinline__ void widen(void* to, long long codes) {
-  *(int4*)to = make_int4(widen_pair(codes), widen_pair(codes >> 16),
-                         widen_pair(codes >> 32), widen_pair(codes >> 48));
+__device__ __forceinline__ void widen(void* to, long long codes, bool bfloat16) {
+  *(int4*)to = make_int4(widen_pair(codes, bfloat16), widen_pair(codes >> 16, bfloat16),
+                         widen_pair(codes >> 32, bfloat16), widen_pair(codes >> 48, bfloat16));
 }
 """
-_TO_BFLOAT16 = """asm("{ .reg .b16 low, high; .reg .b32 x, y; mov.b32 {low, high}, %0;"
-    "cvt.f32.f16 x, low; cvt.f32.f16 y, high; prmt.b32 %0, x, y, 0x7632; }" : "+r"(pair));"""
-# A load may not pass an earlier store, so the rows of so many are all loaded first.
+PRELUDE = pipeline.PRELUDE + pipeline.GATHER_PRELUDE + _WIDEN
+# A load may not pass an earlier store, so the codes of so many rows are all loaded first.
 _ROWS_AT_ONCE = 4
-
-
-def prelude(dtype: str) -> str:
-    widen = _WIDEN.replace("TO_BFLOAT16", _TO_BFLOAT16 if dtype == "bfloat16" else "")
-    return pipeline.PRELUDE + pipeline.GATHER_PRELUDE + widen
 
 
 def _lane() -> Expr:
@@ -138,22 +134,21 @@ def load(ring: Ring, step: Expr, tensor: Buffer, own_offset: Expr, slots: Buffer
 
 
 @T.macro
-def stage(tensor: Buffer, own_offset: Expr, staging: Buffer, done: Expr) -> None:
+def stage(tensor: Buffer, own_offset: Expr, staging: Buffer) -> None:
     """One group of copies. For a block past the last, they read nothing."""
-    _start_copying(tensor, own_offset, staging, (opaque(done % staging.shape[0]),))
+    _start_copying(tensor, own_offset, staging, ())
     T.ptx_commit_group()
 
 
 @T.macro
-def widen(ring: Ring, step: Expr, staging: Buffer, done: Expr, slots: Buffer) -> None:
-    """The oldest staged block, while the later ones of both `k` and `v` are on their way."""
-    depth, rows, _ = map(int, staging.shape)
-    width = int(slots.shape[2])
-    source, slot = opaque(done % depth), opaque(ring.slot(step))
+def widen(ring: Ring, step: Expr, staging: Buffer, slots: Buffer) -> None:
+    """One of `k` and `v`, while the other's codes are on their way."""
+    rows, width = map(int, slots.shape[1:])
+    slot = opaque(ring.slot(step))
     # Half of the threads take their later 8 codes first, which puts each access in other banks.
     flip = opaque((T.get_thread_binding() // 4 + T.get_thread_binding() // 8) % 2)
     codes = T.alloc_local((2 * _ROWS_AT_ONCE,), "int64")
-    T.ptx_wait_group(2 * depth - 1)
+    T.ptx_wait_group(1)
     ring.wait_empty(step)
     for line in tuple(range(0, width, _LINE)):
         if True if line + _LINE <= width else line + _lane() * VECTOR_BYTES < width:
@@ -161,10 +156,9 @@ def widen(ring: Ring, step: Expr, staging: Buffer, done: Expr, slots: Buffer) ->
             for first in tuple(range(0, rows // _TEAMS, _ROWS_AT_ONCE)):
                 places = [(_row(first + n), c) for n in range(_ROWS_AT_ONCE) for c in columns]
                 for n in tuple(range(len(places))):
-                    at = T.meta_var(T.address_of(staging[(source, *places[n])]))
+                    at = T.meta_var(T.address_of(staging[places[n]]))
                     codes[n] = T.call_extern("int64", "load_codes", at)
                 for n in tuple(range(len(places))):
                     to = T.meta_var(T.address_of(slots[(slot, *places[n])]))
-                    T.call_extern("handle", "widen", to, codes[n])
-    T.fence_proxy_async()
+                    T.call_extern("handle", "widen", to, codes[n], slots.dtype == "bfloat16")
     ring.commit(step)

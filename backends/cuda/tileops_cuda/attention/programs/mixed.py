@@ -62,18 +62,17 @@ def _stream_codes(
     shared: Shared, keys: gather.Keys, tensors: tuple[Buffer, ...], turn: Expr, step: Expr
 ) -> None:
     q, k, v, k_staging, v_staging = tensors
-    depth = int(k_staging.shape[0])
     gather.look_up(keys, 0)
-    for ahead in T.serial(keys.task.tile.blocks + depth):
-        done = opaque(ahead - depth)
+    for ahead in T.serial(keys.task.tile.blocks + 1):
+        done = opaque(ahead - 1)
         k_offset, v_offset = keys.offset(k), keys.offset(v)
         gather.look_up(keys, ahead + 1)
         if done >= 0:
-            gather.widen(shared.k_ring, step + done, k_staging, done, shared.k)
-        gather.stage(k, k_offset, k_staging, ahead)
+            gather.widen(shared.k_ring, step + done, k_staging, shared.k)
+        gather.stage(k, k_offset, k_staging)
         if done >= 0:
-            gather.widen(shared.v_ring, step + done, v_staging, done, shared.v)
-        gather.stage(v, v_offset, v_staging, ahead)
+            gather.widen(shared.v_ring, step + done, v_staging, shared.v)
+        gather.stage(v, v_offset, v_staging)
         if done == -1:
             _hand_over(shared, turn, q, keys.task)
     T.ptx_wait_group(0)  # Or the last zeros could land on the next task's codes.
@@ -122,16 +121,16 @@ def consume(results: Results, tensors: tuple[Buffer, ...], scales: Scales, me: C
         consumer.stand_by(me, task.tile)
 
 
-def hopper_mixed_attention(
-    variant: AttentionVariant, dim: int, v_dim: int, tiling: Tiling, staged: int
-) -> Any:
-    """So many blocks of FP8 keys are `staged` at a time."""
+def hopper_mixed_attention(variant: AttentionVariant, dim: int, v_dim: int, tiling: Tiling) -> Any:
     Q, K, V, Out, Lse = head_tensors(variant, dim, v_dim)
     Sinks, QBounds, KBounds, KVLen, Table = side_tensors(variant)
     Bias, (QScale, KScale, VScale) = bias_tensor(variant), scale_tensors(variant)
     rows, (width, v_width, block_n, stages) = tiling.block_m, tiling[:4]
     Tasks, Partials = dealing.scratch_types(rows, v_width)
-    prelude = gather.prelude(variant.dtype)
+    staged = "k" in variant.fp8
+    # Widening is the bound, and takes one instruction to float16 where bfloat16 takes four. Weights
+    # fit float16 too, but `q` may not.
+    v_dtype = "float16" if staged else variant.dtype
     # For a thread of the producer and of a consumer.
     registers = (56, 224) if staged and v_width <= 128 else (40, 232)
 
@@ -165,22 +164,23 @@ def hopper_mixed_attention(
         deal = Deal(sequences, (behind, ahead), rows, block_n, heads, kv_heads, listed, partials)
         results = Results(variant, sinks, out, lse, partials)
         dealing.deal_tasks(deal, workers, overlap=True)
-        with T.Kernel(workers, threads=pipeline.THREADS, prelude=prelude) as block:
+        with T.Kernel(workers, threads=pipeline.THREADS, prelude=gather.PRELUDE) as block:
             assume_aligned(out, partials)
             q_shared = T.alloc_shared((rows, width), variant.dtype)
             k_shared = T.alloc_shared((stages, block_n, width), variant.dtype)
-            v_shared = T.alloc_shared((stages, block_n, v_width), variant.dtype)
+            v_shared = T.alloc_shared((stages, block_n, v_width), v_dtype)
             staging = [
-                T.alloc_shared((staged, block_n, round_up(size, 128)), "uint8")
+                T.alloc_shared((block_n, round_up(size, 128)), "uint8")
                 for size in (width, v_width)
                 if staged
             ]
             T.annotate_layout({t: make_swizzled_layout(t) for t in (q_shared, k_shared, v_shared)})
             posted = T.alloc_shared((Task.SIZE,), "int32", scope="shared")
             # Each producer both posts a task and copies `q`.
-            sizes = ((1, 2 * WARPGROUP), (stages, WARPGROUP), (stages, WARPGROUP))
-            rings = [pipeline.alloc_ring(*size) for size in sizes]
-            shared = Shared(posted, q_shared, k_shared, v_shared, *rings)
+            q_ring = pipeline.alloc_ring(1, 2 * WARPGROUP)
+            k_ring, v_ring = [pipeline.alloc_ring(stages, WARPGROUP) for _ in "kv"]
+            rings = (q_ring, k_ring, v_ring)
+            shared = Shared(posted, q_shared, k_shared, v_shared, *rings, widened=staged)
 
             if T.get_thread_binding() < WARPGROUP:
                 T.dec_max_nreg(registers[0])

@@ -21,9 +21,8 @@ from tileops_portable.language import Buffer, Expr, opaque, quotient, strided, w
 from tileops_portable.threads import by_block, by_warp, each_thread, in_each_thread, over_warps
 
 COUNT, CUT, DRAWN = range(3)
-"""Row 0 of the list: the tasks, those among them that are cut, and a counter for the taking."""
-SEQUENCE, TILE, PART, PARTS = range(TASK_FIELDS)
-"""Each later row."""
+"""Row 0 of the list: the tasks, those among them that are cut, and a counter for the taking.
+Each later row is a task: its sequence, its tile, its part, and how many parts the tile has."""
 
 _THREADS, _TRIALS, _CLASSES = 256, 8, 16
 # In blocks of keys: starting a task, a whole tile's partial result, and having anything to merge.
@@ -239,13 +238,15 @@ def _start_classes(tasks: Buffer, cursors: Buffer) -> None:
 
 @T.macro
 def _write_tasks(tasks: Buffer, first: Expr, sequence: Expr, tiles: Expr, parts: Expr) -> None:
-    for tile in T.serial(tiles):
-        for part in T.serial(parts):
-            row = first + tile * parts + part
-            tasks[row, SEQUENCE] = sequence
-            tasks[row, TILE] = tiles - 1 - tile  # Under a causal mask the last is the longest.
-            tasks[row, PART] = part
-            tasks[row, PARTS] = parts
+    entry = T.alloc_local((TASK_FIELDS,), "int32")
+    for n in T.serial(tiles * parts):
+        tile = quotient(n, parts)
+        entry[0] = sequence
+        entry[1] = tiles - 1 - tile  # Under a causal mask the last is the longest.
+        entry[2] = n - tile * parts
+        entry[3] = parts
+        for field in T.vectorized(TASK_FIELDS):
+            tasks[first + n, field] = entry[field]
 
 
 def _log2(count: Expr) -> Expr:

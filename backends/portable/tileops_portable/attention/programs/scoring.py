@@ -15,7 +15,7 @@ _HIDDEN = -T.infinity("float32")
 
 def bias_tensor(variant: AttentionVariant) -> Buffer:
     """`[batch, head, query, key]`, of size 1 where it broadcasts."""
-    return strided("bias", (None,) * 4, variant.bias) if variant.biased else optional(1, None)
+    return strided("bias", (None,) * 4, variant.bias) if variant.bias else optional(1, None)
 
 
 def scale_tensors(variant: AttentionVariant) -> list[Buffer]:
@@ -83,13 +83,15 @@ def read_scoring(
 
 
 @T.macro
-def finish_scores(scoring: Scoring, scores: Buffer, bias: Callable[[Expr, Expr], Expr]) -> None:
+def finish_scores(
+    scoring: Scoring, scores: Buffer, bias: Callable[[Expr, Expr], Expr] | None
+) -> None:
     """`bias(i, j)` is that of `scores[i, j]`."""
     if scoring.sign is not None:
         if T.Not(scoring.sign > 0):  # Rare: the softmax can fold in only a positive scale.
             for i, j in T.Parallel(*scores.shape):
                 scores[i, j] *= scoring.sign
     apply_softcap(scoring.variant, scores, scoring.scales)
-    if scoring.variant.biased:
+    if bias is not None and scoring.variant.biased:
         for i, j in T.Parallel(*scores.shape):
             scores[i, j] = with_bias(scores[i, j], scoring.scales, bias(i, j))

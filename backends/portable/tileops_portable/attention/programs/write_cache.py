@@ -6,17 +6,31 @@ import tilelang.language as T
 
 from tileops_portable.assertions import require, within
 from tileops_portable.authoring import RowTile
-from tileops_portable.language import Expr, assume_aligned, in_vectors, optional, quotient, strided
+from tileops_portable.language import (
+    Buffer,
+    assume_aligned,
+    in_vectors,
+    optional,
+    quotient,
+    strided,
+)
 from tileops_portable.rows.programs.places import locate
 from tileops_portable.rows.programs.tiling import alloc_rows
 
 _LARGEST_CODE = 448.0
 
 
-def _saturated(value: Expr) -> Expr:
-    """`T.min` would drop a NaN."""
-    below = T.if_then_else(value > _LARGEST_CODE, _LARGEST_CODE, value)
-    return T.if_then_else(value < -_LARGEST_CODE, -_LARGEST_CODE, below)
+@T.macro
+def _quantised(values: Buffer, tile: RowTile, scale: Buffer, head: Buffer) -> Buffer:
+    wide, codes = alloc_rows(tile, "float32"), alloc_rows(tile, "float8_e4m3fn")
+    for i, j in T.Parallel(*tile.shape):
+        divisor = 1.0 if scale is None else scale[T.min(head[i], scale.shape[0] - 1)]
+        value = T.cast(values[i, j], "float32") / divisor
+        # `T.min` would drop a NaN.
+        below = T.if_then_else(value > _LARGEST_CODE, _LARGEST_CODE, value)
+        wide[i, j] = T.if_then_else(value < -_LARGEST_CODE, -_LARGEST_CODE, below)
+    T.copy(wide, codes)
+    return codes
 
 
 def write_cache(dtype: str, cache_dtype: str, slot_dtype: str, vector: int, scaled: bool) -> Any:
@@ -50,12 +64,13 @@ def write_cache(dtype: str, cache_dtype: str, slot_dtype: str, vector: int, scal
                 row[i] = T.if_then_else(kept, T.cast(slot, "int32"), pages * page)
                 page_id[i] = quotient(row[i], page)
                 row[i] = row[i] - page_id[i] * page
+            stored = (
+                moved
+                if cache_dtype == dtype
+                else _quantised(moved, tile, scale if scaled else None, head)
+            )
             for i, j in T.Parallel(rows, vector):
-                value = moved[i, j]
-                if cache_dtype != dtype:
-                    divisor = scale[T.min(head[i], scale.shape[0] - 1)] if scaled else 1.0
-                    value = _saturated(T.cast(value, "float32") / divisor)
-                cache[page_id[i], row[i], head[i], part[i] * vector + j] = value
+                cache[page_id[i], row[i], head[i], part[i] * vector + j] = stored[i, j]
             for i in T.Parallel(rows):
                 if head[i] + part[i] == 0:
                     require(within(slots[token[i]], -1, pages * page - 1), "write_cache_", "slots")

@@ -1,6 +1,6 @@
 """Pack latent rows into FP8. Memory is the bound, so a row waits in registers for its scales.
 
-The packed row's three sections reach the program as three views, each in its own dtype.
+The packed rows reach the program three times, in the dtype of each of their sections.
 """
 
 from typing import Any
@@ -15,14 +15,15 @@ from tileops_portable.rows.programs.tiling import alloc_rows
 _LARGEST_CODE = 448.0
 _LEAST_PEAK = 1e-4
 _VECTOR = 8
+_BYTES = CODES + 4 * SCALES + 2 * ROTARY
 
 
 def pack_mla_cache(dtype: str) -> Any:
     count = T.dynamic("count")
     KV = strided("kv", (count, CODES + ROTARY), dtype)
-    Codes = strided("codes", (count, CODES), "float8_e4m3fn")
-    Scales = strided("scales", (count, SCALES), "float32")
-    Rotary = strided("rotary", (count, ROTARY), "bfloat16")
+    Codes = strided("codes", (count, _BYTES), "float8_e4m3fn")
+    Scales = strided("scales", (count, _BYTES // 4), "float32")
+    Rotary = strided("rotary", (count, _BYTES // 2), "bfloat16")
     tile = RowTile(ROTARY // _VECTOR, SCALED_CHANNELS // ROTARY, _VECTOR)
     rows = tile.shape[0]
 
@@ -51,9 +52,11 @@ def pack_mla_cache(dtype: str) -> Any:
             for i, d in T.Parallel(rows, SCALED_CHANNELS):
                 codes[row + i, column + d] = values[i, d] / scale[i]
             for i in T.Parallel(rows):
-                scales[row + i, group] = scale[i]
+                scales[row + i, CODES // 4 + group] = scale[i]
             if group == 0:
                 for i, d in T.Parallel(rows, ROTARY):
-                    rotary[row + i, d] = T.cast(kv[row + i, CODES + d], "float32")
+                    rotary[row + i, _BYTES // 2 - ROTARY + d] = T.cast(
+                        kv[row + i, CODES + d], "float32"
+                    )
 
     return program
