@@ -20,6 +20,9 @@ ifeq ($(MAKELEVEL),0)
 .NOTPARALLEL:
 endif
 
+# TileLang's compiler makes and frees large blocks all the time. Keeping them saves a tenth of its time.
+test $(PARTS): export GLIBC_TUNABLES := glibc.malloc.mmap_threshold=1073741824:glibc.malloc.trim_threshold=4000000000
+
 # Through the environment, so that the shell leaves a prompt's quotes alone.
 export PROMPT
 demo: $(VENV)/.demo

@@ -146,6 +146,13 @@ def test_the_cache_grows_in_place(layout, causal):
     assert_close(caches, after)
 
 
+def test_decoding_compiles_as_one_graph():
+    caches, (q, k, v) = torch.zeros(2, 2, 4, 1, 8), torch.randn(3, 2, 1, 1, 8)
+    compiled = torch.compile(fa.flash_attn_with_kvcache, backend="aot_eager", fullgraph=True)
+    assert_close(compiled(q, *caches, k, v, cache_seqlens=torch.tensor([0, 0])), v)
+    assert_close(caches[0, :, :1], k)
+
+
 def test_a_sequence_that_overflows_spoils_no_other():
     caches, new = torch.zeros(2, 2, 4, 1, 8), torch.ones(2, 1, 1, 8)
     with pytest.raises(ValueError, match=r"must be within 0\.\.4, got 5"):

@@ -93,6 +93,17 @@ def test_a_trained_model_on_kernels(missing_toolchain, process_backend):
     }
 
 
+def test_a_running_manager_is_not_disturbed(tiny_model, prompts):
+    model = patch(tiny_model("llama"))
+    expected, before = one_by_one(model, prompts[:1]), report(model)
+    options = {"continuous_batching_config": ContinuousBatchingConfig(num_blocks=4)}
+    config = GenerationConfig(max_new_tokens=NEW, do_sample=False, eos_token_id=-1)
+    with model.continuous_batching_context_manager(config, **options) as manager:
+        assert report(patch(model)) == before
+        manager.add_request(prompts[0])
+        assert [manager.get_result(timeout=60).generated_tokens] == expected
+
+
 def test_what_the_backend_lacks_is_left_to_the_model(tiny_model, prompts, process_backend):
     model = tiny_model("llama")
     expected = one_by_one(model, prompts)

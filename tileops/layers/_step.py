@@ -121,6 +121,7 @@ class Step:
             )
         self._places.copy_(later._places)
         self._spans, self._earlier, self._progress = later._spans, later._earlier, later._progress
+        self._most_new, self._rectangular = later._most_new, later._rectangular
         self._stale, self._revoked = None, []
         self._progress.trusted = True
         return self

@@ -21,6 +21,8 @@ from tileops.integrations.transformers._packing import find_bounds
 from tileops_core.specs.attention.rules import MAX_HEAD_DIM
 
 IMPLEMENTATION = "tileops"
+BATCHING = "tileops_flash"
+"""Its name while continuous batching runs the model."""
 _BIAS = "position_bias"
 # Up to so many queries, a copy of the keys would cost more than the attention itself.
 _DECODING = 16

@@ -17,14 +17,13 @@ from transformers import AttentionInterface, AttentionMaskInterface, masking_uti
 from transformers.generation.continuous_batching import ContinuousBatchingManager, initialization
 
 from tileops.functional import attention, attention_varlen, write_cache_
-from tileops.integrations.transformers._attention import IMPLEMENTATION, attend, takes
+from tileops.integrations.transformers._attention import BATCHING, IMPLEMENTATION, attend, takes
 from tileops.integrations.transformers._describe import describe_mask
 from tileops.integrations.transformers._fallback import leave, strict_error
 from tileops.integrations.transformers._own_attention import attention_method, unserved_keywords
 from tileops.integrations.transformers._support import obstacle
 from tileops_core.plan import is_capturing
 
-BATCHING = "tileops_flash"
 _switch = ContinuousBatchingManager.switch_to_cb_friendly_attn
 # In 5.17, a name that has a mask function would get a mask for each of the manager's steps.
 _MASKS_KNOW_PAGES = hasattr(masking_utils, "PagedAttentionCache")

@@ -13,7 +13,7 @@ from transformers.utils.import_utils import is_tracing
 from tileops.integrations.transformers._mask import Mask
 from tileops.integrations.transformers._packing import bounds_of
 
-PATTERN = "its mask has chunks, image blocks or a custom function"
+_PATTERN = "its mask has chunks, image blocks or a custom function"
 
 
 def describe_mask(
@@ -137,7 +137,7 @@ def _matches(
     tried = torch.cat([low - 1, low, high, high + 1], -1).clamp(kv_offset, kv_offset + keys - 1)
     same = (sees(queries, tried) == ((tried >= low) & (tried <= high))).all()
     if traced:
-        torch._assert_async(same, f"TileOPs cannot serve this attention in a graph: {PATTERN}")
+        torch._assert_async(same, f"TileOPs cannot serve this attention in a graph: {_PATTERN}")
     elif not same:
         return False
     if packable:

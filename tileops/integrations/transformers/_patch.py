@@ -4,7 +4,7 @@ from typing import Any, TypeVar
 
 from torch import nn
 
-from tileops.integrations.transformers._attention import IMPLEMENTATION
+from tileops.integrations.transformers._attention import BATCHING, IMPLEMENTATION
 from tileops.integrations.transformers._derived import derived_class
 from tileops.integrations.transformers._fallback import POLICY, Policy, describe, strict_error
 from tileops.integrations.transformers._own_attention import PREVIOUS, attention_method
@@ -59,7 +59,7 @@ def _switch_attention(model: nn.Module) -> None:
     for _, module, owner in modules_and_owners(model):
         if attention_method(type(module)) and hasattr(module, "config"):
             users.append(module)
-            if attention_obstacle(module, owner):
+            if attention_obstacle(module, owner) or module.config._attn_implementation == BATCHING:
                 blocked.add(id(module.config))
     users = [module for module in users if id(module.config) not in blocked]
     for module in users:

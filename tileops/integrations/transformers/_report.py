@@ -10,7 +10,7 @@ from transformers import PreTrainedModel
 from transformers.models.gpt_oss.modeling_gpt_oss import GptOssExperts
 
 from tileops import layers
-from tileops.integrations.transformers._attention import IMPLEMENTATION
+from tileops.integrations.transformers._attention import BATCHING, IMPLEMENTATION
 from tileops.integrations.transformers._derived import derived_class
 from tileops.integrations.transformers._fallback import LEFT, describe, subclass_obstacle
 from tileops.integrations.transformers._own_attention import attention_method, model_obstacle
@@ -91,7 +91,7 @@ def findings(model: nn.Module) -> Iterator[Finding]:
         if _is_attention(module):
             reason = attention_obstacle(module, owner) or _call_obstacle(module)
             config = getattr(module, "config", None)
-            if getattr(config, "_attn_implementation", None) != IMPLEMENTATION:
+            if getattr(config, "_attn_implementation", None) not in (IMPLEMENTATION, BATCHING):
                 reason = reason or NOT_PATCHED
             yield Finding(name, module, "attention", reason)
         elif isinstance(module, Style):
@@ -129,7 +129,7 @@ def attention_obstacle(module: nn.Module, owner: Any) -> str | None:
     if owner is None or config is None or attention_method(type(module)) is None:
         return "it has attention code of its own"
     name = config._attn_implementation
-    if name == IMPLEMENTATION:
+    if name in (IMPLEMENTATION, BATCHING):
         return None
     if name not in (None, "eager", "sdpa", "flex_attention") and "flash" not in name:
         return f"it uses the attention implementation {name!r}, which TileOPs does not know"

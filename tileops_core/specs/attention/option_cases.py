@@ -261,3 +261,15 @@ def varlen_option_cases() -> Iterator[Case]:
     held[7] = 30000
     busy = mixed(server, held, 30000, 64, heads=(8, 1))
     yield Case("ragged", "321_sequences", busy, hardware=True)
+    first, *later = (
+        mixed(q_len, kv_len, 9000, 16, spare=600 - sum(q_len))
+        for q_len, kv_len in (
+            ([1, 1, 1, 1], [5, 5, 5, 5]),
+            ([1, 1, 0, 4], [9000, 3, 0, 7001]),
+            ([1, 500, 70, 1], [129, 8000, 70, 8999]),
+        )
+    )
+    yield Case("basic", "cut_keys_replay", first, Check.STREAMS, then=later)
+    for dim, v_dim in ((192, 128), (256, 256)):
+        wide = mixed([1, 300, 5], [9000, 1000, 77], 9000, 16, dim=dim, v_dim=v_dim)
+        yield Case("poison", f"cut_keys_d{dim}", wide, hardware=True)

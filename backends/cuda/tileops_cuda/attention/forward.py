@@ -56,7 +56,7 @@ class HopperAttention(HopperForward):
         fitting = max(1, _SECTION_BYTES // (2 * self.keys * (width + v_width)))
         small = width + v_width <= 128
         tilings = [(2, block_n, 3 if small or (self.fp8 and self.narrow) else 2)]
-        length = min(self.queries * self.batches // self.sequences, self.behind)
+        length = min(self.queries * self.batches // max(self.sequences, 1), self.behind)
         place = 0 if length >= _LONG and not self.repeatable else 1
         if small and not self.variant.biased:
             tilings.insert(place, (3, block_n, 3))
