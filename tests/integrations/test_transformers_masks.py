@@ -245,6 +245,7 @@ _HOLES = torch.tensor([[1] * 14, [1, 0, 0] + [1] * 11, [0] * 5 + [1, 0] * 4 + [1
         ("llama", {"attention_mask": _RANDOM > -0.5}),
         ("llama", {"position_bias": _RANDOM}),
         ("llama", {"position_bias": _RANDOM, "attention_mask": _HOLES}),
+        ("llama", {"position_bias": _RANDOM, "attention_mask": _HOLES.sort().values}),
         ("llama", {"attention_mask": _HOLES}),
         ("mistral", {"attention_mask": _HOLES}),
     ],

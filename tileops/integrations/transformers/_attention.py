@@ -77,8 +77,9 @@ def attend(
         if own is mask and not eager:
             keywords["is_causal"] = mask.causal
         return run_own(module, (query, key, value), own, bounds and bounds[0], eager, keywords)
-    if mask.tokens is not None and previous == "eager" and sinks is None and query.shape[2] > 1:
-        # Where eager attention masks every key, it weighs them all alike. The last padded
+    additive = previous == "eager" or bias is not None
+    if mask.tokens is not None and additive and sinks is None and query.shape[2] > 1:
+        # Where an additive mask hides every key, it weighs them all alike. The last padded
         # position of a left-padded row predicts the first token, so this can reach a loss.
         mean = value.mean(2).repeat_interleave(query.shape[1] // value.shape[1], 1)
         out = torch.where(_blind(mask, out), mean[:, None].to(out.dtype), out)

@@ -59,7 +59,8 @@ def _switch_attention(model: nn.Module) -> None:
     for _, module, owner in modules_and_owners(model):
         if attention_method(type(module)) and hasattr(module, "config"):
             users.append(module)
-            if attention_obstacle(module, owner) or module.config._attn_implementation == BATCHING:
+            batching = users[-1].config._attn_implementation == BATCHING
+            if batching or attention_obstacle(module, owner):
                 blocked.add(id(module.config))
     users = [module for module in users if id(module.config) not in blocked]
     for module in users:
