@@ -49,9 +49,13 @@ def _fingerprint(run: Run) -> str:
 
 def _texts(root: Path) -> dict[str, str]:
     runs, matrix = speed.read_runs(root / RESULTS), support.Matrix(root / RESULTS)
+    serving = speed.read_serving(root / RESULTS, runs)
     blocks = {
-        "README.md": {"speed": speed.brief(runs), "support": matrix.brief()},
-        "docs/speed.md": {**speed.blocks(runs), "model": speed.whole_model(root / RESULTS)},
+        "README.md": {"speed": speed.brief(runs, serving), "support": matrix.brief()},
+        "docs/speed.md": {
+            **speed.blocks(runs, serving),
+            "model": speed.whole_model(root / RESULTS),
+        },
         "docs/support.md": matrix.blocks(),
         "docs/transformers.md": models.blocks(root / RESULTS),
     }

@@ -1,7 +1,6 @@
 """The attention calls of a server, with Llama's heads and shuffled pages of 16."""
 
 from collections.abc import Iterator
-from functools import partial
 from typing import Any
 
 from torch import Tensor
@@ -54,15 +53,12 @@ def dense_steps() -> Iterator[Workload]:
     prompt = in_fp8(dense(1, 16384, 16384, LLAMA, 128, causal=True), "qkv", q=(), k=(), v=())
     recorded = flash_attention_3(2182, 2165)
     yield Workload("FP8 causal 1x16384", prompt, floor=0.85, recorded=recorded, fp8=True)
-    peers = {
-        "cuDNN": partial(_with_bias, SDPBackend.CUDNN_ATTENTION),
-        "memory-efficient": partial(_with_bias, SDPBackend.EFFICIENT_ATTENTION),
-    }
     masked = biased(dense(8, 2048, 2048, LLAMA, 128), 8, 1, 2048, 2048)
-    yield Workload("bias 8x2048 32/8", masked, peers, 0.9)
+    yield Workload("bias 8x2048 32/8", masked, {"cuDNN": _with_bias}, 0.9)
 
 
-def _with_bias(backend: SDPBackend, bias: Tensor, **given: Any) -> Tensor:
+def _with_bias(bias: Tensor, **given: Any) -> Tensor:
+    """SDPA's other kernels take either no bias or no shared key heads."""
     q, k, v = (given[name].transpose(1, 2) for name in "qkv")
-    with sdpa_kernel(backend):
+    with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
         return scaled_dot_product_attention(q, k, v, bias, enable_gqa=True).transpose(1, 2)
