@@ -79,6 +79,7 @@ nav:
       - writing-a-kernel.md
       - kernels.md
       - adding-a-backend.md
+      - adding-an-op.md
   - API:
       - api/products.md
       - api/experts.md

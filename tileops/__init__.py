@@ -3,6 +3,7 @@
 from tileops import functional, layers, ops, quant
 from tileops._autotune import autotune
 from tileops._explain import explain
+from tileops._get_op import get_op
 from tileops_core.disk_cache import cache_info
 from tileops_core.errors import BackendUnavailableError, UnsupportedError
 from tileops_core.registry import list_backends
@@ -18,6 +19,7 @@ __all__ = [
     "explain",
     "functional",
     "get_backend",
+    "get_op",
     "layers",
     "list_backends",
     "ops",

@@ -1,6 +1,15 @@
-"""All that a backend plugin imports from TileOPs."""
+"""All that a plugin imports from TileOPs."""
 
-from tileops_core.bounds import out_of_range
+from tileops_core.bounds import Bound, out_of_range
+from tileops_core.cases import Case, Check, Inputs, Known, Workload
+from tileops_core.checks import (
+    FLOATS,
+    INDICES,
+    check_dtype,
+    check_number,
+    check_same_dtype,
+    check_shape,
+)
 from tileops_core.disk_cache import cache_dir, cached_build
 from tileops_core.errors import BackendUnavailableError, UnsupportedError
 from tileops_core.forks import no_fork
@@ -16,6 +25,7 @@ from tileops_core.plugin import (
     TensorMeta,
     hookimpl,
 )
+from tileops_core.spec import Backward, Output, Spec
 from tileops_core.steps.executor import Loaded
 from tileops_core.steps.recipe import Loader, Recipe, Recipes, bind_recipes
 from tileops_core.steps.steps import Program, Steps, programs_in
@@ -23,26 +33,41 @@ from tileops_core.steps.views import View
 
 __all__ = [
     "CACHE_LENGTH_STEP",
+    "FLOATS",
+    "INDICES",
     "INTERFACE_VERSION",
     "Backend",
     "BackendUnavailableError",
+    "Backward",
+    "Bound",
     "Call",
+    "Case",
+    "Check",
     "Config",
+    "Inputs",
     "Kernel",
+    "Known",
     "Launcher",
     "Loaded",
     "Loader",
+    "Output",
     "Profile",
     "Program",
     "Recipe",
     "Recipes",
+    "Spec",
     "Steps",
     "TensorMeta",
     "UnsupportedError",
     "View",
+    "Workload",
     "bind_recipes",
     "cache_dir",
     "cached_build",
+    "check_dtype",
+    "check_number",
+    "check_same_dtype",
+    "check_shape",
     "hookimpl",
     "no_fork",
     "out_of_range",

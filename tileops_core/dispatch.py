@@ -9,10 +9,11 @@ from torch.compiler import is_compiling
 
 from tileops_core import autograd, torch_library
 from tileops_core.errors import UnsupportedError
-from tileops_core.forks import no_fork
+from tileops_core.forks import ProcessLock, no_fork
 from tileops_core.plan import Plan
 from tileops_core.plans import Key, Plans, growing_key
 from tileops_core.plugin import Config
+from tileops_core.registry import registry
 from tileops_core.routing import Route, describe_call, route
 from tileops_core.selection import Selection, current_selection
 from tileops_core.spec import Options, Spec, Tensors
@@ -214,6 +215,28 @@ def _run_transformable_by_name(
     return operator.run_transformable(*operator.spec.split(arguments), selection)
 
 
-OPERATORS: dict[str, Operator] = {
-    name: (InPlaceOperator if spec.mutates else Operator)(spec) for name, spec in SPECS.items()
-}
+def find_operator(name: str) -> Operator:
+    """By a name from outside, which may be a plugin's."""
+    if name not in OPERATORS and name not in all_operators():
+        known = [f"unknown op {name!r}; the ops are {', '.join(OPERATORS)}"]
+        raise ValueError("\n".join(dict.fromkeys([*known, *registry().refusals])))
+    return OPERATORS[name]
+
+
+def all_operators() -> dict[str, Operator]:
+    """Load the plugins, and register their ops with PyTorch."""
+    registry()
+    _register_new_specs()
+    return OPERATORS
+
+
+def _register_new_specs() -> None:
+    with _registering:
+        for name, spec in SPECS.items():
+            if name not in OPERATORS:
+                OPERATORS[name] = (InPlaceOperator if spec.mutates else Operator)(spec)
+
+
+OPERATORS: dict[str, Operator] = {}
+_registering = ProcessLock()
+_register_new_specs()

@@ -8,6 +8,8 @@ from typing import Any, NamedTuple
 import pluggy
 import torch
 
+from tileops_core.spec import Spec
+
 INTERFACE_VERSION = 1
 
 hookspec = pluggy.HookspecMarker("tileops")
@@ -126,4 +128,9 @@ class Hooks:
     @hookspec
     def tileops_backends(self) -> Sequence[Backend]:
         """Return the plugin's backends. Must be quick, and import no compiler."""
+        raise NotImplementedError
+
+    @hookspec
+    def tileops_specs(self) -> Sequence[Spec]:
+        """Return the plugin's own operators. Must be quick, and import no compiler."""
         raise NotImplementedError

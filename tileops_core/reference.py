@@ -45,11 +45,12 @@ def _widen(tensor: Tensor | None) -> Tensor | None:
     return tensor.float()
 
 
+REFERENCE_KERNELS = {name: [ReferenceKernel(spec)] for name, spec in SPECS.items()}
 REFERENCE = Backend(
     name="reference",
     interface_version=INTERFACE_VERSION,
     device_type=None,
-    kernels={name: [ReferenceKernel(spec)] for name, spec in SPECS.items()},
+    kernels=REFERENCE_KERNELS,
     devices=lambda: ["any PyTorch device"],
     auto=False,
 )

@@ -2,7 +2,8 @@
 
 import pkgutil
 import warnings
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache
 from importlib import metadata
@@ -13,7 +14,9 @@ import pluggy
 from tileops_core.errors import BackendUnavailableError
 from tileops_core.forks import no_fork
 from tileops_core.plugin import INTERFACE_VERSION, Backend, Hooks, Kernel
+from tileops_core.plugin_specs import admit, check_specs, clashes
 from tileops_core.reference import REFERENCE
+from tileops_core.spec import Spec
 
 # Our own plugins, so that asking for one that is not installed says how to get it.
 _OWN_PLUGINS: dict[str, tuple[tuple[str, ...], str, str]] = {
@@ -43,6 +46,8 @@ class Registry:
 
     def __init__(self, entry_points: Iterable[metadata.EntryPoint]) -> None:
         self.backends: dict[str, Backend] = {}
+        self.refusals: list[str] = []
+        """Why each plugin did not load."""
         self._canonical: dict[str, str] = {}
         self._origins: dict[str, str] = {}
         self._absent: list[BackendInfo] = []
@@ -53,8 +58,7 @@ class Registry:
         self._plugins.add_hookspecs(Hooks)
         self.add(REFERENCE)
         # Ours load first, so that a stranger's clashing name cannot displace one.
-        for entry in sorted(entry_points, key=lambda e: (not _own_names(e), e.name, e.value)):
-            self._add_plugin(entry)
+        self._add_plugins(sorted(entry_points, key=lambda e: (not _own_names(e), e.name, e.value)))
         for name, (aliases, distribution, extra) in _OWN_PLUGINS.items():
             if name not in self._canonical and all(name != a.name for a in self._absent):
                 reason = (
@@ -63,38 +67,51 @@ class Registry:
                 )
                 self._absent.append(BackendInfo(name, aliases, False, reason))
 
-    def _add_plugin(self, entry: metadata.EntryPoint) -> None:
-        origin = f"the plugin {entry.value}"
+    def _add_plugins(self, entries: Sequence[metadata.EntryPoint]) -> None:
+        """All ops come first, since one plugin may bring kernels for another's."""
+        plugins: dict[str, tuple[metadata.EntryPoint, Any]] = {}
+        offers: dict[str, Sequence[Spec]] = {}
+        for entry in entries:
+            with self._loading(entry):
+                if not self._plugins.is_registered(plugin := entry.load()):
+                    self._plugins.register(plugin, name=entry.value)
+                    check_specs(specs := self._ask(plugin, "tileops_specs", ()))
+                    plugins[_origin(entry)], offers[_origin(entry)] = (entry, plugin), specs
+        for origin, reason in clashes(offers).items():
+            self._refuse(plugins.pop(origin)[0], reason)
+        for origin in plugins:
+            admit(offers[origin])
+        for origin, (entry, plugin) in plugins.items():
+            with self._loading(entry):
+                backends = self._ask(plugin, "tileops_backends", () if offers[origin] else None)
+                _check_backends(backends)
+                self._add_backends(backends, origin)
+
+    def _ask(self, plugin: Any, hook: str, default: Any) -> Any:
+        others = self._plugins.get_plugins() - {plugin}
+        return next(iter(self._plugins.subset_hook_caller(hook, others)()), default)
+
+    @contextmanager
+    def _loading(self, entry: metadata.EntryPoint) -> Iterator[None]:
         try:
-            backends = self._load(entry)
+            yield
         except (Exception, SystemExit) as error:
-            reason = f"{origin} failed to load: {error!r}{_interface_hint(error)}"
-            for name, aliases in (_own_names(entry) or {entry.name: ()}).items():
-                self._absent.append(BackendInfo(name, aliases, False, reason))
-            return
+            self._refuse(
+                entry, f"{_origin(entry)} failed to load: {error!r}{_interface_hint(error)}"
+            )
+
+    def _refuse(self, entry: metadata.EntryPoint, reason: str) -> None:
+        self.refusals.append(reason)
+        for name, aliases in (_own_names(entry) or {entry.name: ()}).items():
+            self._absent.append(BackendInfo(name, aliases, False, reason))
+
+    def _add_backends(self, backends: Sequence[Backend], origin: str) -> None:
         for backend in backends:
             try:
                 self.add(backend, origin)
             except ValueError as error:
-                self._absent.append(
-                    BackendInfo(backend.name, tuple(backend.aliases), False, str(error))
-                )
-
-    def _load(self, entry: metadata.EntryPoint) -> Sequence[Backend]:
-        plugin = entry.load()
-        if self._plugins.is_registered(plugin):
-            return ()
-        earlier = self._plugins.get_plugins()
-        self._plugins.register(plugin, name=entry.value)
-        answers = self._plugins.subset_hook_caller("tileops_backends", earlier)()
-        if not answers:
-            raise TypeError("it has no @hookimpl tileops_backends() that returns backends")
-        backends = answers[0]
-        if not isinstance(backends, Sequence) or not all(isinstance(b, Backend) for b in backends):
-            raise TypeError(f"tileops_backends() must return a list of Backend, got {backends!r}")
-        for backend in backends:
-            _check_fields(backend)
-        return backends
+                aliases = tuple(backend.aliases)
+                self._absent.append(BackendInfo(backend.name, aliases, False, str(error)))
 
     def add(self, backend: Backend, origin: str = "TileOPs") -> None:
         if backend.interface_version != INTERFACE_VERSION:
@@ -216,6 +233,10 @@ class Registry:
         ]
 
 
+def _origin(entry: metadata.EntryPoint) -> str:
+    return f"the plugin {entry.value}"
+
+
 def _own_names(entry: metadata.EntryPoint) -> dict[str, tuple[str, ...]]:
     """If the plugin is one of ours, its backends' names and aliases."""
     return {
@@ -232,6 +253,17 @@ def _interface_hint(error: BaseException) -> str:
     if other_fields or unknown_name or isinstance(error, pluggy.PluginValidationError):
         return f"; it may be written for another plugin interface than {INTERFACE_VERSION}"
     return ""
+
+
+def _check_backends(backends: object) -> None:
+    if backends is None:
+        raise TypeError(
+            "it has no @hookimpl tileops_backends() that returns backends, and no tileops_specs()"
+        )
+    if not isinstance(backends, Sequence) or not all(isinstance(b, Backend) for b in backends):
+        raise TypeError(f"tileops_backends() must return a list of Backend, got {backends!r}")
+    for backend in backends:
+        _check_fields(backend)
 
 
 def _check_fields(backend: Backend) -> None:

@@ -4,6 +4,7 @@ Exported programs store calls to it, so an argument never moves: the released on
 the backend and the fallback, and last those that the spec has `added` since, with their defaults.
 """
 
+import inspect
 from collections.abc import Sequence
 from operator import itemgetter
 from typing import Any
@@ -11,7 +12,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tileops_core.selection import Selection
 from tileops_core.spec import Options, Spec, Tensors
 
 _SELECTION = {"backend": "str", "fallback": "str?"}
@@ -30,6 +30,21 @@ _TYPES: dict[object, str] = {
     tuple[int, int]: "int[]",
     tuple[int, int] | None: "int[]?",
 }
+
+
+def check_signature(spec: Spec) -> None:
+    """Raise TypeError unless PyTorch can register it."""
+    for name, parameter in spec.parameters.items():
+        variadic = parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD)
+        if variadic or name in _SELECTION or parameter.annotation not in _TYPES:
+            types = ", ".join(map(inspect.formatannotation, _TYPES))
+            raise TypeError(
+                f"{spec.name} cannot take `{parameter}`: each of infer's parameters needs a name "
+                f"other than {' or '.join(_SELECTION)}, and one of the types {types}"
+            )
+    first = tuple(spec.parameters)[: len(spec.tensor_names)]
+    if not first or first != spec.tensor_names:
+        raise TypeError(f"{spec.name}'s infer must take one or more tensors, and then its options")
 
 
 class Schema:
@@ -53,11 +68,11 @@ class Schema:
         returns = ["Tensor"] * len(spec.outputs)
         return f"{spec.name}({', '.join(parameters)}) -> ({', '.join(returns)})"
 
-    def pack(self, tensors: Tensors, options: Options, selection: Selection) -> Sequence[Any]:
+    def pack(self, tensors: Tensors, options: Options, selection: Sequence[Any]) -> Sequence[Any]:
         ours = (*tensors, *options, *selection)
         return [ours[place] for place in self._places] if self._spec.added else ours
 
-    def unpack(self, arguments: tuple[Any, ...]) -> tuple[Tensors, Options, Selection]:
+    def unpack(self, arguments: tuple[Any, ...]) -> tuple[Tensors, Options, Any]:
         """The dispatcher drops the last arguments if they have their default values."""
         if self._spec.added:
             arguments = self._in_our_order(arguments + self._defaults[len(arguments) :])

@@ -4,6 +4,7 @@ import inspect
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cached_property
 from importlib import import_module
+from importlib.util import find_spec
 from types import MappingProxyType, ModuleType
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -140,11 +141,12 @@ class Spec:
         return getattr(self._cases_module(), f"{self.name.rstrip('_')}_workloads", tuple)()
 
     def _cases_module(self) -> ModuleType:
-        return import_module(f"{type(self).__module__}_cases")
+        name = f"{type(self).__module__}_cases"
+        return import_module(name) if find_spec(name) else ModuleType(name)
 
     @cached_property
     def parameters(self) -> Mapping[str, inspect.Parameter]:
-        return inspect.signature(self.infer).parameters
+        return inspect.signature(self.infer, eval_str=True).parameters
 
     @cached_property
     def tensor_names(self) -> tuple[str, ...]:

@@ -7,12 +7,12 @@ import torch
 import tileops
 from tileops_conformance.target import Target
 from tileops_conformance.trial import Trial
+from tileops_core.dispatch import find_operator
 from tileops_core.registry import registry
-from tileops_core.specs import SPECS
 
 
 def main(backend: str, op: str, trial_id: str) -> None:
-    target, spec = Target(registry().require(backend), (op,)), SPECS[op]
+    target, spec = Target(registry().require(backend), (op,)), find_operator(op).spec
     trials = (
         Trial(spec, case, dtype, target.device)
         for case in spec.cases()

@@ -10,12 +10,13 @@ import pytest
 import torch
 
 from tileops_core.cases import Case, Kind
+from tileops_core.dispatch import all_operators, find_operator
 from tileops_core.errors import BackendUnavailableError, UnsupportedError
 from tileops_core.plugin import Backend
 from tileops_core.reference import REFERENCE
 from tileops_core.registry import registry
 from tileops_core.routing import no_kernel_for
-from tileops_core.specs import SPECS
+from tileops_core.specs import OWN_OPS, SPECS
 
 MARKERS = (*get_args(Kind), "hardware")
 TARGET = pytest.StashKey["Target"]()
@@ -31,16 +32,25 @@ class Target:
 
     @classmethod
     def from_options(cls, config: pytest.Config) -> "Target":
-        ops = tuple(dict.fromkeys(config.getoption("tileops_op") or SPECS))
-        if unknown := [op for op in ops if op not in SPECS]:
-            raise pytest.UsageError(f"unknown op {unknown[0]!r}; the ops are {', '.join(SPECS)}")
         name = config.getoption("tileops_backend")
         if name == "auto":
             raise pytest.UsageError("name one backend, not 'auto'; `tileops info` lists them")
         try:
-            return cls(registry().require(name), ops)
+            named = [find_operator(op).spec.name for op in config.getoption("tileops_op") or ()]
+            backend = registry().require(name)
         except (ValueError, BackendUnavailableError) as error:
             raise pytest.UsageError(str(error)) from error
+        # A plugin's op is no concern of a backend that does not offer it.
+        offered = (
+            op for op in all_operators() if op in OWN_OPS or registry().kernels(backend, op)[0]
+        )
+        ops = tuple(dict.fromkeys(named or offered))
+        for op in ops:
+            try:
+                SPECS[op].cases()
+            except AttributeError as error:
+                raise pytest.UsageError(f"{op} has no cases: {error}") from error
+        return cls(backend, ops)
 
     @property
     def device(self) -> torch.device:
@@ -55,15 +65,18 @@ class Target:
     @property
     def absent_ops(self) -> set[str]:
         """Those that one of our own backends is known to lack."""
-        return set(SPECS) - set(ALLOWED_DECLINES.get(self.backend.name, {}).get("offers", SPECS))
+        offers = ALLOWED_DECLINES.get(self.backend.name, {}).get("offers", OWN_OPS)
+        return set(OWN_OPS) - set(offers)
 
     @property
     def forward_only(self) -> bool:
-        return all(op in self.absent_ops for op in SPECS if op.endswith("_backward"))
+        return all(op in self.absent_ops for op in OWN_OPS if op.endswith("_backward"))
 
     def may_decline(self, case_id: str, error: UnsupportedError) -> bool:
-        """A third party may decline anything, and our own backends only what is listed."""
+        """Our own backends may decline, of our own ops, only what is listed."""
         patterns = ALLOWED_DECLINES.get(self.backend.name)
+        if case_id.partition("-")[0] not in OWN_OPS:
+            return True
         if patterns is None or any(no_kernel_for(op) in str(error) for op in self.absent_ops):
             return True
         return any(fnmatchcase(case_id, pattern) for pattern in patterns)

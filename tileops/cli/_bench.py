@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from tileops import functional
+from tileops import functional, get_op
 from tileops.cli import _bench_profile
 from tileops.cli._bench_results import Run, in_floor_unit, rate, read_run
 from tileops.cli._common import (
@@ -16,6 +16,7 @@ from tileops.cli._common import (
     add_json_option,
     choose_backend,
     device_for,
+    op_name,
     output_file,
     printable,
     require_extra,
@@ -24,12 +25,12 @@ from tileops.cli._common import (
 )
 from tileops_core import benchmark
 from tileops_core.benchmark import Job, Result
-from tileops_core.dispatch import OPERATORS
+from tileops_core.dispatch import OPERATORS, all_operators
 from tileops_core.errors import CommandError
 from tileops_core.plugin import Backend
 from tileops_core.provenance import provenance
 from tileops_core.spec import Spec
-from tileops_core.specs import SPECS
+from tileops_core.specs import OWN_OPS, SPECS
 from tileops_core.timing import GRAPH_CLASSES
 
 _CHART_SUFFIXES = (".png", ".svg", ".pdf")
@@ -43,9 +44,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     source.add_argument(
         "--from", dest="stored", type=Path, metavar="FILE", help="show a --json file; run nothing"
     )
-    parser.add_argument(
-        "--op", action="append", choices=functional.__all__, help="only this op; may be repeated"
-    )
+    parser.add_argument("--op", action="append", type=op_name, help="only this op; may be repeated")
     parser.add_argument(
         "--workload", default="", metavar="TEXT", help="only workloads whose name contains TEXT"
     )
@@ -141,7 +140,13 @@ def _stored(arguments: argparse.Namespace) -> tuple[Run, Iterator[Result]]:
 
 
 def _jobs(arguments: argparse.Namespace, backend: Backend) -> list[Job]:
-    specs = [SPECS[name] for name in dict.fromkeys(arguments.op or functional.__all__)]
+    of_plugins = [name for name in all_operators() if name not in OWN_OPS]
+    specs = [SPECS[name] for name in dict.fromkeys(arguments.op or functional.__all__ + of_plugins)]
+    for spec in specs if arguments.op else ():
+        if not list(spec.workloads()):
+            raise CommandError(
+                f"{spec.name} has no workloads; a backward pass is among its forward's"
+            )
     offered = benchmark.select_jobs(specs, backend.name)
     _require_match(arguments.workload, (job.workload.name for job in offered))
     return [job for job in offered if arguments.workload in job.workload.name]
@@ -156,7 +161,7 @@ def _require_match(text: str, workloads: Iterable[str]) -> None:
 
 def _function(spec: Spec) -> Callable[..., Any]:
     """The op's public form, unless that bundles the tensors which a workload gives one by one."""
-    function: Callable[..., Any] = getattr(functional, spec.name)
+    function = get_op(spec.name)
     if set(inspect.signature(function).parameters) <= set(spec.parameters):
         return function
     return lambda **arguments: OPERATORS[spec.name](*spec.split(arguments))[0]

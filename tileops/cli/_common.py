@@ -12,6 +12,7 @@ from typing import Any
 import torch
 
 from tileops_core.disk_cache import is_stream, write_output
+from tileops_core.dispatch import find_operator
 from tileops_core.errors import CommandError
 from tileops_core.plan import Served
 from tileops_core.plugin import Backend
@@ -45,6 +46,13 @@ def add_backend_option(parser: argparse._ActionsContainer) -> None:
 
 def add_json_option(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", type=output_file, metavar="FILE", help="also write the results")
+
+
+def op_name(text: str) -> str:
+    try:
+        return find_operator(text).spec.name
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(printable(error, keep="\n")) from error
 
 
 def positive_int(text: str) -> int:

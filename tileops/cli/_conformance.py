@@ -2,14 +2,19 @@
 
 import argparse
 
-from tileops.cli._common import add_backend_option, add_json_option, choose_backend, require_extra
-from tileops_core.specs import SPECS
+from tileops.cli._common import (
+    add_backend_option,
+    add_json_option,
+    choose_backend,
+    op_name,
+    require_extra,
+)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_backend_option(parser)
     parser.add_argument(
-        "--op", action="append", choices=SPECS, default=[], help="only this op; may be repeated"
+        "--op", action="append", type=op_name, default=[], help="only this op; may be repeated"
     )
     add_json_option(parser)
     parser.add_argument("pytest_args", nargs="*", metavar="-- PYTEST_ARG", help="passed to pytest")

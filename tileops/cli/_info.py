@@ -6,6 +6,7 @@ from tileops import list_backends
 from tileops.cli._common import print_table
 from tileops_core.provenance import versions
 from tileops_core.selection import current_selection
+from tileops_core.specs import OWN_OPS, SPECS
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -21,4 +22,6 @@ def run(arguments: argparse.Namespace) -> int:
         detail = backend.reason or "; ".join(backend.devices)
         rows.append((backend.name + aliases, "yes" if backend.available else "no", detail))
     print_table(rows)
+    if of_plugins := [name for name in SPECS if name not in OWN_OPS]:
+        print(f"\nops of plugins: {', '.join(of_plugins)}")
     return 0

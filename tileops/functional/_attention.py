@@ -204,11 +204,16 @@ class AttentionOp(_AttentionOp):
         kv_start: Tensor | None = None,
         kv_len: Tensor | None = None,
         block_table: Tensor | None = None,
-        **more: Tensor | float | None,
+        bias: Tensor | None = None,
+        q_scale: Tensor | float | None = None,
+        k_scale: Tensor | float | None = None,
+        v_scale: Tensor | float | None = None,
+        out: Tensor | None = None,
     ) -> Any:
-        """`more` is any of `bias`, the scales and `out`."""
+        scales = {"q_scale": q_scale, "k_scale": k_scale, "v_scale": v_scale}
         lengths = {"q_len": q_len, "kv_start": kv_start, "kv_len": kv_len}
-        return self._call(q=q, k=k, v=v, sinks=sinks, block_table=block_table, **lengths, **more)
+        given = {"sinks": sinks, "block_table": block_table, "bias": bias, **lengths, **scales}
+        return self._call(q=q, k=k, v=v, out=out, **given)
 
 
 class AttentionVarlenOp(_AttentionOp):
@@ -229,13 +234,16 @@ class AttentionVarlenOp(_AttentionOp):
         sinks: Tensor | None = None,
         kv_len: Tensor | None = None,
         block_table: Tensor | None = None,
-        **more: Tensor | float | None,
+        q_scale: Tensor | float | None = None,
+        k_scale: Tensor | float | None = None,
+        v_scale: Tensor | float | None = None,
+        out: Tensor | None = None,
     ) -> Any:
-        """`more` is any of the scales and `out`."""
+        scales = {"q_scale": q_scale, "k_scale": k_scale, "v_scale": v_scale}
         lengths = {"cu_seqlens_q": cu_seqlens_q, "cu_seqlens_k": cu_seqlens_k, "kv_len": kv_len}
         hints = {"max_seqlen_q": max_seqlen_q, "max_seqlen_k": max_seqlen_k}
-        given = {"sinks": sinks, "block_table": block_table, **lengths, **hints, **more}
-        return self._call(q=q, k=k, v=v, **given)
+        given = {"sinks": sinks, "block_table": block_table, **lengths, **hints, **scales}
+        return self._call(q=q, k=k, v=v, out=out, **given)
 
 
 class MergeAttentionOp(_Op):

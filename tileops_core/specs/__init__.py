@@ -14,3 +14,5 @@ from tileops_core.specs import (
 
 _FAMILIES = (matmul, int4, sparse24, experts, attention, latent, subquadratic, rows)
 SPECS: dict[str, Spec] = {spec.name: spec for family in _FAMILIES for spec in family.SPECS}
+"""Plugins' ops join it once the registry has been made."""
+OWN_OPS = tuple(SPECS)

@@ -16,6 +16,7 @@ from torch import Tensor
 
 from tileops_core.plan import Plan
 from tileops_core.plugin import Call, Config
+from tileops_core.registry import registry
 from tileops_core.routing import route
 from tileops_core.specs import SPECS
 from tileops_core.tuning.stand_ins import filled, holding
@@ -48,6 +49,7 @@ def serve() -> None:
 
 
 def _do(job: Job) -> str | None:
+    registry()  # The op may be a plugin's.
     call, spec = job.call, SPECS[job.call.op]
     module = torch.get_device_module(call.device)
     module.set_device(call.device)

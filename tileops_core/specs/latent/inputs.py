@@ -73,8 +73,8 @@ def sparse(
             indices[make.randn(tokens, k, dtype=torch.float32) > 1] = -1
         if edit is not None:
             edit(indices)
-        unselected = torch.ones(rows, dtype=torch.bool, device=make.device)
-        unselected[indices[(indices >= 0) & (indices < rows)]] = False
+        unselected = torch.ones(rows + 1, dtype=torch.bool, device=make.device)
+        unselected[indices.where((indices >= 0) & (indices < rows), rows)] = False
         kv = make.randn(rows, width)
         if pack:  # A scale that is applied to the wrong channels must show.
             kv[:, 128:256] *= 0.3
@@ -82,7 +82,7 @@ def sparse(
             kv = packed(kv)
         return {
             "q": make.randn(tokens, heads, width),
-            "kv": kv.masked_fill_(unselected[:, None], 255 if pack else torch.nan),
+            "kv": kv.masked_fill_(unselected[:rows, None], 255 if pack else torch.nan),
             "indices": indices,
             "scale": 2 * width**-0.5,
             "v_dim": v_dim,
