@@ -93,7 +93,15 @@ def block_sparse_attention(dtype: str, index_dtype: str, dim: int, v_dim: int, b
             for entry in T.serial(indices.shape[3]):
                 start = _first_key(indices[batch, query, kv_head, entry], blocks, block_size)
                 end = opaque(T.max(T.min(start + block_size, seen), start))
-                tile = QueryTile(TILE_HEADS, 1, start, end, None, 0, end)
+                tile = QueryTile(
+                    blocks=None,
+                    owned_rows=TILE_HEADS,
+                    live_rows=1,
+                    first_key=start,
+                    key_end=end,
+                    low=0,
+                    high=end,
+                )
                 for piece in T.serial(T.ceildiv(end - start, block_n)):
                     key = opaque(start + piece * block_n)
                     T.assume(T.And(key >= 0, end <= keys))
