@@ -27,7 +27,7 @@ from tileops_core.plugin import (
 )
 from tileops_core.spec import Backward, Output, Spec
 from tileops_core.steps.executor import Loaded
-from tileops_core.steps.recipe import Loader, Recipe, Recipes, bind_recipes
+from tileops_core.steps.recipe import Loader, Recipe, Recipes
 from tileops_core.steps.steps import Program, Steps, programs_in
 from tileops_core.steps.views import View
 
@@ -61,7 +61,6 @@ __all__ = [
     "UnsupportedError",
     "View",
     "Workload",
-    "bind_recipes",
     "cache_dir",
     "cached_build",
     "check_dtype",

@@ -109,9 +109,9 @@ class Backend:
     """The `INTERFACE_VERSION` that the plugin was written for."""
     device_type: str | None
     """The `torch.device.type` of its tensors; None takes any."""
-    kernels: Mapping[str, Sequence[Kernel | str]] = field(default_factory=dict)
-    """By op name; the first to accept a call wins. A `"module:object"` string names a kernel
-    that is imported when its op is first called."""
+    kernels: Mapping[str, Sequence[Kernel | type | str]] = field(default_factory=dict)
+    """By op name; the first to accept a call wins. Each is a `Kernel` or a subclass of `Recipe`.
+    A `"module:object"` string names one that is imported when its op is first called."""
     aliases: tuple[str, ...] = ()
     probe: Callable[[], str | None] = lambda: None
     """Say what is missing and how to get it, or None if the backend can run."""
@@ -122,6 +122,11 @@ class Backend:
     extends: str | None = None
     """The name of a backend whose kernels these go in front of. `auto` then reaches them
     through that backend alone."""
+    target_of: Callable[[torch.device], Any] | None = None
+    """Gives the `Loader` that builds a `Recipe`'s programs. An extension may use its base's."""
+    cross_target: Callable[[str], Any] = lambda arch: None
+    """A `Loader` that compiles for the named architecture with no device, for `tileops check
+    --arch`; None for a name that is not this backend's."""
 
 
 class Hooks:

@@ -17,6 +17,7 @@ from tileops_core.plugin import INTERFACE_VERSION, Backend, Hooks, Kernel
 from tileops_core.plugin_specs import admit, check_specs, clashes
 from tileops_core.reference import REFERENCE
 from tileops_core.spec import Spec
+from tileops_core.steps.recipe import RecipeKernel, is_recipe
 
 # Our own plugins, so that asking for one that is not installed says how to get it.
 _OWN_PLUGINS: dict[str, tuple[tuple[str, ...], str, str]] = {
@@ -136,8 +137,11 @@ class Registry:
 
     def reason(self, backend: Backend) -> str | None:
         """Why the backend cannot run. Each probe runs once in a process."""
-        if backend.extends and backend.extends.lower() not in self._canonical:
+        base = self._base(backend)
+        if backend.extends and base is None:
             return f"it extends {backend.extends!r}, and no backend of that name has loaded"
+        if base and base.target_of and _borrows_target(backend) and self.reason(base):
+            return f"it extends {base.name!r}, which cannot run"
         if backend.name not in self._reasons:
             try:
                 with no_fork():
@@ -215,22 +219,55 @@ class Registry:
             key = other.name, op
             if key not in self._broken_extensions:
                 try:
-                    found += _import_kernels(other, op)
+                    found += self._kernels_of(other, op)
                     continue
                 except BackendUnavailableError as error:
                     self._broken_extensions[key] = str(error)
                     warnings.warn(f"{error}; {backend.name!r} runs without it", stacklevel=1)
             broken[other.name] = self._broken_extensions[key]
-        return found + _import_kernels(backend, op), broken
+        return found + self._kernels_of(backend, op), broken
+
+    @no_fork()
+    def _kernels_of(self, backend: Backend, op: str) -> list[Kernel]:
+        kernels = []
+        for entry in backend.kernels.get(op, ()):
+            try:
+                found = pkgutil.resolve_name(entry) if isinstance(entry, str) else entry
+                kernels.append(self.as_kernel(found, op, backend))
+            except (Exception, SystemExit) as error:
+                raise BackendUnavailableError(
+                    f"backend {backend.name!r} cannot load its {op} kernel {entry!r}: "
+                    f"{error!r}{_interface_hint(error)}"
+                ) from error
+        return kernels
+
+    def as_kernel(self, found: object, op: str, backend: Backend) -> Kernel:
+        if not (isinstance(found, Kernel) or is_recipe(found)):
+            raise TypeError(f"it must be an instance of Kernel, or a Recipe class, got {found!r}")
+        if not hasattr(found, "name") or not hasattr(found, "arguments"):
+            raise TypeError("a Kernel must set name and arguments")
+        if isinstance(found, Kernel):
+            return found
+        if not (target_of := backend.target_of or (self._base(backend) or backend).target_of):
+            raise TypeError(f"backend {backend.name!r} runs no tile kernels, as 'interpreter' does")
+        return _bound_recipe(op, found, target_of)
+
+    def _base(self, backend: Backend) -> Backend | None:
+        return self.backends.get(self._canonical.get((backend.extends or "").lower(), ""))
 
     def _extensions(self, base: Backend, device_type: str | None) -> list[Backend]:
         return [
             other
             for other in self.backends.values()
-            if self._canonical.get((other.extends or "").lower()) == base.name
+            if self._base(other) is base
             and (device_type is None or other.device_type in (None, device_type))
             and not self.reason(other)
         ]
+
+
+def _borrows_target(backend: Backend) -> bool:
+    listed = (kernel for kernels in backend.kernels.values() for kernel in kernels)
+    return backend.target_of is None and any(map(is_recipe, listed))
 
 
 def _origin(entry: metadata.EntryPoint) -> str:
@@ -285,23 +322,7 @@ def _check_fields(backend: Backend) -> None:
             raise TypeError(f"Backend.kernels[{op!r}] must be a list: {kernels!r}")
 
 
-@no_fork()
-def _import_kernels(backend: Backend, op: str) -> list[Kernel]:
-    kernels = []
-    for entry in backend.kernels.get(op, ()):
-        try:
-            kernel = pkgutil.resolve_name(entry) if isinstance(entry, str) else entry
-            if not isinstance(kernel, Kernel):
-                raise TypeError(f"it must be an instance of Kernel, got {kernel!r}")
-            if not hasattr(kernel, "name") or not hasattr(kernel, "arguments"):
-                raise TypeError("a Kernel must set name and arguments")
-        except (Exception, SystemExit) as error:
-            raise BackendUnavailableError(
-                f"backend {backend.name!r} cannot load its {op} kernel {entry!r}: "
-                f"{error!r}{_interface_hint(error)}"
-            ) from error
-        kernels.append(kernel)
-    return kernels
+_bound_recipe = cache(RecipeKernel)
 
 
 @cache

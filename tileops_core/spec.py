@@ -77,6 +77,9 @@ class Spec:
     """The tensors whose second dimension grows while decoding. No output's shape depends on it."""
     may_be_plain: tuple[str, ...] = ()
     """Descriptions of the batch, which every rank builds alike, and so need not be DTensors."""
+    as_given: tuple[str, ...] = ()
+    """The arguments that obey a rule which nothing checks. Generated calls leave them as a case
+    made them, sizes included."""
     saves_outputs: bool = False
     saved_only_for: Mapping[str, tuple[str, ...]] = MappingProxyType({})
     """Inputs that `gradients` gets as None, unless one of the inputs listed wants a gradient."""

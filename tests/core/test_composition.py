@@ -27,7 +27,8 @@ def trials(op):
 @pytest.mark.parametrize("trial", [*trials("add_rms_norm"), *trials("moe")])
 def test_a_composition_of_tile_programs_conforms(trial, add_backend):
     op = trial.spec.name
-    add_backend("partial", {**registry().require("interpreter").kernels, op: []})
+    whole = registry().require("interpreter")
+    add_backend("partial", {**whole.kernels, op: []}, target_of=whole.target_of)
     given = trial.arguments()
     with tileops.use_backend("partial"), record_calls() as served, poisoned_allocations():
         found = trial.run(given)

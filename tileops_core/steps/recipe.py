@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, ClassVar, Protocol
+from typing import Any, ClassVar, Protocol, TypeGuard
 
 import torch
 
@@ -134,12 +134,9 @@ def _views(role: Role, metas: Mapping[str, TensorMeta]) -> dict[str, View]:
     }
 
 
+def is_recipe(found: object) -> TypeGuard[type[Recipe]]:
+    return isinstance(found, type) and issubclass(found, Recipe)
+
+
 Recipes = Mapping[str, Sequence[type[Recipe]]]
 """Each op's recipes, in the order to try them."""
-
-
-def bind_recipes(
-    recipes: Recipes, target_of: Callable[[torch.device], Loader]
-) -> dict[str, list[RecipeKernel]]:
-    """Make a `Backend.kernels`."""
-    return {op: [RecipeKernel(op, r, target_of) for r in listed] for op, listed in recipes.items()}

@@ -15,6 +15,11 @@ class Program(NamedTuple):
     path: str
     static: tuple[tuple[str, Any], ...]
 
+    @classmethod
+    def of(cls, factory: Callable[..., Any], /, **static: Any) -> "Program":
+        """The one that a module's top-level function returns for these arguments."""
+        return cls(f"{factory.__module__}:{factory.__name__}", tuple(sorted(static.items())))
+
     @property
     def name(self) -> str:
         return self.path.rpartition(":")[2]

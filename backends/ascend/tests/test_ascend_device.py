@@ -13,9 +13,10 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from tileops.backend import Call, TensorMeta, bind_recipes
+from tileops.backend import Call, TensorMeta
 from tileops_ascend import device
 from tileops_ascend.kernels import KERNELS
+from tileops_core.steps.recipe import RecipeKernel
 
 pytestmark = pytest.mark.compile
 
@@ -115,7 +116,7 @@ def launcher(op, npu, out, options, **tensors):
 
     inputs = {name: meta(tensor) for name, tensor in tensors.items()}
     call = Call(op=op, device=CPU, tensors=inputs, options=options, outputs={"out": meta(out)})
-    (kernel,) = bind_recipes(KERNELS, lambda device: npu)[op]
+    kernel = RecipeKernel(op, *KERNELS[op], lambda device: npu)
     return kernel.launcher(call, {})
 
 

@@ -1,6 +1,6 @@
 """TileOPs for the Ascend 910B, and for its simulator."""
 
-from tileops.backend import Backend, bind_recipes, hookimpl
+from tileops.backend import Backend, hookimpl
 from tileops_ascend import probe
 from tileops_ascend.device import npu
 from tileops_ascend.kernels import KERNELS
@@ -18,7 +18,8 @@ def tileops_backends() -> list[Backend]:
             aliases=("npu",),
             interface_version=1,
             device_type="npu",
-            kernels=bind_recipes(KERNELS, lambda device: npu()),
+            kernels=KERNELS,
+            target_of=lambda device: npu(),
             probe=probe.probe,
             devices=probe.devices,
         ),
@@ -26,7 +27,8 @@ def tileops_backends() -> list[Backend]:
             name="ascend-sim",
             interface_version=1,
             device_type="cpu",
-            kernels=bind_recipes(KERNELS, lambda device: SIMULATOR),
+            kernels=KERNELS,
+            target_of=lambda device: SIMULATOR,
             probe=layout.probe,
             devices=lambda: ["a simulated 910B, on the CPU"],
             auto=False,

@@ -6,11 +6,11 @@ import pytest
 import torch
 
 import tileops
-from tileops.backend import bind_recipes
 from tileops_core.cases import Inputs
 from tileops_core.routing import decline_reason, describe_call
 from tileops_core.specs import SPECS
 from tileops_core.specs.latent.inputs import decode
+from tileops_core.steps.recipe import RecipeKernel
 from tileops_cuda.kernels import AMPERE, EVERY
 
 pytestmark = pytest.mark.compile
@@ -36,8 +36,8 @@ HOPPER = [(op, r.name) for op, recipes in EVERY.items() for r in recipes if r no
 
 
 def make_kernel(op, name, target):
-    (kernel,) = (k for k in bind_recipes(EVERY, lambda device: target)[op] if k.name == name)
-    return kernel
+    (recipe,) = (found for found in EVERY[op] if found.name == name)
+    return RecipeKernel(op, recipe, lambda device: target)
 
 
 def first_accepted_call(kernel, op):

@@ -7,10 +7,11 @@ import tilelang.language as T
 import torch
 
 import tileops
-from tileops.backend import Program, bind_recipes
+from tileops.backend import Program
 from tileops.cli import main
 from tileops_core.routing import describe_call
 from tileops_core.specs import SPECS
+from tileops_core.steps.recipe import RecipeKernel
 from tileops_cuda.target import CudaTarget
 from tileops_portable import compiler
 from tileops_portable.kernels import PORTABLE
@@ -53,7 +54,7 @@ def test_a_kernel_from_the_disk_cache_has_a_profile(compiling_target, disassembl
     x = torch.empty(64, dtype=torch.float16)
     spec = SPECS["activation_backward"]
     call = describe_call(spec, *spec.split({"grad": x, "x": x, "kind": "gelu"}))
-    (kernel,) = bind_recipes(PORTABLE, lambda device: CudaTarget(*AMPERE))[spec.name]
+    kernel = RecipeKernel(spec.name, *PORTABLE[spec.name], lambda device: CudaTarget(*AMPERE))
     kernel.launcher(call, {})
     compiler._library.cache_clear()
     hits = tileops.cache_info().disk_hits

@@ -10,11 +10,12 @@ import pytest
 import torch
 
 from tileops import layers
-from tileops.backend import Backend, bind_recipes
+from tileops.backend import Backend
 from tileops.serving._server import Server, read_config
 from tileops_core.registry import registry
 from tileops_core.routing import route
 from tileops_core.specs import SPECS
+from tileops_core.steps.recipe import RecipeKernel
 from tileops_core.tuning.ahead import rehearsal
 from tileops_cuda.kernels import EVERY
 from tileops_cuda.target import CudaTarget
@@ -39,7 +40,10 @@ def programs_on():
 
     def on(capability):
         name, target = f"listed-{capability[0]}", CudaTarget(12, 227 << 10, capability)
-        kernels = bind_recipes(EVERY, lambda device: target)
+        kernels = {
+            op: [RecipeKernel(op, r, lambda device: target) for r in listed]
+            for op, listed in EVERY.items()
+        }
         registry().add(
             Backend(name=name, interface_version=1, device_type="cpu", kernels=kernels, auto=False)
         )

@@ -1,7 +1,9 @@
 """A plugin of `cuda`'s kernels with their rules ignored: the rule's last choice is the default."""
 
-import tileops_cuda
 from tileops.backend import Backend, Kernel, hookimpl
+from tileops_core.steps.recipe import RecipeKernel
+from tileops_cuda.kernels import EVERY
+from tileops_cuda.target import target_of
 
 
 class Unruly(Kernel):
@@ -20,8 +22,10 @@ class Unruly(Kernel):
 
 @hookimpl
 def tileops_backends():
-    ruly = tileops_cuda.tileops_backends()[0].kernels
-    kernels = {op: [*map(Unruly, listed)] for op, listed in ruly.items()}
+    kernels = {
+        op: [Unruly(RecipeKernel(op, recipe, target_of)) for recipe in listed]
+        for op, listed in EVERY.items()
+    }
     return [
         Backend(name="unruly", interface_version=1, device_type="cuda", kernels=kernels, auto=False)
     ]

@@ -1,16 +1,16 @@
 """TileOPs for NVIDIA GPUs from Ampere on."""
 
-from tileops.backend import Backend, bind_recipes, hookimpl
+from tileops.backend import Backend, hookimpl
 from tileops_cuda.kernels import AMPERE, EVERY
 from tileops_cuda.probe import describe_devices, missing_requirement
-from tileops_cuda.target import ampere_target_of, target_of
+from tileops_cuda.target import ampere_target_of, cross_target, target_of
 
 __version__ = "0.1.0+tl"
 
 
 @hookimpl
 def tileops_backends() -> list[Backend]:
-    every, ampere = bind_recipes(EVERY, target_of), bind_recipes(AMPERE, ampere_target_of)
+    tables = ("cuda", EVERY, target_of), ("cuda-sm80", AMPERE, ampere_target_of)
     return [
         Backend(
             name=name,
@@ -20,6 +20,8 @@ def tileops_backends() -> list[Backend]:
             probe=missing_requirement,
             devices=describe_devices,
             auto=name == "cuda",
+            target_of=target,
+            cross_target=cross_target,
         )
-        for name, kernels in (("cuda", every), ("cuda-sm80", ampere))
+        for name, kernels, target in tables
     ]

@@ -1,16 +1,22 @@
 """NVIDIA GPUs as targets of tile programs."""
 
+import re
 from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any
 
 import torch
 
-from tileops_cuda.probe import OLDEST_CAPABILITY
+from tileops.backend import BackendUnavailableError, UnsupportedError
+from tileops_cuda.probe import OLDEST_CAPABILITY, missing_host_compiler, missing_nvcc
+from tileops_portable import missing_tilelang
 from tileops_portable.authoring import Target
 
 ADA = (8, 9)
 HOPPER = (9, 0)
+# What one block may use, from the table of compute capabilities in NVIDIA's programming guide.
+_SHARED_KIB = {(8, 0): 163, (8, 6): 99, ADA: 99, HOPPER: 227, (10, 0): 227, (12, 0): 99}
+_USUAL_PROCESSORS = 132
 
 
 @dataclass(frozen=True)
@@ -53,6 +59,19 @@ def target_of(device: torch.device) -> CudaTarget:
         capability=(card.major, card.minor),
         device_index=device.index if torch.cuda.device_count() > 1 else None,
     )
+
+
+def cross_target(arch: str) -> CudaTarget | None:
+    """For a name such as `sm_90`, with no device."""
+    if not (found := re.fullmatch(r"sm_(\d+)(\d)a?", arch)):
+        return None
+    capability = int(found[1]), int(found[2])
+    if capability not in _SHARED_KIB:
+        known = ", ".join(f"sm_{major}{minor}" for major, minor in _SHARED_KIB)
+        raise UnsupportedError(f"cannot compile for {arch}; the architectures are {known}")
+    if missing := missing_nvcc() or missing_host_compiler() or missing_tilelang():
+        raise BackendUnavailableError(f"cannot compile for {arch}: {missing}")
+    return CudaTarget(_USUAL_PROCESSORS, _SHARED_KIB[capability] << 10, capability)
 
 
 @cache

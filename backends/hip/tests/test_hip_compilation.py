@@ -12,10 +12,10 @@ from tilelang import tvm
 from tilelang.rocm.backend import tilelang_callback_hip_compile
 
 import tileops
-from tileops.backend import bind_recipes
 from tileops_core.cases import Inputs
 from tileops_core.routing import decline_reason, describe_call
 from tileops_core.specs import SPECS
+from tileops_core.steps.recipe import RecipeKernel
 from tileops_hip.kernels import CDNA
 from tileops_hip.target import HipTarget
 from tileops_portable.rows import templates
@@ -35,8 +35,8 @@ PRODUCTS = {"attention_backward": 2, "attention_varlen_backward": 2}
 
 
 def make_kernel(op, name, target):
-    (kernel,) = (k for k in bind_recipes(CDNA, lambda device: target)[op] if k.name == name)
-    return SPECS[op], kernel
+    (recipe,) = (found for found in CDNA[op] if found.name == name)
+    return SPECS[op], RecipeKernel(op, recipe, lambda device: target)
 
 
 def describe(program, emulator):

@@ -1,6 +1,6 @@
 """TileOPs for AMD Instinct GPUs, and for an emulator of the MI300X."""
 
-from tileops.backend import Backend, bind_recipes, hookimpl
+from tileops.backend import Backend, hookimpl
 from tileops_hip import probe
 from tileops_hip.kernels import CDNA
 from tileops_hip.target import EMULATED, target_of
@@ -16,7 +16,8 @@ def tileops_backends() -> list[Backend]:
             aliases=("rocm",),
             interface_version=1,
             device_type="cuda",  # ROCm PyTorch's name for AMD devices too.
-            kernels=bind_recipes(CDNA, target_of),
+            kernels=CDNA,
+            target_of=target_of,
             probe=probe.probe,
             devices=probe.devices,
         ),
@@ -24,7 +25,8 @@ def tileops_backends() -> list[Backend]:
             name="hip-sim",
             interface_version=1,
             device_type="cpu",
-            kernels=bind_recipes(CDNA, lambda device: EMULATED),
+            kernels=CDNA,
+            target_of=lambda device: EMULATED,
             probe=probe.missing_host_tools,
             devices=lambda: ["an emulated gfx942, on the CPU"],
             auto=False,

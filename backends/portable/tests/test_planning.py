@@ -11,10 +11,10 @@ from hypothesis import strategies as st
 
 import tileops
 from tileops import functional
-from tileops.backend import bind_recipes
 from tileops_core import dispatch
 from tileops_core.routing import describe_call
 from tileops_core.specs import SPECS
+from tileops_core.steps.recipe import RecipeKernel
 from tileops_core.steps.steps import Launch
 from tileops_cuda.kernels import EVERY
 from tileops_cuda.target import CudaTarget
@@ -23,7 +23,7 @@ from tileops_hip.target import EMULATED
 
 EVERY_KERNELS_STEPS = """
 import sys, torch, tileops
-from tileops.backend import bind_recipes
+from tileops_core.steps.recipe import RecipeKernel
 from tileops_ascend.kernels import KERNELS
 from tileops_core.cases import Inputs
 from tileops_core.routing import decline_reason, describe_call
@@ -42,8 +42,8 @@ def has_steps(kernel, spec):
                 return kernel.steps(call, kernel.configs(call)[0]).programs
 
 for recipes, target in (EVERY, CudaTarget(132, 227 << 10, (9, 0))), (CDNA, EMULATED), (KERNELS, 0):
-    for op, kernels in bind_recipes(recipes, lambda device: target).items():
-        for kernel in kernels:
+    for op, listed in recipes.items():
+        for kernel in (RecipeKernel(op, recipe, lambda device: target) for recipe in listed):
             assert has_steps(kernel, SPECS[op]), kernel.name
 with tileops.use_backend("interpreter"):
     print(tileops.explain(tileops.functional.softmax, torch.ones(8)))
@@ -158,7 +158,7 @@ def test_lengths_that_share_a_plan_have_the_same_steps(
     machine, op, batch, queries, steps, extra, window
 ):
     recipes, target = machine
-    spec, kernel = SPECS[op], bind_recipes(recipes, lambda device: target)[op][0]
+    spec, kernel = SPECS[op], RecipeKernel(op, recipes[op][0], lambda device: target)
 
     def answers(length):
         def tensor(*shape):

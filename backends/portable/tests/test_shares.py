@@ -8,8 +8,10 @@ import torch
 from tileops_core.plan import Plan
 from tileops_core.routing import Route, describe_call
 from tileops_core.specs import SPECS
-from tileops_portable import tileops_backends
+from tileops_core.steps.recipe import RecipeKernel
 from tileops_portable.attention.workers import count_workers
+from tileops_portable.interpreter import INTERPRETER
+from tileops_portable.kernels import PORTABLE
 
 
 @pytest.mark.parametrize("seed", range(8))
@@ -20,7 +22,10 @@ def test_any_count_of_workers_covers_every_key_once(seed):
     # With equal scores the lse counts the keys, and the output is the mean of their values.
     q = torch.zeros(batch, 1, 2, 32, dtype=torch.float16)
     v = torch.randn(batch, 400, 1, 32, generator=torch.Generator().manual_seed(seed)).half()
-    spec, kernel = SPECS["attention"], tileops_backends()[0].kernels["attention"][0]
+    spec, kernel = (
+        SPECS["attention"],
+        RecipeKernel("attention", PORTABLE["attention"][0], lambda device: INTERPRETER),
+    )
     tensors, options = spec.split({"q": q, "k": v, "v": v, "kv_len": kv_len})
     call = describe_call(spec, tensors, options)
     config = {**kernel.configs(call)[0], "workers": draw.choice([1, 2, 7, 33, 200])}

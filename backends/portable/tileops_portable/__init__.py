@@ -2,7 +2,7 @@
 
 from importlib.util import find_spec
 
-from tileops.backend import Backend, bind_recipes, hookimpl
+from tileops.backend import Backend, hookimpl
 from tileops_portable.interpreter import INTERPRETER
 from tileops_portable.kernels import PORTABLE
 
@@ -23,7 +23,8 @@ def tileops_backends() -> list[Backend]:
             name="interpreter",
             interface_version=1,
             device_type="cpu",
-            kernels=bind_recipes(PORTABLE, lambda device: INTERPRETER),
+            kernels=PORTABLE,
+            target_of=lambda device: INTERPRETER,
             probe=missing_tilelang,
             devices=lambda: ["the CPU, through NumPy"],
             auto=False,

@@ -2,7 +2,7 @@
 
 import hashlib
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache
 from importlib import import_module
@@ -120,16 +120,26 @@ def _on_device(index: int | None, function: Launcher) -> Launcher:
 @cache
 @no_fork()
 def _library(compiler: Compiler, program: Program) -> Any:
-    """A binary is keyed on its traced program. An index from the source saves tracing it again."""
+    """A binary is keyed on its traced program. An index from the source saves tracing it again,
+    but not for a plugin's program or formula, which may draw on any file."""
     traced = cache(lambda: compiler.trace(program))
-    packages = sorted({__package__, program.path.partition(".")[0]})
-    return cached_build(
-        repr((program, [*map(_source_digest, packages)], compiler.build_key())),
-        ".so",
-        lambda path: compiler.build(traced(), path),
-        tvm_ffi.load_module,
-        exact_key=lambda: compiler.program_key(traced()),
-    )
+
+    def key() -> str:
+        return compiler.program_key(traced())
+
+    def build(path: Path) -> None:
+        compiler.build(traced(), path)
+
+    formulas = (value.__module__ for _, value in program.static if callable(value))
+    packages = _packages([__package__, program.path, *formulas])
+    if not packages <= _packages(base.__module__ for base in type(compiler).__mro__):
+        return cached_build(key(), ".so", build, tvm_ffi.load_module)
+    index = repr((program, [*map(_source_digest, sorted(packages))], compiler.build_key()))
+    return cached_build(index, ".so", build, tvm_ffi.load_module, exact_key=key)
+
+
+def _packages(modules: Iterable[str]) -> set[str]:
+    return {module.partition(":")[0].partition(".")[0] for module in modules}
 
 
 @cache

@@ -24,6 +24,7 @@ from tileops_portable.authoring.sizes import (
     round_up,
 )
 from tileops_portable.authoring.target import Target
+from tileops_portable.authoring.templates import ElementwiseOperator, RowOperator, Value
 
 __all__ = [
     "FLOAT_DTYPES",
@@ -31,11 +32,14 @@ __all__ = [
     "LOG2_E",
     "MAX_EXTENT",
     "VECTOR_BYTES",
+    "ElementwiseOperator",
     "RowKernel",
+    "RowOperator",
     "RowTile",
     "TallTile",
     "Target",
     "TileKernel",
+    "Value",
     "ceil_div",
     "dtype_name",
     "moved_last",

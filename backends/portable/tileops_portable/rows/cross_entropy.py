@@ -18,7 +18,7 @@ from tileops_portable.authoring import (
     vector_of,
     write_rows,
 )
-from tileops_portable.rows.templates import program
+from tileops_portable.rows import program
 
 
 class Variant(NamedTuple):

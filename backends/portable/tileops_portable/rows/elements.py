@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from tileops.backend import Config, Steps
-from tileops_portable.authoring import RowKernel
-from tileops_portable.rows.templates import ElementwiseOperator, Value, program
+from tileops_portable.authoring import ElementwiseOperator, RowKernel, Value
+from tileops_portable.rows import program
 
 VECTOR = 8
 
@@ -14,6 +14,7 @@ VECTOR = 8
 class Activation(ElementwiseOperator):
     name = "elementwise_activation"
     arguments = ("x", "kind")
+    fast_math = True
 
     @staticmethod
     def formula(math: Any, x: Value, kind: str) -> Sequence[Value]:
@@ -40,6 +41,7 @@ class ActivationBackward(RowKernel):
 class GatedActivation(ElementwiseOperator):
     name = "elementwise_gated_activation"
     arguments = ("gate", "up", "activation")
+    fast_math = True
 
     @staticmethod
     def formula(math: Any, gate: Value, up: Value, kind: str) -> Sequence[Value]:
@@ -49,6 +51,7 @@ class GatedActivation(ElementwiseOperator):
 class GatedActivationBackward(ElementwiseOperator):
     name = "elementwise_gated_activation_backward"
     arguments = ("grad", "gate", "up", "activation")
+    fast_math = True
 
     @staticmethod
     def formula(math: Any, grad: Value, gate: Value, up: Value, kind: str) -> Sequence[Value]:
@@ -58,7 +61,6 @@ class GatedActivationBackward(ElementwiseOperator):
 class Add(ElementwiseOperator):
     name = "elementwise_add"
     arguments = ("a", "b")
-    fast_math = False
 
     @staticmethod
     def formula(math: Any, a: Value, b: Value) -> Sequence[Value]:
@@ -68,7 +70,6 @@ class Add(ElementwiseOperator):
 class Mul(ElementwiseOperator):
     name = "elementwise_mul"
     arguments = ("a", "b")
-    fast_math = False
 
     @staticmethod
     def formula(math: Any, a: Value, b: Value) -> Sequence[Value]:
@@ -78,7 +79,6 @@ class Mul(ElementwiseOperator):
 class MulBackward(ElementwiseOperator):
     name = "elementwise_mul_backward"
     arguments = ("grad", "a", "b")
-    fast_math = False
 
     @staticmethod
     def formula(math: Any, grad: Value, a: Value, b: Value) -> Sequence[Value]:

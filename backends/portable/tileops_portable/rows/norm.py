@@ -14,7 +14,7 @@ from tileops_portable.authoring import (
     row_count,
     write_rows,
 )
-from tileops_portable.rows.templates import program
+from tileops_portable.rows import program
 
 
 class Norm(NamedTuple):

@@ -11,13 +11,15 @@ from tileops.backend import Config, Steps
 from tileops_portable.authoring import (
     FLOAT_DTYPES,
     MAX_EXTENT,
+    RowOperator,
     RowTile,
     TallTile,
     TileKernel,
+    Value,
     ceil_div,
     vector_of,
 )
-from tileops_portable.rows.templates import RowOperator, Value, program
+from tileops_portable.rows import program
 
 _BLOCKS_PER_PROCESSOR = 4
 _LEAST_TILES_IN_A_SHARE = 2

@@ -12,7 +12,7 @@ from tileops_portable.authoring import (
     vector_of,
     with_dimensions,
 )
-from tileops_portable.rows.templates import program
+from tileops_portable.rows import program
 
 
 class Pairing(NamedTuple):

@@ -2,10 +2,9 @@
 
 import torch
 
-from tileops.backend import Config, Steps, programs_in
+from tileops.backend import Config, Steps
 from tileops_portable.authoring import FLOAT_DTYPES, TileKernel, dtype_name
-
-program = programs_in("tileops_portable.rows.programs")
+from tileops_portable.rows import program
 
 OPTIONS = ("temperature", "top_k", "top_p", "min_p")
 _MOST_COLUMNS = 2**24  # They are counted in float32.

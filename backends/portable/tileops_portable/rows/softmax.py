@@ -2,13 +2,13 @@
 
 from typing import Any
 
-from tileops_portable.rows.templates import RowOperator, Value
+from tileops_portable.authoring import RowOperator, Value
 
 
 class Softmax(RowOperator):
     name = "row_softmax"
     arguments = ("x", "dim")
-    exponential = True
+    exponential = fast_math = True
 
     @staticmethod
     def term(math: Any, x: Value) -> Value:
@@ -30,6 +30,7 @@ class LogSoftmax(Softmax):
 class SoftmaxBackward(RowOperator):
     name = "row_softmax_backward"
     arguments = ("grad", "out", "dim")
+    zeros_add_nothing = fast_math = True
 
     @staticmethod
     def term(math: Any, grad: Value, out: Value) -> Value:

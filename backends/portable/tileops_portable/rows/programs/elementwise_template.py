@@ -4,7 +4,7 @@ Vectors are numbered across the rows, so blocks are full at any width. Each tens
 strides, so the halves of a fused projection are read in place, and so is a broadcast operand.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import tilelang.language as T
@@ -12,6 +12,7 @@ import tilelang.language as T
 from tileops_portable.authoring import (
     TallTile,
 )
+from tileops_portable.authoring.templates import ElementwiseOperator, Operand, Options
 from tileops_portable.language import (
     QUICK_PROVER,
     Buffer,
@@ -24,12 +25,14 @@ from tileops_portable.language import (
 )
 from tileops_portable.rows.programs import formulas
 from tileops_portable.rows.programs.tiling import alloc_rows, wide
-from tileops_portable.rows.templates import ElementwiseOperator, Operand
+
+Formula = Callable[[Sequence[Buffer], Expr, Expr], Sequence[Expr]]
+"""The results for one place in the tiles."""
 
 
 def elementwise_program(
     operator: type[ElementwiseOperator],
-    options: tuple[Any, ...],
+    options: Options,
     inputs: tuple[Operand, ...],
     outputs: tuple[Operand, ...],
     dimensions: int,
@@ -51,8 +54,11 @@ def elementwise_program(
     def at(place: Sequence[Buffer], i: Expr, j: Expr, per_row: bool = False) -> tuple[Expr, ...]:
         return *(index[i] for index in place[:-1]), 0 if per_row else place[-1][i] * vector + j
 
-    def results(tiles: Sequence[Buffer], i: Expr, j: Expr) -> Sequence[Expr]:
-        return operator.formula(formulas, *(wide(values[i, j]) for values in tiles), *options)
+    def formula_with(*numbers: Expr) -> Formula:
+        given = options.given(*numbers)
+        return lambda tiles, i, j: operator.formula(
+            formulas, *(wide(values[i, j]) for values in tiles), *given
+        )
 
     @T.macro
     def number(block: Expr) -> Buffer:
@@ -78,14 +84,18 @@ def elementwise_program(
         return values
 
     @T.macro
-    def store(tiles: Sequence[Buffer], n: int, tensor: Buffer, place: Sequence[Buffer]) -> None:
+    def store(
+        results: Formula, tiles: Sequence[Buffer], n: int, tensor: Buffer, place: Sequence[Buffer]
+    ) -> None:
         found = alloc_rows(tile, tensor.dtype)
         for i, j in T.Parallel(vectors, vector):
             found[i, j] = results(tiles, i, j)[n]
         for i, j in T.Parallel(vectors, vector):
             tensor[at(place, i, j)] = found[i, j]
 
-    def transform(sources: Sequence[Buffer], targets: Sequence[Buffer], block: Expr) -> None:
+    def transform(
+        results: Formula, sources: Sequence[Buffer], targets: Sequence[Buffer], block: Expr
+    ) -> None:
         given = list(zip(sources, inputs, strict=False))
         if vector > 1:
             assume_aligned(*(source for source, operand in given if not operand.per_row), *targets)
@@ -94,12 +104,14 @@ def elementwise_program(
             place.insert(0, carry(place[0], size))
         tiles = [load(source, operand.per_row, place) for source, operand in given]
         for n, target in enumerate(targets):
-            store(tiles, n, target, place)
+            store(results, tiles, n, target, place)
 
     @T.prim_func
-    def program(a: A, b: B, c: C, y: Y, z: Z, blocks: T.int32) -> None:
+    def program(
+        a: A, b: B, c: C, y: Y, z: Z, p: T.float32, q: T.float32, r: T.float32, blocks: T.int32
+    ) -> None:
         T.annotate_pass_configs({**QUICK_PROVER, "tl.enable_fast_math": operator.fast_math})
         with T.Kernel(blocks, threads=tile.threads) as block:
-            transform((a, b, c), (y, z)[: len(outputs)], block)
+            transform(formula_with(p, q, r), (a, b, c), (y, z)[: len(outputs)], block)
 
     return program

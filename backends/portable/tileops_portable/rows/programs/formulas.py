@@ -9,6 +9,9 @@ from tileops_portable.rows.programs.quick_activations import activate as quick_a
 
 __all__ = ["activate", "exp", "log", "one_if", "quick_activate", "slope"]
 
+abs, erf, max, min, sigmoid, tanh = T.abs, T.erf, T.max, T.min, T.sigmoid, T.tanh
+rsqrt, sqrt, where = T.rsqrt, T.sqrt, T.if_then_else
+
 
 def one_if(condition: Expr) -> Expr:
     return T.if_then_else(condition, T.float32(1), T.float32(0))

@@ -15,6 +15,7 @@ import tilelang.language as T
 from tileops_portable.authoring import (
     RowTile,
 )
+from tileops_portable.authoring.templates import Options, RowOperator
 from tileops_portable.language import (
     QUICK_PROVER,
     Buffer,
@@ -30,11 +31,12 @@ from tileops_portable.language import (
 from tileops_portable.rows.programs import formulas
 from tileops_portable.rows.programs.exponentials import LOWEST, raise_peaks, share_peak
 from tileops_portable.rows.programs.tiling import alloc_lanes, alloc_rows, prefetch, wide
-from tileops_portable.rows.templates import RowOperator
 
 
 def row_program(
     operator: type[RowOperator],
+    options: Options,
+    paired: bool,
     dtype: str,
     vector: int,
     tile: RowTile,
@@ -44,7 +46,7 @@ def row_program(
     """The width is a run-time multiple of `vector`. If `streamed`, it spans several chunks, of
     which the first `kept` wait in shared memory."""
     count, width = T.dynamic("count"), in_vectors("vectors", vector)
-    paired, exponential, per_row = operator.matrices() == 2, operator.exponential, operator.per_row
+    exponential, per_row = operator.exponential, operator.per_row
     First, Out = strided("first", (count, width), dtype), strided("out", (count, width), dtype)
     Second = strided("second", (count, width), dtype) if paired else optional(1, None)
     Third, Fourth = (optional(count, dtype if n < per_row else None) for n in range(2))
@@ -53,12 +55,14 @@ def row_program(
     def elements(tiles: Sequence[Buffer], i: Expr, j: Expr, peak: Expr) -> list[Expr]:
         values = [wide(source[i, j]) for source in tiles[: 1 + paired]]
         values += [source[i] for source in tiles[2 : 2 + per_row]]
+        values += options.given(*tiles[4:])
         return [values[0] - peak, *values[1:]] if exponential else values
 
     def term(tiles: Sequence[Buffer], i: Expr, j: Expr, peak: Expr, columns: Expr) -> Expr:
         found = operator.term(formulas, *elements(tiles, i, j, peak))
-        # Past a row's end lie zeros, or -inf, which add nothing unless a row's own value enters.
-        return T.if_then_else(j < columns, found, T.float32(0)) if per_row else found
+        if exponential or operator.zeros_add_nothing:  # Past a row's end lie -inf, or zeros.
+            return found
+        return T.if_then_else(j < columns, found, T.float32(0))
 
     @T.macro
     def load(tensors: Sequence[Buffer], tiles: Sequence[Buffer], row: Expr, c: Expr) -> None:
@@ -84,7 +88,7 @@ def row_program(
 
     @T.macro
     def alloc_tiles(tensors: Sequence[Buffer], row: Expr) -> Sequence[Buffer]:
-        """Room for a chunk of each matrix, and then the rows' own values."""
+        """Room for a chunk of each matrix, then the rows' own values, and the numbers."""
         values, others = alloc_rows(tile, dtype), alloc_rows(tile, dtype)
         thirds = T.alloc_fragment((rows,), "float32")
         fourths = T.alloc_fragment((rows,), "float32")
@@ -93,7 +97,7 @@ def row_program(
                 thirds[i] = tensors[2][row + i]
                 if per_row > 1:
                     fourths[i] = tensors[3][row + i]
-        return values, others, thirds, fourths
+        return values, others, thirds, fourths, tensors[4], tensors[5], tensors[6]
 
     @T.macro
     def write(
@@ -115,9 +119,17 @@ def row_program(
 
     @T.prim_func
     def program(
-        first: First, second: Second, third: Third, fourth: Fourth, out: Out, blocks: T.int32
+        first: First,
+        second: Second,
+        third: Third,
+        fourth: Fourth,
+        out: Out,
+        p: T.float32,
+        q: T.float32,
+        r: T.float32,
+        blocks: T.int32,
     ) -> None:
-        T.annotate_pass_configs({**QUICK_PROVER, "tl.enable_fast_math": not per_row})
+        T.annotate_pass_configs({**QUICK_PROVER, "tl.enable_fast_math": operator.fast_math})
         with T.Kernel(blocks if kept else T.ceildiv(count, rows), threads=tile.threads) as block:
             T.annotate_min_blocks_per_sm(1024 // tile.threads)
             if vector > 1:
@@ -128,7 +140,7 @@ def row_program(
             lane_peak, lane_total = alloc_lanes(tile), alloc_lanes(tile)
             peak = T.alloc_fragment((rows,), "float32")
             total = T.alloc_fragment((rows,), "float32")
-            tensors, sums = (first, second, third, fourth, out), (total, peak)
+            tensors, sums = (first, second, third, fourth, p, q, r, out), (total, peak)
             chunks = T.ceildiv(width, chunk) if streamed else 1
             turns = divide(count - block + blocks - 1, blocks) if kept else 1
 

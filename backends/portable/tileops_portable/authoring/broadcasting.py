@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from tileops.backend import Steps, View
-from tileops_portable.authoring import MAX_EXTENT, VECTOR_BYTES
+from tileops_portable.authoring.sizes import MAX_EXTENT, VECTOR_BYTES
 
 
 class _Axis(NamedTuple):
