@@ -47,7 +47,7 @@ def test_refusals_are_messages(capsys, argv, message):
 @pytest.mark.parametrize(
     ("argv", "message"),
     [
-        (["bench", "--op", "gem"], "invalid choice"),
+        (["bench", "--op", "gem"], "unknown op 'gem'"),
         (["bench", "--json", "no/such/folder.json"], "a folder that exists"),
         (["demo", "--new-tokens", "0"], "above 0"),
     ],

@@ -69,10 +69,10 @@ def run_suite(tmp_path):
     return run
 
 
-def one_key_too_many(right, q, k, v, sinks, q_len, kv_start, kv_len, table, out, lse):
+def one_key_too_many(right, q, k, v, *rest):
     # A copy of the last key moves every query's position on by one.
     k, v = (torch.cat([t, t[:, -1:]], 1) for t in (k, v))
-    right(q, k, v, sinks, q_len, kv_start, kv_len, table, out, lse)
+    right(q, k, v, *rest)
 
 
 def unwritten_tail(right, *tensors):

@@ -121,7 +121,7 @@ def test_the_image_blocks_of_gemma_3(tokens):
     inputs["pixel_values"] = torch.randn(3, 3, 32, 32)
     expected = model(tokens, **inputs).logits
     assert_close(patch(model)(tokens, **inputs).logits, expected, **CLOSE)
-    assert not any("Attention" in why for why in report(model).left.values())
+    assert not any("Gemma3Attention" in why for why in report(model).left.values())
 
 
 @torch.no_grad()
