@@ -29,8 +29,13 @@ def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
     metafunc.parametrize("trial", list(_trials(target, *marker.args)))
 
 
-def _trials(target: Target, check: Check) -> Iterator[object]:
+def _trials(target: Target, check: Check | None) -> Iterator[object]:
+    """With no `check`, one for each op."""
     for op in target.ops:
+        if check is None:
+            first = next(iter(SPECS[op].cases()))
+            yield pytest.param(Trial(SPECS[op], first, first.dtypes[0], target.device), id=op)
+            continue
         for case in SPECS[op].cases():
             if check not in case.checks:
                 continue

@@ -1,6 +1,7 @@
 """Make a kernel's misuse of memory show."""
 
 import gc
+import math
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import wraps
@@ -11,6 +12,9 @@ import torch
 from torch import Tensor
 from torch.multiprocessing.reductions import StorageWeakRef
 
+from tileops_core.plugin import Call
+
+_GUARD, _FILL = 1 << 16, 0xA5
 _ALLOCATORS = (
     (torch, "empty"),
     (torch, "empty_like"),
@@ -22,6 +26,21 @@ _ALLOCATORS = (
 def poisoned_allocations() -> AbstractContextManager[None]:
     """Set every bit of uninitialised tensors, which makes floats NaN and integers -1."""
     return _on_each_allocation(lambda tensor: _storage_bytes(tensor).fill_(255))
+
+
+@contextmanager
+def guarded(call: Call) -> Iterator[list[Tensor]]:
+    """Poisoned outputs for the call. Require that the block leaves the memory around them alone."""
+    outputs, buffers = [], {}
+    for name, (shape, stride, dtype, _) in call.outputs.items():
+        size = math.prod(shape) * dtype.itemsize
+        buffer = torch.full([size + 2 * _GUARD], _FILL, dtype=torch.uint8, device=call.device)
+        buffers[name], inner = buffer, buffer[_GUARD : _GUARD + size].fill_(255)
+        outputs.append(inner.view(dtype).as_strided(shape, stride))
+    yield outputs
+    for name, buffer in buffers.items():
+        assert (buffer[:_GUARD] == _FILL).all(), f"it wrote before the start of {name}"
+        assert (buffer[-_GUARD:] == _FILL).all(), f"it wrote past the end of {name}"
 
 
 @contextmanager

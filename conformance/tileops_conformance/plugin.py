@@ -6,7 +6,7 @@ point. It is loaded into everyone's test runs, and does nothing unless they name
 
 import pytest
 
-_SHORT_OPTIONS = ("--backend", "--op", "--json")
+_SHORT_OPTIONS = ("--backend", "--op", "--json", "--calls", "--seed")
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -16,6 +16,10 @@ def pytest_addoption(parser: pytest.Parser) -> None:
         "--tileops-op", metavar="NAME", action="append", help="or --op: test this op; repeatable"
     )
     group.addoption("--tileops-json", metavar="FILE", help="or --json: write the results here")
+    group.addoption(
+        "--tileops-calls", type=int, metavar="N", help="or --calls: generate so many for each op"
+    )
+    group.addoption("--tileops-seed", type=int, default=0, help="or --seed: of generated calls")
 
 
 def pytest_load_initial_conftests(args: list[str]) -> None:

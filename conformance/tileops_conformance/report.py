@@ -44,7 +44,8 @@ class Report:
         self._results[name] = {
             "test": name,
             # A crashed worker's report has no properties.
-            "op": properties.get("tileops_op") or name.partition("[")[2].partition("-")[0],
+            "op": properties.get("tileops_op")
+            or name.partition("[")[2].partition("-")[0].rstrip("]"),
             "outcome": outcome,
             "reason": reason,
             "kernels": properties.get("tileops_kernels", []),

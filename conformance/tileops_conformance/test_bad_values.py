@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from tileops_conformance.memory import unchanged
+from tileops_conformance.memory import guarded, unchanged
 from tileops_conformance.trial import Named, Trial
 from tileops_core.bounds import out_of_range
 from tileops_core.cases import Check
@@ -52,8 +52,8 @@ def test_containment(trial: Trial) -> None:
 def _launch_unchecked(trial: Trial, arguments: Named) -> None:
     given, route = trial.expendable(arguments), trial.route(arguments)
     plan = Plan(trial.spec, route)
-    with unchanged(arguments):
-        plan.launch(*trial.spec.split(given)[0], *plan.allocate_outputs())
+    with unchanged(arguments), guarded(route.call) as outputs:
+        plan.launch(*trial.spec.split(given)[0], *outputs)
 
 
 def _output_of_a_new_process(trial: Trial) -> str:

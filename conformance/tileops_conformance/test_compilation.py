@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch import Tensor
 
-import tileops
+from tileops_conformance.storms import MAX_LATER_PROGRAMS, Sweep
 from tileops_conformance.trial import Named, Trial
 from tileops_core.cases import Check
 from tileops_core.checks import FP8
@@ -14,22 +14,14 @@ from tileops_core.dispatch import OPERATORS
 from tileops_core.schema import Schema
 from tileops_core.selection import current_selection
 
-MAX_LATER_KERNELS = 3
-
-
-def _kernels_loaded() -> int:
-    info = tileops.cache_info()
-    return info.compiles + info.disk_hits
-
 
 @pytest.mark.tileops_check(Check.COMPILE_STORM)
 def test_compile_storm(trial: Trial) -> None:
-    limit = None
+    sweep = Sweep()
     for index, arguments in enumerate(trial.calls()):
         trial.assert_outputs(arguments, trial.run(arguments), f"in call {index}, ")
-        if limit is None:
-            limit = _kernels_loaded() + MAX_LATER_KERNELS
-        assert _kernels_loaded() <= limit, f"over {MAX_LATER_KERNELS} more kernels by call {index}"
+        later = sweep.note(trial.route(arguments))
+        assert later <= MAX_LATER_PROGRAMS, f"{later} more kernels by call {index}"
 
 
 class _Model(torch.nn.Module):

@@ -3,6 +3,7 @@
 import pytest
 
 from tileops_conformance.memory import (
+    guarded,
     nothing_kept,
     poisoned_allocations,
     same_storage_bits,
@@ -64,8 +65,8 @@ def test_configs(trial: Trial) -> None:
     chosen = trial.route(arguments)
     for config in chosen.require_kernel().configs(chosen.call):
         given = trial.expendable(arguments)
-        with unchanged(arguments), poisoned_allocations():
-            outputs = Plan(trial.spec, chosen, config)(trial.spec.split(given)[0])
+        with unchanged(arguments), guarded(chosen.call) as outputs, poisoned_allocations():
+            Plan(trial.spec, chosen, config)(trial.spec.split(given)[0], outputs)
         results = outputs or [given[name] for name in trial.spec.mutates]
         trial.assert_outputs(arguments, results, f"with {config}, ")
 

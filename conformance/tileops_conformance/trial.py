@@ -78,9 +78,19 @@ class Trial:
     def reference(self, arguments: Named) -> Outputs:
         return self.spec.reference(**self.spec.named(*self.spec.split(self.expendable(arguments))))
 
+    def can_judge(self, arguments: Named) -> bool:
+        """Whether a kernel would get the call, and plain PyTorch's error can be its yardstick."""
+        if any(isinstance(x, Tensor) and x.numel() == 0 for x in arguments.values()):
+            return False
+        if self.case.gives_nan or self.case.overflows:
+            return True
+        pairs = zip(self.reference(arguments), self.reference(in_float64(arguments)), strict=True)
+        wide = ((plain.double(), exact.double()) for plain, exact in pairs)
+        return all(((plain == exact) | (plain - exact).isfinite()).all() for plain, exact in wide)
+
     def assert_outputs(self, arguments: Named, outputs: Outputs, context: str = "") -> None:
         described = self.spec.validate(*self.spec.split(arguments))
-        exact = self.reference(_in_float64(arguments))
+        exact = self.reference(in_float64(arguments))
         plain = [*map(self._rounded, exact)] if self._plain_overflows else self.reference(arguments)
         names = self.spec.outputs or self.spec.mutates
         for i, (name, out) in enumerate(zip(names, outputs, strict=True)):
@@ -134,7 +144,7 @@ class Trial:
         return dict(zip(leaves, found, strict=True))
 
     def assert_gradients(self, arguments: Named, upstream: Upstream, found: Named) -> None:
-        exact = self.gradients(self.reference, _in_float64(arguments), upstream)
+        exact = self.gradients(self.reference, in_float64(arguments), upstream)
         if self._plain_overflows:
             plain = {name: self._rounded(grad) for name, grad in exact.items()}
         else:
@@ -152,7 +162,7 @@ class Trial:
         return exact.detach() * (1 + torch.finfo(self.dtype).eps)
 
 
-def _in_float64(arguments: Named) -> Named:
+def in_float64(arguments: Named) -> Named:
     return {name: x.double() if _is_float(x) else x for name, x in arguments.items()}
 
 

@@ -1,0 +1,52 @@
+"""Calls that no case lists, drawn from a seed."""
+
+import pytest
+
+from tileops_conformance import generated, storms
+from tileops_conformance.judge import Judge, has_data
+from tileops_conformance.trial import Trial
+from tileops_core.routing import Route, route
+from tileops_core.selection import current_selection
+from tileops_core.steps.steps import Program
+
+_FEW = 3
+
+
+@pytest.fixture
+def judge(trial: Trial) -> Judge:
+    return Judge(trial.spec, trial.device, lambda c: route(trial.spec, c, current_selection()))
+
+
+@pytest.mark.tileops_check(None)
+def test_generated(trial: Trial, judge: Judge, pytestconfig: pytest.Config) -> None:
+    """By default they are few, and need no program that the op's own cases do not."""
+    count, seed = (pytestconfig.getoption(f"tileops_{name}") for name in ("calls", "seed"))
+    routes = _routes_of_cases(judge)
+    known: set[Program] = set().union(*(storms.programs_of(r.kernel, r.call) for r in routes))
+
+    def affordable(found: Route) -> bool:
+        return count is not None or storms.programs_of(found.kernel, found.call) <= known
+
+    judge.search(generated.starts_of(trial.spec), count or _FEW, seed, affordable)
+    if judge.failure:
+        pytest.fail(str(judge.failure), pytrace=False)
+    if not judge.served:
+        pytest.skip("no kernel took a generated call")
+
+
+@pytest.mark.tileops_check(None)
+def test_option_storm(trial: Trial, judge: Judge) -> None:
+    _routes_of_cases(judge)
+    routes = ((start, judge.route(start.arguments(trial.device))) for start in judge.fixed())
+    served = [(start, found.call) for start, found in routes if found.kernel]
+    if failure := storms.option_storm(judge, served):
+        pytest.fail(str(failure), pytrace=False)
+
+
+def _routes_of_cases(judge: Judge) -> list[Route]:
+    """If none reaches a kernel, the test is declined."""
+    routes = [judge.route(start.arguments(judge.device)) for start in judge.fixed()]
+    with_data = [found for found in routes if has_data(found.call)]
+    if with_data and not any(found.kernel for found in with_data):
+        with_data[0].require_kernel()
+    return routes
