@@ -72,6 +72,7 @@ nav:
       - timing.md
       - conformance.md
   - Extending:
+      - tutorial.md
       - inside.md
       - writing-a-spec.md
       - learning-tilelang.md

@@ -6,7 +6,7 @@ readers do not see, says otherwise:
     <!-- gpu -->           runs in a test marked `gpu`, after the blocks above it
     <!-- from: PATH -->    is quoted from that file; a line of `...` leaves some out
     <!-- prints -->        lines that the block before it prints, in order; `...` is any text
-    <!-- file -->          is saved under the name in its first line, by the backend guide's test
+    <!-- file -->          is saved under the name in its first line, by a guide's test
     <!-- not run: WHY -->  is reported as a skipped test
 """
 

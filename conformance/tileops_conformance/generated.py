@@ -86,7 +86,7 @@ def size_of(variation: Variation) -> tuple[int, int]:
 def starts_of(spec: Spec) -> list[Variation]:
     """The op's ordinary cases. For a backward op, those of its forward: changing a saved output
     by itself would make a call that never happens."""
-    forward = _forward_of(spec)
+    forward = forward_of(spec)
     source, wanted = (forward, Check.GRADIENTS) if forward else (spec, RESULT_CHECKS)
     usable = {
         name: case
@@ -101,7 +101,7 @@ def starts_of(spec: Spec) -> list[Variation]:
     ]
 
 
-def _forward_of(spec: Spec) -> Spec | None:
+def forward_of(spec: Spec) -> Spec | None:
     """The op with the longest name that a backward op's name starts with."""
     named = (s for s in SPECS.values() if s.gradients and spec.name.startswith(f"{s.name}_"))
     found = max(named, key=lambda other: len(other.name), default=None)
@@ -123,18 +123,19 @@ def _variations(draw: st.DrawFn, starts: Sequence[Variation]) -> Variation:
     options = [name for name in spec.option_names if name not in spec.as_given]
 
     def some(names: Sequence[Any], values: Callable[[Any], st.SearchStrategy[Any]]) -> Any:
-        drawn = {name: draw(st.just(...) | values(name)) for name in names}
-        return {name: value for name, value in drawn.items() if value is not ...}
+        # Drawn even where it is not used, so that shrinking one choice leaves the others alone.
+        drawn = {name: (draw(st.booleans()), draw(values(name))) for name in names}
+        return {name: value for name, (used, value) in drawn.items() if used}
 
     def one(names: Sequence[str], values: st.SearchStrategy[Any]) -> Any:
         return some([draw(st.sampled_from(names))] if names else [], lambda _: values)
 
     # A size shrinks towards 1, and all else towards the case's own value.
-    resized = {size: draw(_SIZES | st.just(size)) for size in sizes}
+    resized = {size: (draw(st.booleans()), draw(_SIZES)) for size in sizes}
     return Variation(
         *(start.op, start.case, dtype, start.forward),
         options=some(options, lambda name: _option(spec, name)),
-        sizes={old: new for old, new in resized.items() if new != old},
+        sizes={old: new for old, (kept, new) in resized.items() if not kept and new != old},
         scales=one(data, _SCALES),
         spikes=one(data, _SPIKES),
         views=one([n for n, x in tensors.items() if x.dim() > 1], st.sampled_from([*VIEWS])),

@@ -45,7 +45,7 @@ def run(page, blocks, monkeypatch, tmp_path, capsys):
 
 @pages_with("```|~~~")
 def test_no_block_escapes_the_tests(page, blocks):
-    guide = page.name == "adding-a-backend.md"
+    guide = page.name in ("adding-a-backend.md", "tutorial.md")
     for before, block in zip([None, *blocks], blocks, strict=False):
         assert block.mark in MARKS.get(block.language, ()), f"line {block.line}"
         assert block.mark != "file" or guide, f"line {block.line}"

@@ -103,13 +103,14 @@ def _show(verdict: "Verdict", arch: str | None) -> None:
 
 
 def _row(speed: "Speed") -> tuple[str, ...]:
-    ours = speed.kernel
-    found = f"declined: {speed.declined}" if speed.declined else _share(ours)
+    ours, shipped = speed.kernel, speed.shipped
+    if ours is None or shipped is None:
+        return f"  {speed.workload}", f"declined: {speed.declined}", "", ""
     floor = {None: "", True: "met", False: f"missed: {ours.speed or 0:.3g} of {ours.floor}"}
-    return f"  {ours.workload}", found, _share(speed.shipped), floor[ours.floor_met]
+    return f"  {speed.workload}", _share(ours), _share(shipped), floor[ours.floor_met]
 
 
 def _share(result: Result) -> str:
     if result.seconds is None:
-        return str(result.failure).splitlines()[0]
+        return printable(str(result.failure).splitlines()[0])
     return f"{result.roofline_share:.0%} ({result.seconds * 1e6:,.1f} µs)"

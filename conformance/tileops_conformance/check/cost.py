@@ -2,20 +2,20 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import Any
 
 import torch
 
+import tileops
 from tileops_conformance.check.verdict import Function, Speed
+from tileops_conformance.generated import forward_of
 from tileops_core import benchmark
-from tileops_core.cases import Inputs
 from tileops_core.costs import costs
-from tileops_core.dispatch import OPERATORS
 from tileops_core.errors import CommandError
-from tileops_core.plugin import INTERFACE_VERSION, Backend, Call, Kernel
+from tileops_core.plugin import Backend, Call, Kernel
 from tileops_core.registry import registry
 from tileops_core.routing import decline_reason, describe_call
 from tileops_core.spec import Spec
+from tileops_core.specs import SPECS
 from tileops_core.steps.recipe import Loader, RecipeKernel
 
 _CHECKED = "checked"
@@ -33,7 +33,7 @@ def functions(spec: Spec, kernel: Kernel, served: list[Call], arch: str | None) 
     if arch is not None and isinstance(kernel, RecipeKernel):
         target = target_for(arch)
         kernel = RecipeKernel(spec.name, kernel.recipe, lambda device: target)
-    for call in (*_workload_calls(spec, served[0].device), *served):
+    for call in (*_workload_calls(spec, served[0].device).values(), *served):
         if not decline_reason(kernel, spec, call):
             return [
                 Function(p.name, p.registers, p.spilled_bytes, p.shared_bytes, [*p.remarks])
@@ -42,38 +42,34 @@ def functions(spec: Spec, kernel: Kernel, served: list[Call], arch: str | None) 
     raise NotImplementedError(f"it declines every call on {arch}")
 
 
-def _workload_calls(spec: Spec, device: torch.device) -> Iterator[Call]:
+def _workload_calls(spec: Spec, device: torch.device) -> dict[str, Call]:
+    calls = {}
     for cost in costs(spec):
         tensors, options = spec.split(cost.arguments)
         call = describe_call(spec, tensors, options, spec.infer(*tensors, *options))
-        yield replace(call, device=device)
+        calls[cost.name] = replace(call, device=device)
+    return calls
 
 
 def speeds(spec: Spec, kernel: Kernel, backend: Backend, device: torch.device) -> Iterator[Speed]:
-    """Each forward workload, on the kernel and on the backend's own."""
-    kernels = {spec.name: [kernel]}
+    """Each workload, on the kernel and on the backend's own. A backward op's are whole passes."""
+    kernels = {op: registry().kernels(backend, op)[0] for op in SPECS} | {spec.name: [kernel]}
     registry().add(
-        Backend(
-            name=_CHECKED,
-            interface_version=INTERFACE_VERSION,
-            device_type=backend.device_type,
-            kernels=kernels,
-            auto=False,
-        )
+        replace(backend, name=_CHECKED, aliases=(), auto=False, extends=None, kernels=kernels)
     )
+    forward, calls = forward_of(spec), _workload_calls(spec, device)
+    timed, peaks = forward or spec, benchmark.measure_peaks(device)
 
-    def function(**arguments: Any) -> Any:
-        return OPERATORS[spec.name](*spec.split(arguments))
+    def run(job: benchmark.Job) -> benchmark.Result:
+        return benchmark.run_job(job, tileops.get_op(timed.name), device, peaks)
 
-    peaks = benchmark.measure_peaks(device)
-    for job in benchmark.select_jobs([spec], backend.name):
+    for job in benchmark.select_jobs([timed], backend.name):
         work = job.workload
-        if work.backward or work.host or job.backend != backend.name:
+        name = f"{timed.name} {work.name}" if forward else work.name
+        if name not in calls or job.backend != backend.name:
             continue
-        arguments = work.arguments(Inputs(benchmark.DTYPE, device))
-        declined = decline_reason(kernel, spec, describe_call(spec, *spec.split(arguments)))
-        del arguments
+        if reason := decline_reason(kernel, spec, calls[name]):
+            yield Speed(name, declined=reason)
+            continue
         with_floor = replace(work, backend=_CHECKED) if work.backend == backend.name else work
-        checked = benchmark.Job(spec, with_floor, _CHECKED)
-        new, shipped = (benchmark.run_job(one, function, device, peaks) for one in (checked, job))
-        yield Speed(new, shipped, declined)
+        yield Speed(name, run(benchmark.Job(timed, with_floor, _CHECKED)), run(job))

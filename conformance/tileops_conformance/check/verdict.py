@@ -28,9 +28,10 @@ class Function:
 
 @dataclass
 class Speed:
-    kernel: Result
-    shipped: Result
-    declined: str | None
+    workload: str
+    kernel: Result | None = None
+    shipped: Result | None = None
+    declined: str | None = None
 
 
 @dataclass
@@ -47,6 +48,6 @@ class Verdict:
 
     @property
     def passed(self) -> bool:
-        timed = [speed.kernel for speed in self.speeds if speed.declined is None]
+        timed = [speed.kernel for speed in self.speeds if speed.kernel]
         fast = not any(result.failure or result.floor_met is False for result in timed)
         return self.right and self.failure is None and fast

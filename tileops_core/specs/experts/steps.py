@@ -28,6 +28,7 @@ class MoEDispatch(Spec):
 
     name = "moe_dispatch"
     outputs = ("rows", "places", "offsets")
+    as_given = ("experts",)
 
     def infer(self, x: Tensor, ids: Tensor, experts: int) -> tuple[Output, ...]:
         check_dtype("x", x, FLOATS)

@@ -44,7 +44,7 @@ def _shapes() -> Iterator[Case]:
         yield Case("poison", f"blocks_of_{size}", selected(2, 3, 700, 4, size))
     for heads in ((1, 1), (9, 3), (40, 2)):
         yield Case("ragged", f"heads_{heads[0]}_{heads[1]}", selected(2, 2, 300, 3, 32, heads))
-    for dim, v_dim in ((128, 128), (72, 136), (256, 256)):
+    for dim, v_dim in ((128, 128), (72, 136), (65, 136), (72, 131), (256, 256)):
         yield Case("ragged", f"D{dim}_{v_dim}", selected(1, 3, 300, 3, 64, (16, 1), dim, v_dim))
     yield Case("ragged", "configs", selected(1, 3, 300, 3, 64), Check.CONFIGS)
     yield Case("basic", "repeated_block", selected(1, 3, 300, 4, 32, edit=_set((..., [1, 3]), 2)))

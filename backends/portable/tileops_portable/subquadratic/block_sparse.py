@@ -29,12 +29,13 @@ class BlockSparseAttention(TileKernel):
 
     def steps(self, config: Config, step: Steps) -> None:
         q, k, v = (step.read(self.inputs[name], align=ALIGN) for name in "qkv")
-        dim, scale = q.shape[3], self.options["scale"]
+        dim, scale = self.first.shape[3], self.options["scale"]
         q, scale = positive_scale(step, q, dim**-0.5 if scale is None else float(scale))
         static = {"dtype": self.dtype, "index_dtype": self.dtype_of("block_indices"), **config}
+        static |= {"dim": q.shape[3], "v_dim": v.shape[3]}
         step.launch(
-            program("block_sparse:block_sparse_attention", **static, dim=dim, v_dim=v.shape[3]),
-            **{"q": q, "k": k, "v": v, "out": self.outputs["out"]},
+            program("block_sparse:block_sparse_attention", **static),
+            **{"q": q, "k": k, "v": v, "out": step.write(self.outputs["out"], align=ALIGN)},
             indices=step.read(self.inputs["block_indices"]),
             block_size=min(self.options["block_size"], k.shape[1]),
             scale_log2=scale * LOG2_E,

@@ -1,4 +1,4 @@
-"""The guide to adding a backend works word for word."""
+"""The guides work word for word, outside the checkout."""
 
 import os
 import subprocess
@@ -6,16 +6,30 @@ from pathlib import Path
 
 import pytest
 
+from tileops_cuda.probe import missing_nvcc
+
 pytestmark = pytest.mark.slow
+DOCS = Path(__file__).parents[2] / "docs"
 
 
-@pytest.fixture
-def page():
-    return Path(__file__).parents[2] / "docs/adding-a-backend.md"
-
-
+@pytest.mark.parametrize("page", [DOCS / "adding-a-backend.md"], ids=["guide"])
 def test_from_an_empty_folder_to_a_tuned_plugin(blocks, environment, clone, tmp_path):
     environment.install(f"{clone}[conformance]")
+    follow(blocks, environment, tmp_path)
+    assert environment.installed() == {"tileops"}
+
+
+@pytest.mark.parametrize("page", [DOCS / "tutorial.md"], ids=["tutorial"])
+def test_from_an_empty_file_to_a_checked_op(
+    blocks, environment, clone, tmp_path, missing_toolchain
+):
+    if missing := missing_nvcc():
+        missing_toolchain(missing)
+    environment.install(f"{clone}[conformance,cuda]")
+    follow(blocks, environment, tmp_path)
+
+
+def follow(blocks, environment, tmp_path):
     variables = environment.variables | {
         "PATH": f"{environment.folder / 'bin'}:{os.environ['PATH']}",
         "PIP_NO_BUILD_ISOLATION": "false",  # The value is that of `build_isolation`.
@@ -37,4 +51,3 @@ def test_from_an_empty_folder_to_a_tuned_plugin(blocks, environment, clone, tmp_
             )
             assert done.returncode == 0, block.text + done.stdout + done.stderr
             output, folder = done.stdout, Path(done.stdout.splitlines()[-1])
-    assert environment.installed() == {"tileops"}
