@@ -7,6 +7,7 @@ from typing import Any
 
 from tileops import functional
 from tileops_core.dispatch import find_operator
+from tileops_core.spec import Spec
 
 
 def get_op(name: str) -> Callable[..., Any]:
@@ -49,3 +50,11 @@ def _function_of(name: str) -> Callable[..., Any]:
     function.__doc__ = inspect.getdoc(spec)
     vars(function)["__signature__"] = inspect.Signature(list(spec.parameters.values()))
     return function
+
+
+def workload_function(spec: Spec) -> Callable[..., Any]:
+    """The op's public form, unless that bundles the tensors which a workload gives one by one."""
+    function = get_op(spec.name)
+    if set(inspect.signature(function).parameters) <= set(spec.parameters):
+        return function
+    return lambda **arguments: find_operator(spec.name)(*spec.split(arguments))[0]

@@ -9,7 +9,7 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from tileops_conformance import generated
+from tileops_conformance import generated, yardsticks
 from tileops_conformance.memory import guarded, poisoned_allocations, unchanged
 from tileops_conformance.trial import Named, Trial
 from tileops_conformance.variation import RESULT_CHECKS, NotCalledError, Variation, cases_by_name
@@ -88,7 +88,9 @@ class Judge:
     def fails(self, variation: Variation) -> bool:
         trial = variation.trial(self.device)
         arguments = trial.arguments()
-        if not trial.can_judge(arguments):
+        if not has_data(describe_call(self.spec, *self.spec.split(arguments))):
+            return False
+        if not (variation.is_fixed or yardsticks.can_judge(trial, arguments)):
             return False
         self.announce(about := _about(variation, trial, arguments))
         try:
@@ -110,13 +112,20 @@ class Judge:
             self.declined.update(route.declined.values())
             return
         configs = route.kernel.configs(route.call)
-        every = Check.CONFIGS in trial.case.checks and not variation.is_changed
+        every = Check.CONFIGS in trial.case.checks and variation.is_fixed
         for config in configs if every else configs[:1]:
             given = trial.expendable(arguments)
             with unchanged(arguments), guarded(route.call) as outputs, poisoned_allocations():
                 Plan(self.spec, route, config)(self.spec.split(given)[0], outputs)
             results = outputs or [given[name] for name in self.spec.mutates]
-            trial.assert_outputs(arguments, results, f"with {config}, " if config else "")
+            context = f"with {config}, " if config else ""
+            try:
+                trial.assert_outputs(arguments, results, context)
+            except AssertionError:
+                if variation.is_fixed:
+                    raise
+                others = [*yardsticks.others(variation, trial, arguments)]
+                trial.assert_outputs(arguments, results, context, others)
             trial.assert_known(arguments, results)
         self.served.append((variation, route.call))
 
@@ -133,7 +142,8 @@ def _about(variation: Variation, trial: Trial, arguments: Named) -> Failure:
         strides = "" if value.is_contiguous() else f" with strides {list(value.stride())}"
         return f"{str(value.dtype).removeprefix('torch.')}{list(value.shape)}{strides}"
 
-    given = ", ".join(f"{name}={shown(x)}" for name, x in arguments.items() if x is not None)
+    named = trial.spec.named(*trial.spec.split(arguments))
+    given = ", ".join(f"{name}={shown(x)}" for name, x in named.items() if x is not None)
     code = (
         "import torch\nfrom tileops_conformance.variation import Variation\n"
         f"arguments = {variation!r}.arguments({trial.device.type!r})"

@@ -49,6 +49,14 @@ def assert_close(
             )
 
 
+def is_close(actual: Tensor, exact: Tensor, plain: Tensor, working: torch.dtype) -> bool:
+    try:
+        assert_close("", actual, exact, plain, working)
+    except AssertionError:
+        return False
+    return True
+
+
 def _rounding(dtype: torch.dtype) -> float:
     return torch.finfo(dtype).eps * (0.5 if dtype.itemsize <= 2 else _WIDE_ROUNDINGS)
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from tileops_conformance.memory import poisoned_allocations, twin
-from tileops_conformance.tolerance import assert_close
+from tileops_conformance.tolerance import assert_close, is_close
 from tileops_core.cases import Case, Excerpt, Inputs
 from tileops_core.checks import FLOATS
 from tileops_core.dispatch import OPERATORS
@@ -78,17 +78,10 @@ class Trial:
     def reference(self, arguments: Named) -> Outputs:
         return self.spec.reference(**self.spec.named(*self.spec.split(self.expendable(arguments))))
 
-    def can_judge(self, arguments: Named) -> bool:
-        """Whether a kernel would get the call, and plain PyTorch's error can be its yardstick."""
-        if any(isinstance(x, Tensor) and x.numel() == 0 for x in arguments.values()):
-            return False
-        if self.case.gives_nan or self.case.overflows:
-            return True
-        pairs = zip(self.reference(arguments), self.reference(in_float64(arguments)), strict=True)
-        wide = ((plain.double(), exact.double()) for plain, exact in pairs)
-        return all(((plain == exact) | (plain - exact).isfinite()).all() for plain, exact in wide)
-
-    def assert_outputs(self, arguments: Named, outputs: Outputs, context: str = "") -> None:
+    def assert_outputs(
+        self, arguments: Named, outputs: Outputs, context: str = "", others: Sequence[Outputs] = ()
+    ) -> None:
+        """`others` may stand in for plain PyTorch's results as the yardstick."""
         described = self.spec.validate(*self.spec.split(arguments))
         exact = self.reference(in_float64(arguments))
         plain = [*map(self._rounded, exact)] if self._plain_overflows else self.reference(arguments)
@@ -106,7 +99,8 @@ class Trial:
                 found, right, usual = (
                     t.where(~nan, t.new_zeros(())) for t in (found, right, usual)
                 )
-            assert_close(label, found, right, usual, self.dtype)
+            if not any(is_close(found, right, other[i], self.dtype) for other in others):
+                assert_close(label, found, right, usual, self.dtype)
 
     def assert_known(self, arguments: Named, outputs: Outputs) -> None:
         for name, value, index in self.case.known:

@@ -61,12 +61,14 @@ class Variation:
         return cases_by_name(self.source)[self.case]
 
     @property
-    def is_changed(self) -> bool:
-        return any(getattr(self, name) for name in _CHANGES)
+    def is_fixed(self) -> bool:
+        """Whether it is the op's own case, as the spec lists it."""
+        changed = any(getattr(self, name) for name in _CHANGES)
+        return not changed and self.forward is None and self.dtype in self.base.dtypes
 
     def arguments(self, device: torch.device | str = _CPU) -> Named:
         """Raises NotCalledError if the backward pass makes no such call."""
-        arguments = self._for_source(torch.device(device))
+        arguments = self.for_source(torch.device(device))
         if self.forward is not None:
             calls = backward_calls(self.source, arguments)
             if self.op not in calls:
@@ -75,15 +77,14 @@ class Variation:
         return arguments
 
     def trial(self, device: torch.device) -> Trial:
-        changed = self.forward is not None or self.is_changed
-        case = replace(self.base, known=()) if changed else self.base
+        case = self.base if self.is_fixed else replace(self.base, known=())
         case = replace(case, arguments=lambda make: self.arguments(make.device), then=())
         return Trial(find_operator(self.op).spec, case, self.dtype, device)
 
     def settled(self, wanted: Callable[["Variation"], bool]) -> "Variation":
         """With only the changes that keep it valid and `wanted`, taken in order."""
         kept = Variation(self.op, self.case, self.dtype, self.forward)
-        given = kept._for_source(_CPU)
+        given = kept.for_source(_CPU)
         shapes = [x.shape for x in given.values() if isinstance(x, Tensor)]
         limit = max(3, _ELEMENTS / max(elements(given), 1))
         for kind in _CHANGES:
@@ -97,7 +98,7 @@ class Variation:
     def is_valid(self) -> bool:
         spec = self.source
         try:
-            tensors, options = spec.split(self._for_source(_CPU))
+            tensors, options = spec.split(self.for_source(_CPU))
             spec.validate(tensors, options)
             named = spec.named(tensors, options)
             if any(named[name] is not None for name in spec.checked):
@@ -114,7 +115,7 @@ class Variation:
             for old, new in self.sizes.items()
         )
 
-    def _for_source(self, device: torch.device) -> Named:
+    def for_source(self, device: torch.device) -> Named:
         arguments = {**self.base.arguments(Inputs(self.dtype, device)), **self.options}
         return {
             name: self._varied(name, x) if isinstance(x, Tensor) else x

@@ -1,14 +1,13 @@
 """Time each operator beside its peers on a GPU, and check its result."""
 
 import argparse
-import inspect
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any
 
 import torch
 
-from tileops import functional, get_op
+from tileops import functional
+from tileops._get_op import workload_function
 from tileops.cli import _bench_profile
 from tileops.cli._bench_results import Run, in_floor_unit, rate, read_run
 from tileops.cli._common import (
@@ -25,11 +24,10 @@ from tileops.cli._common import (
 )
 from tileops_core import benchmark
 from tileops_core.benchmark import Job, Result
-from tileops_core.dispatch import OPERATORS, all_operators
+from tileops_core.dispatch import all_operators
 from tileops_core.errors import CommandError
 from tileops_core.plugin import Backend
 from tileops_core.provenance import provenance
-from tileops_core.spec import Spec
 from tileops_core.specs import OWN_OPS, SPECS
 from tileops_core.timing import GRAPH_CLASSES
 
@@ -114,7 +112,7 @@ def _measured(arguments: argparse.Namespace) -> tuple[Run, Iterator[Result]]:
     jobs, device = _jobs(arguments, backend), _gpu_for(backend)
     peaks = benchmark.measure_peaks(device)
     header = {**provenance(device), "backend": backend.name, "dtype": str(benchmark.DTYPE)}
-    results = (benchmark.run_job(job, _function(job.spec), device, peaks) for job in jobs)
+    results = (benchmark.run_job(job, workload_function(job.spec), device, peaks) for job in jobs)
     return Run(header, peaks, []), results
 
 
@@ -157,14 +155,6 @@ def _require_match(text: str, workloads: Iterable[str]) -> None:
     if not any(text in name for name in names):
         listed = ", ".join(map(repr, names))
         raise CommandError(f"no workload's name contains {text!r}; they are {listed}")
-
-
-def _function(spec: Spec) -> Callable[..., Any]:
-    """The op's public form, unless that bundles the tensors which a workload gives one by one."""
-    function = get_op(spec.name)
-    if set(inspect.signature(function).parameters) <= set(spec.parameters):
-        return function
-    return lambda **arguments: OPERATORS[spec.name](*spec.split(arguments))[0]
 
 
 def _gpu_for(backend: Backend) -> torch.device:

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import torch
 
-import tileops
+from tileops._get_op import workload_function
 from tileops_conformance.check.verdict import Function, Speed
 from tileops_conformance.generated import forward_of
 from tileops_core import benchmark
@@ -61,7 +61,7 @@ def speeds(spec: Spec, kernel: Kernel, backend: Backend, device: torch.device) -
     timed, peaks = forward or spec, benchmark.measure_peaks(device)
 
     def run(job: benchmark.Job) -> benchmark.Result:
-        return benchmark.run_job(job, tileops.get_op(timed.name), device, peaks)
+        return benchmark.run_job(job, workload_function(timed), device, peaks)
 
     for job in benchmark.select_jobs([timed], backend.name):
         work = job.workload
