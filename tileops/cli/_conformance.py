@@ -21,7 +21,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    require_extra("pytest", "conformance")
+    for package in ("pytest", "hypothesis"):
+        require_extra(package, "conformance")
     import tileops_conformance
 
     backend = choose_backend(arguments.backend).name
