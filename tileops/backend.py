@@ -10,6 +10,7 @@ from tileops_core.checks import (
     check_same_dtype,
     check_shape,
 )
+from tileops_core.devices import Abilities
 from tileops_core.disk_cache import cache_dir, cached_build
 from tileops_core.errors import BackendUnavailableError, UnsupportedError
 from tileops_core.forks import no_fork
@@ -36,6 +37,7 @@ __all__ = [
     "FLOATS",
     "INDICES",
     "INTERFACE_VERSION",
+    "Abilities",
     "Backend",
     "BackendUnavailableError",
     "Backward",

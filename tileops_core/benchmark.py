@@ -12,7 +12,9 @@ from torch import Tensor
 from tileops_core import timing
 from tileops_core.cases import Inputs, Workload
 from tileops_core.checks import FP8
+from tileops_core.devices import moved
 from tileops_core.plan import record_calls
+from tileops_core.registry import device_of
 from tileops_core.selection import use_backend
 from tileops_core.spec import Spec
 from tileops_core.torch_private import no_donated_buffers
@@ -77,14 +79,14 @@ def select_jobs(specs: Sequence[Spec], backend: str) -> list[Job]:
 
 
 def measure_peaks(device: torch.device) -> Peaks:
-    source = torch.randn(512 << 20 >> 1, dtype=DTYPE, device=device)
+    found = device_of(device)
+    source = torch.randn(512 << 20 >> 1, dtype=DTYPE, device=found.home).to(device)
     target = torch.empty_like(source)
     # Zeros draw too little power to lower the clock, so their product shows the ceiling.
-    side = 8192
+    side = 8192 if found.has.large_cases else 1024
     zeros = torch.zeros(side, side, dtype=DTYPE, device=device)
-    seconds = timing.device_seconds(
-        {"copy": lambda: torch.neg(source, out=target), "matrix": lambda: zeros @ zeros.T}
-    )
+    runs = {"copy": lambda: torch.neg(source, out=target), "matrix": lambda: zeros @ zeros.T}
+    seconds = timing.device_seconds(runs, device, 30 if found.has.large_cases else 3)
     return Peaks(2 * source.nbytes / seconds["copy"], 2 * side**3 / seconds["matrix"])
 
 
@@ -105,7 +107,7 @@ def run_job(job: Job, function: Callable[..., Any], device: torch.device, peaks:
 
 def _measure(job: Job, function: Callable[..., Any], device: torch.device, result: Result) -> None:
     spec, workload = job.spec, job.workload
-    arguments = workload.arguments(Inputs(DTYPE, device))
+    arguments = moved(workload.arguments(Inputs(DTYPE, device_of(device).home)), device)
     result.flops, result.nbytes = spec.roofline(*spec.split(arguments))
     check: Callable[[Any, Any], float]
     bind, check = _bind_call, _checked_error
@@ -141,7 +143,7 @@ def _measure(job: Job, function: Callable[..., Any], device: torch.device, resul
             if name in workload.peers:
                 check(output, expected)
             if not (workload.host or workload.backward):
-                timing.device_seconds({name: run}, repeats=1)  # It may refuse graph capture.
+                timing.device_seconds({name: run}, device, 1)  # It may refuse graph capture.
         except Exception as error:
             result.peer_failures[name] = _describe(error)
         else:
@@ -149,12 +151,12 @@ def _measure(job: Job, function: Callable[..., Any], device: torch.device, resul
     if workload.host:
         seconds = timing.host_seconds(contenders, device)
     else:
-        seconds = timing.device_seconds(contenders, eager=workload.backward)
+        seconds = timing.device_seconds(contenders, device, eager=workload.backward)
     check(ours(), expected)  # Again, in case repeated launches spoil a workspace.
     result.seconds = seconds.pop(_OURS)
     result.peer_seconds = seconds
     for name, by_card in workload.recorded.items():
-        if (card := torch.get_device_module(device).get_device_name(device)) in by_card:
+        if (card := device_of(device).name()) in by_card:
             result.peer_seconds[f"{name} (recorded)"] = by_card[card]
 
 
@@ -176,8 +178,8 @@ def _bind_backward(function: Callable[..., Any], arguments: dict[str, Any]) -> p
     with torch.enable_grad():
         out = function(**{**arguments, **leaves})
     outputs = [x for x in (out if isinstance(out, tuple) else (out,)) if x.requires_grad]
-    make = Inputs(DTYPE, outputs[0].device, seed=1)
-    grads = [make.randn(*x.shape).to(x.dtype) for x in outputs]
+    make = Inputs(DTYPE, device_of(outputs[0].device).home, seed=1)
+    grads = [make.randn(*x.shape).to(x) for x in outputs]
     return partial(torch.autograd.grad, outputs, list(leaves.values()), grads, retain_graph=True)
 
 

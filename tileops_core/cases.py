@@ -153,6 +153,10 @@ class Case:
     hardware: bool = False
     """Too large for a CPU. A `huge` case always is."""
 
+    @property
+    def is_large(self) -> bool:
+        return self.hardware or self.kind == "huge"
+
 
 def backward_only(cases: Iterable[Case], after: Callable[[Arguments], Arguments]) -> Iterator[Case]:
     """A forward's cases for its backward spec, with the checks that gradients do not reach.

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from tileops_core.bounds import assert_on_device
 from tileops_core.plugin import Call, Config, Launcher
+from tileops_core.registry import device_of
 from tileops_core.routing import Route
 from tileops_core.spec import Spec, Tensors
 
@@ -55,6 +56,7 @@ class Plan:
         self._device = call.device
         self._has_values = _has_values_to_check(spec, call)
         self._kernel_asserts = kernel.asserts_bounds and call.device.type != "cpu"
+        self._device_asserts = self._has_values and device_of(call.device).has.assertions
 
     def __call__(self, tensors: Tensors, outputs: list[Tensor] | None = None) -> tuple[Tensor, ...]:
         if self._has_values:
@@ -78,14 +80,14 @@ class Plan:
         return outputs
 
     def _check_values(self, tensors: Tensors, strict: bool) -> None:
-        """On the host where that costs no wait, or where the user has asked for it."""
-        spec, device_type = self._spec, self._device.type
+        """On the host where the device cannot assert, or where the user has asked for it."""
+        spec = self._spec
         arguments = spec.named(tensors, tuple(self._call.options.values()))
-        if device_type == "cpu" or (strict and not is_capturing(self._device)):
+        if (strict or not self._device_asserts) and not is_capturing(self._device):
             spec.check_values(**arguments)
             if strict:
                 spec.check_hints(**arguments)
-        elif not self._kernel_asserts:
+        elif self._device_asserts and not self._kernel_asserts:
             assert_on_device(spec.name, spec.bounds(**arguments))
 
 

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import pluggy
 import torch
 
+from tileops_core.devices import Abilities
 from tileops_core.spec import Spec
 
 INTERFACE_VERSION = 1
@@ -122,6 +123,10 @@ class Backend:
     extends: str | None = None
     """The name of a backend whose kernels these go in front of. `auto` then reaches them
     through that backend alone."""
+    abilities: Abilities | None = None
+    """What its type of device offers. TileOPs knows those of `cpu`, `cuda` and `npu`."""
+    simulated: bool = False
+    """Whether its times say nothing of a real device's, so that the benchmark refuses it."""
     target_of: Callable[[torch.device], Any] | None = None
     """Gives the `Loader` that builds a `Recipe`'s programs. An extension may use its base's."""
     cross_target: Callable[[str], Any] = lambda arch: None

@@ -10,6 +10,8 @@ from typing import Any
 
 import torch
 
+from tileops_core.registry import device_of
+
 _CHECKOUT = Path(__file__).resolve().parents[1]
 _DISTRIBUTIONS = ("tileops", "tilelang", "tilelang-ascend", "transformers")
 
@@ -51,6 +53,4 @@ def commit() -> str | None:
 
 
 def card(device: torch.device) -> str:
-    if device.type == "cpu":
-        return device.type
-    return str(torch.get_device_module(device).get_device_name(device))
+    return device_of(device).name()

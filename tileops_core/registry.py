@@ -2,7 +2,7 @@
 
 import pkgutil
 import warnings
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache
@@ -10,9 +10,12 @@ from importlib import metadata
 from typing import Any
 
 import pluggy
+import torch
 
+from tileops_core.devices import KNOWN, Abilities, Device
 from tileops_core.errors import BackendUnavailableError
 from tileops_core.forks import no_fork
+from tileops_core.kernel_tables import check_arguments, check_fields, check_table
 from tileops_core.plugin import INTERFACE_VERSION, Backend, Hooks, Kernel
 from tileops_core.plugin_specs import admit, check_specs, clashes
 from tileops_core.reference import REFERENCE
@@ -109,6 +112,8 @@ class Registry:
     def _add_backends(self, backends: Sequence[Backend], origin: str) -> None:
         for backend in backends:
             try:
+                if backend.interface_version == INTERFACE_VERSION:
+                    check_table(backend)
                 self.add(backend, origin)
             except ValueError as error:
                 aliases = tuple(backend.aliases)
@@ -149,6 +154,12 @@ class Registry:
             except (Exception, SystemExit) as error:
                 self._reasons[backend.name] = f"its probe failed: {error!r}"
         return self._reasons[backend.name]
+
+    def abilities(self, device_type: str) -> Abilities:
+        for backend in self.backends.values():
+            if backend.abilities and backend.device_type == device_type:
+                return backend.abilities
+        return KNOWN.get(device_type, Abilities())
 
     def describe(self) -> list[BackendInfo]:
         return [*map(self._describe, self.backends.values()), *self._absent]
@@ -234,6 +245,9 @@ class Registry:
             try:
                 found = pkgutil.resolve_name(entry) if isinstance(entry, str) else entry
                 kernels.append(self.as_kernel(found, op, backend))
+                if isinstance(entry, str):
+                    listing = (name for name, listed in backend.kernels.items() if entry in listed)
+                    check_arguments(found, listing)
             except (Exception, SystemExit) as error:
                 raise BackendUnavailableError(
                     f"backend {backend.name!r} cannot load its {op} kernel {entry!r}: "
@@ -300,26 +314,7 @@ def _check_backends(backends: object) -> None:
     if not isinstance(backends, Sequence) or not all(isinstance(b, Backend) for b in backends):
         raise TypeError(f"tileops_backends() must return a list of Backend, got {backends!r}")
     for backend in backends:
-        _check_fields(backend)
-
-
-def _check_fields(backend: Backend) -> None:
-    """Those that are read on other backends' behalf, or where a str would pass for a list."""
-    kinds: dict[str, Any] = {
-        "name": str,
-        "interface_version": int,
-        "extends": str | None,
-        "kernels": Mapping,
-    }
-    for name, kind in kinds.items():
-        if not isinstance(value := getattr(backend, name), kind):
-            raise TypeError(f"Backend.{name} must be {getattr(kind, '__name__', kind)}: {value!r}")
-    aliases = backend.aliases
-    if not isinstance(aliases, list | tuple) or not all(isinstance(a, str) for a in aliases):
-        raise TypeError(f"Backend.aliases must be a tuple of str: {aliases!r}")
-    for op, kernels in backend.kernels.items():
-        if not isinstance(kernels, Sequence) or isinstance(kernels, str):
-            raise TypeError(f"Backend.kernels[{op!r}] must be a list: {kernels!r}")
+        check_fields(backend)
 
 
 _bound_recipe = cache(RecipeKernel)
@@ -329,6 +324,10 @@ _bound_recipe = cache(RecipeKernel)
 @no_fork()
 def registry() -> Registry:
     return Registry(metadata.entry_points(group="tileops"))
+
+
+def device_of(device: torch.device) -> Device:
+    return Device(device, registry().abilities(device.type))
 
 
 def list_backends() -> list[BackendInfo]:

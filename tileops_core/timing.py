@@ -3,14 +3,16 @@
 import statistics
 import time
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
 import torch
 
+from tileops_core.devices import Device
+from tileops_core.registry import device_of
+
 Contenders = Mapping[str, Callable[[], object]]
 
-GRAPH_CLASSES = {"cuda": "CUDAGraph", "npu": "NPUGraph"}
-"""The device types that can be timed."""
 _FLUSH_BYTES = 256 << 20
 # Capturing a graph frees the allocator's cache. For some milliseconds after gigabytes are freed,
 # a kernel gets a tenth less bandwidth.
@@ -21,18 +23,39 @@ _BRIEF_FLUSHES = 2
 
 
 def device_seconds(
-    contenders: Contenders, repeats: int = 30, eager: bool = False, brief: bool = False
+    contenders: Contenders,
+    device: torch.device,
+    repeats: int = 30,
+    eager: bool = False,
+    brief: bool = False,
 ) -> dict[str, float]:
     """Median time of each contender's graph or `eager` call, with L2 flushed before each.
 
     `brief` leaves out the waits. It suits bare launches that are compared only with each other.
+    A device with no events is timed from the host, up to the end of each call's work.
     """
-    module = torch.get_device_module()
-    runs = {name: _warmed_up(run, eager) for name, run in contenders.items()}
-    flush = torch.zeros(_FLUSH_BYTES // 4, dtype=torch.int32, device=_accelerator())
+    found = device_of(device)
+    if not found.has.events:
+        waiting = {name: partial(_run_and_wait, run, found) for name, run in contenders.items()}
+        return host_seconds(waiting, device, repeats, calls=1)
+    with found.module.device(device):
+        runs = {name: _warmed_up(run, found, eager) for name, run in contenders.items()}
+        flushes = _BRIEF_FLUSHES if brief else _EAGER_FLUSHES if eager else 1
+        return _between_events(runs, found, repeats, flushes, 0 if brief else _SETTLE_SECONDS)
+
+
+def _run_and_wait(run: Callable[[], object], device: Device) -> None:
+    run()
+    device.synchronize()
+
+
+def _between_events(
+    runs: Contenders, device: Device, repeats: int, flushes: int, pause: float
+) -> dict[str, float]:
+    module = device.module
+    flush = torch.zeros(_FLUSH_BYTES // 4, dtype=torch.int32, device=device.place)
     module.synchronize()
-    time.sleep(0 if brief else _SETTLE_SECONDS)
-    flushes = _BRIEF_FLUSHES if brief else _EAGER_FLUSHES if eager else 1
+    time.sleep(pause)
     events: dict[str, list[tuple[Any, Any]]] = {name: [] for name in runs}
     names = list(runs)
     for repeat in range(repeats):
@@ -52,24 +75,14 @@ def device_seconds(
     }
 
 
-def _warmed_up(run: Callable[[], object], eager: bool) -> Callable[[], object]:
+def _warmed_up(run: Callable[[], object], device: Device, eager: bool) -> Callable[[], object]:
     for _ in range(3):
         run()
-    if eager:
+    if eager or device.has.graph_class is None:
         return run
-    module = torch.get_device_module()
-    graph = getattr(module, GRAPH_CLASSES[_accelerator()])()
-    with module.graph(graph):
-        run()
-    replay: Callable[[], object] = graph.replay
+    _, replay = device.capture(run)
     replay()
     return replay
-
-
-def _accelerator() -> str:
-    device = torch.accelerator.current_accelerator()
-    assert device is not None
-    return device.type
 
 
 def host_seconds(
@@ -77,11 +90,12 @@ def host_seconds(
 ) -> dict[str, float]:
     """Median wall time per call, not waiting for an accelerator's queue."""
     samples: dict[str, list[float]] = {name: [] for name in contenders}
+    wait = device_of(device).synchronize
     for run in contenders.values():
         run()
     for _ in range(repeats):
         for name, run in contenders.items():
-            torch.get_device_module(device).synchronize()
+            wait()
             start = time.perf_counter()
             for _ in range(calls):
                 run()

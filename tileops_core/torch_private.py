@@ -1,5 +1,6 @@
 """Every private name of PyTorch that the core uses. Look here first when a release breaks us."""
 
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -7,7 +8,6 @@ import torch
 from torch.autograd import forward_ad
 from torch.utils import _python_dispatch
 
-any_autocast_enabled = torch._C._is_any_autocast_enabled
 assert_async = torch._assert_async
 deterministic_algorithms = torch._C._get_deterministic_algorithms
 dispatch_mode_count = torch._C._len_torch_dispatch_stack
@@ -20,6 +20,18 @@ no_dispatch_modes = _python_dispatch._disable_current_modes
 
 # `FORWARD_AD[LEVEL]` is -1 outside forward mode. A function would slow every eager call.
 FORWARD_AD, LEVEL = vars(forward_ad), "_current_level"
+
+
+def quick_autocast_test(device_types: Sequence[str]) -> Callable[[], bool]:
+    """PyTorch's own leaves out `mps` and `maia`. Only their users pay for asking by name."""
+    others = torch._C._is_any_autocast_enabled
+    if not device_types:
+        return others
+    return lambda: others() or any(torch.is_autocast_enabled(name) for name in device_types)
+
+
+_LEFT_OUT = {"mps": torch.backends.mps.is_built(), "maia": hasattr(torch, "maia")}
+any_autocast_enabled = quick_autocast_test([name for name, here in _LEFT_OUT.items() if here])
 
 
 def no_donated_buffers() -> AbstractContextManager[Any]:

@@ -66,7 +66,7 @@ def _suite(path: Path) -> dict[str, Any]:
     steps: dict[tuple[str, str], str] = {}
     for test in sorted({*results, *left_out}):
         check, _, case = test.partition("[")
-        op, aspect = case.partition("-")[0], _ASPECTS.get(check, "forward")
+        op, aspect = case.rstrip("]").partition("-")[0], _ASPECTS.get(check, "forward")
         result = results.get(test, {"outcome": "left_out", "kernels": []})
         served = {kernel.partition(":")[0] for kernel in result["kernels"]}
         counts[op][aspect][result["outcome"]] += 1
@@ -79,7 +79,9 @@ def _suite(path: Path) -> dict[str, Any]:
         if op in functional.__all__:
             counts[op][aspect] += sum(counts[step].values(), Counter())
     return {
-        **{key: run[key] for key in ("backend", "device", "versions", "commit", "conforms")},
+        **{key: run[key] for key in ("backend", "device", "versions", "commit")},
+        # Of the tests that ran. A file with no `passed` meant that by `conforms`.
+        "conforms": run.get("passed", run["conforms"]),
         "counts": run["counts"] | {"left_out": len(left_out)},
         "failures": [test for test, result in results.items() if result["outcome"] == "failed"],
         "ops": {op: counts[op] for op in functional.__all__ if op in run["ops"]},

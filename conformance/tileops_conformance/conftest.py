@@ -8,7 +8,6 @@ from pathlib import Path
 from unittest import mock
 
 import pytest
-import torch
 
 import tileops
 from tileops_conformance.report import DECLINED
@@ -16,6 +15,7 @@ from tileops_conformance.target import TARGET, Target
 from tileops_conformance.trial import Trial
 from tileops_core.cases import Check
 from tileops_core.plan import record_calls
+from tileops_core.registry import device_of
 from tileops_core.routing import EMPTY_KERNEL
 from tileops_core.specs import SPECS
 from tileops_core.tuning import store
@@ -40,7 +40,7 @@ def _trials(target: Target, check: Check | None) -> Iterator[object]:
             if check not in case.checks:
                 continue
             marks = [getattr(pytest.mark, case.kind)]
-            if case.hardware or case.kind == "huge" or check is Check.STREAMS:
+            if case.is_large or check is Check.STREAMS:
                 marks.append(pytest.mark.hardware)
             for dtype in target.dtypes(case):
                 trial = Trial(SPECS[op], case, dtype, target.device, target.forward_only)
@@ -55,6 +55,8 @@ def pytest_pyfunc_call(pyfuncitem: pytest.Function) -> Generator[None, object, o
     on_hardware_only = pyfuncitem.get_closest_marker("hardware") is not None
     if on_hardware_only and target.device.type == "cpu":
         pytest.skip("needs an accelerator")
+    if on_hardware_only and trial.case.is_large and not trial.hardware.has.large_cases:
+        pytest.skip("the device declares no room for large cases")
     with (
         tileops.use_backend(target.backend.name),
         mock.patch.dict(os.environ, TILEOPS_CHECK="0", TILEOPS_AUTOTUNE="0"),
@@ -75,7 +77,7 @@ def pytest_pyfunc_call(pyfuncitem: pytest.Function) -> Generator[None, object, o
             kernels = sorted(f"{s.op}: {s.kernel}" for s in served if s.kernel != EMPTY_KERNEL)
             pyfuncitem.user_properties.append(("tileops_kernels", kernels))
             if on_hardware_only:  # Other workers share the device's memory.
-                torch.get_device_module(target.device).empty_cache()
+                trial.hardware.empty_cache()
 
 
 @contextmanager
@@ -89,7 +91,7 @@ def _without_the_users_tunings() -> Iterator[None]:
 def pytest_runtest_teardown(item: pytest.Item) -> None:
     """After a fault such as an illegal address, a process's every later test would fail too."""
     try:
-        torch.get_device_module(item.config.stash[TARGET].device).synchronize()
+        device_of(item.config.stash[TARGET].device).synchronize()
     except RuntimeError:
         if hasattr(item.config, "workerinput"):
             os._exit(1)  # pytest-xdist starts another worker.

@@ -16,6 +16,7 @@ from tileops_conformance.variation import RESULT_CHECKS, NotCalledError, Variati
 from tileops_core.cases import Check
 from tileops_core.plan import Plan
 from tileops_core.plugin import Call
+from tileops_core.registry import device_of
 from tileops_core.routing import Route, describe_call
 from tileops_core.spec import Spec
 
@@ -57,8 +58,9 @@ class Judge:
 
     def fixed(self) -> Iterator[Variation]:
         """The op's own cases of results, but for those that the device has no room or time for."""
+        large = device_of(self.device).has.large_cases
         for name, case in cases_by_name(self.spec).items():
-            too_large = case.kind == "huge" or (case.hardware and self.device.type == "cpu")
+            too_large = case.kind == "huge" or (case.hardware and not large)
             if case.checks & RESULT_CHECKS and not too_large:
                 yield from (Variation(self.spec.name, name, dtype) for dtype in case.dtypes)
 

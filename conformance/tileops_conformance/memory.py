@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 from torch.multiprocessing.reductions import StorageWeakRef
 
+from tileops_core.devices import storage_bytes
 from tileops_core.plugin import Call
 
 _GUARD, _FILL = 1 << 16, 0xA5
@@ -25,7 +26,7 @@ _ALLOCATORS = (
 
 def poisoned_allocations() -> AbstractContextManager[None]:
     """Set every bit of uninitialised tensors, which makes floats NaN and integers -1."""
-    return _on_each_allocation(lambda tensor: _storage_bytes(tensor).fill_(255))
+    return _on_each_allocation(lambda tensor: storage_bytes(tensor).fill_(255))
 
 
 @contextmanager
@@ -79,7 +80,7 @@ def _on_each_allocation(visit: Callable[[Tensor], object]) -> Iterator[None]:
 @contextmanager
 def unchanged(arguments: Mapping[str, Any]) -> Iterator[None]:
     """Require that the block leaves each tensor, and the memory around a view, as it was."""
-    storages = {n: _storage_bytes(t) for n, t in arguments.items() if isinstance(t, Tensor)}
+    storages = {n: storage_bytes(t) for n, t in arguments.items() if isinstance(t, Tensor)}
     before = {name: storage.clone() for name, storage in storages.items()}
     try:
         yield
@@ -95,12 +96,8 @@ def twin(tensor: Tensor) -> Tensor:
 
 
 def same_storage_bits(a: Tensor, b: Tensor) -> bool:
-    return torch.equal(_storage_bytes(a), _storage_bytes(b))
+    return torch.equal(storage_bytes(a).to(b.device), storage_bytes(b))
 
 
 def same_bits(a: Tensor, b: Tensor) -> bool:
     return torch.equal(*(t.detach().contiguous().flatten().view(torch.uint8) for t in (a, b)))
-
-
-def _storage_bytes(tensor: Tensor) -> Tensor:
-    return torch.zeros(0, dtype=torch.uint8, device=tensor.device).set_(tensor.untyped_storage())

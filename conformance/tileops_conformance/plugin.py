@@ -42,4 +42,4 @@ def pytest_configure(config: pytest.Config) -> None:
         config.addinivalue_line("markers", f"{marker}: a kind of TileOPs conformance case")
     config.addinivalue_line("markers", "tileops_check(check): run on the cases that ask for it")
     if not hasattr(config, "workerinput"):  # Under pytest-xdist, only the controller reports.
-        config.pluginmanager.register(Report(target, config.getoption("tileops_json")))
+        config.pluginmanager.register(Report(target, config))

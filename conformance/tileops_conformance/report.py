@@ -15,6 +15,16 @@ from tileops_core.provenance import commit, versions
 
 FORMAT_VERSION = 1
 OUTCOMES = ("passed", "failed", "declined", "not_run")
+_FILTERS = {
+    "ops": "tileops_op",
+    "keywords": "keyword",
+    "markers": "markexpr",
+    "deselect": "deselect",
+    "ignore": "ignore",
+    "ignore_glob": "ignore_glob",
+    "last_failed": "lf",
+    "stepwise": "stepwise",
+}
 DECLINED = "declined: "
 """Starts the reason of a skip that is a decline."""
 
@@ -22,8 +32,9 @@ DECLINED = "declined: "
 class Report:
     """A pytest plugin. It reads only test reports, which pytest-xdist's workers forward."""
 
-    def __init__(self, target: Target, json_path: str | None) -> None:
-        self._target = target
+    def __init__(self, target: Target, config: pytest.Config) -> None:
+        self._target, self._filter = target, _filter_of(config)
+        json_path = config.getoption("tileops_json")
         self._json_path = None if json_path is None else Path(json_path).absolute()
         self._results: dict[str, dict[str, Any]] = {}
         self._ran_nothing = False
@@ -58,7 +69,7 @@ class Report:
             self._ran_nothing = True
             session.exitstatus = pytest.ExitCode.TESTS_FAILED
         if self._json_path is not None:
-            document = self._document(conforms=session.exitstatus == pytest.ExitCode.OK)
+            document = self._document(session.exitstatus == pytest.ExitCode.OK)
             try:
                 self._json_path.parent.mkdir(parents=True, exist_ok=True)
                 write_output(self._json_path, json.dumps(document, indent=1).encode() + b"\n")
@@ -84,6 +95,8 @@ class Report:
             write(f"{count} {outcome}: {reason}")
         for kernel, count in self._kernels().items():
             write(f"{count} passed on {kernel}")
+        if self._filter:
+            write(f"A partial run, which cannot show that the backend conforms: {self._filter}")
         if self._ran_nothing:
             write("FAILED: the backend ran nothing; no test passed on one of its kernels", red=True)
 
@@ -98,19 +111,30 @@ class Report:
     def _device(self) -> str:
         return ", ".join(self._target.backend.devices()) or self._target.device.type
 
-    def _document(self, conforms: bool) -> dict[str, Any]:
+    def _document(self, passed: bool) -> dict[str, Any]:
         return {
             "format_version": FORMAT_VERSION,
             "backend": self._target.backend.name,
             "device": self._device(),
             "versions": versions() | _plugin_versions(),
             "commit": commit(),
-            "conforms": conforms,
+            "passed": passed,
+            "filter": self._filter,
+            "conforms": passed and not self._filter,
             "counts": self._counts(),
             "ops": {op: self._counts(op) for op in self._target.ops},
             "kernels": self._kernels(),
             "results": [self._results[name] for name in sorted(self._results)],
         }
+
+
+def _filter_of(config: pytest.Config) -> dict[str, Any]:
+    """The options that leave tests out, and any argument that names only a part of the suite."""
+    found = {label: config.getoption(name, None) for label, name in _FILTERS.items()}
+    whole = {__package__, str(Path(__file__).parent)}
+    if not whole & {name for arg in config.args for name in (arg, str(Path(arg).absolute()))}:
+        found["tests"] = config.args
+    return {label: value for label, value in found.items() if value}
 
 
 def _outcome(report: pytest.TestReport) -> tuple[str, str | None]:

@@ -26,7 +26,7 @@ def main(backend: str, op: str, trial_id: str) -> None:
     trial.run(arguments)
     if target.device.type == "cuda":
         torch.cuda.set_sync_debug_mode("default")
-    torch.get_device_module(target.device).synchronize()
+    trial.hardware.synchronize()
 
 
 if __name__ == "__main__":

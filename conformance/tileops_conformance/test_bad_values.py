@@ -30,7 +30,8 @@ def test_bounds(trial: Trial) -> None:
     bounds = trial.spec.bounds(**trial.spec.named(*trial.spec.split(arguments)))
     culprits = [b.name for b in bounds if b.values is not None and b.violated().any()]
     assert culprits, "a faulty case, whose values are all in range"
-    if trial.device.type != "cpu":
+    on_host = trial.device.type == "cpu"
+    if not on_host and (trial.hardware.has.assertions or kernel.asserts_bounds):
         _assert_names(trial, culprits, _output_of_a_new_process(trial))
         return
     with unchanged(arguments), pytest.raises(ValueError, match="|".join(culprits)):

@@ -53,7 +53,10 @@ def test_opcheck(trial: Trial) -> None:
         arguments = trial.with_leaves(arguments)
     tensors, options = trial.spec.split(arguments)
     op = getattr(torch.ops.tileops, trial.spec.name).default
-    checks = ["test_autograd_registration", "test_faketensor", "test_aot_dispatch_dynamic"]
+    checks = ["test_faketensor", "test_aot_dispatch_dynamic"]
+    # PyTorch refuses this check on other devices. One registration serves them all.
+    if trial.device.type in ("cpu", "cuda", "xpu"):
+        checks.append("test_autograd_registration")
     # PyTorch looks for changed inputs with arithmetic that FP8 lacks. `test_values` compares bits.
     if not any(tensor is not None and tensor.dtype == FP8 for tensor in tensors):
         checks.append("test_schema")

@@ -1,7 +1,6 @@
 """Kernels run on the current stream, and read no device value on the host."""
 
 import pytest
-import torch
 from torch import Tensor
 
 from tileops_conformance.trial import Named, Trial
@@ -9,15 +8,11 @@ from tileops_core.cases import Check
 
 pytestmark = pytest.mark.tileops_check(Check.STREAMS)
 
-_DELAY_CYCLES = 100_000_000
-
 
 def _warmed_up(trial: Trial) -> list[Named]:
-    if trial.device.type != "cuda":
-        pytest.skip("needs the streams and graphs of torch.cuda")
     calls = list(trial.calls())
     trial.run(calls[0])
-    torch.cuda.synchronize()
+    trial.hardware.synchronize()
     return calls
 
 
@@ -28,22 +23,23 @@ def _overwrite(arguments: Named, values: Named) -> None:
 
 
 def test_side_stream(trial: Trial) -> None:
+    if not trial.hardware.has.streams:
+        pytest.skip("the device declares no streams")
     arguments, later, *_ = _warmed_up(trial)
-    with torch.cuda.stream(torch.cuda.Stream()):
+    with trial.hardware.late_stream():
         # A kernel on any other stream starts during the delay, and reads the old values.
-        torch.cuda._sleep(_DELAY_CYCLES)
         _overwrite(arguments, later)
         outputs = trial.run(arguments)
-    torch.cuda.synchronize()
+    trial.hardware.synchronize()
     trial.assert_outputs(later, outputs)
 
 
 def test_graph_replay(trial: Trial) -> None:
+    if trial.hardware.has.graph_class is None:
+        pytest.skip("the device declares no graphs")
     arguments, *replays = _warmed_up(trial)
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        outputs = trial.run(arguments)
+    outputs, replay = trial.hardware.capture(lambda: trial.run(arguments))
     for index, later in enumerate(replays):
         _overwrite(arguments, later)
-        graph.replay()
+        replay()
         trial.assert_outputs(later, outputs, f"in replay {index}, ")

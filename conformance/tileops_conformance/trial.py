@@ -11,7 +11,9 @@ from tileops_conformance.memory import poisoned_allocations, twin
 from tileops_conformance.tolerance import assert_close, is_close
 from tileops_core.cases import Case, Excerpt, Inputs
 from tileops_core.checks import FLOATS
+from tileops_core.devices import Device, moved
 from tileops_core.dispatch import OPERATORS
+from tileops_core.registry import device_of
 from tileops_core.routing import Route, describe_call, route
 from tileops_core.selection import current_selection
 from tileops_core.spec import Spec
@@ -36,10 +38,18 @@ class Trial:
         dtype = str(self.dtype).removeprefix("torch.")
         return f"{self.spec.name}-{self.case.kind}-{self.case.name}-{dtype}"
 
+    @property
+    def hardware(self) -> Device:
+        return device_of(self.device)
+
+    def at_home(self, arguments: Named) -> Named:
+        """Where references are computed."""
+        return moved(arguments, self.hardware.home)
+
     def calls(self) -> Iterator[Named]:
         """The arguments of the case's first call, and then of its later ones."""
-        make = Inputs(self.dtype, self.device)
-        return (arguments(make) for arguments in (self.case.arguments, *self.case.then))
+        make = Inputs(self.dtype, self.hardware.home)
+        return (moved(call(make), self.device) for call in (self.case.arguments, *self.case.then))
 
     def arguments(self) -> Named:
         return next(self.calls())
@@ -76,12 +86,14 @@ class Trial:
         return outputs or [arguments[name] for name in self.spec.mutates]
 
     def reference(self, arguments: Named) -> Outputs:
-        return self.spec.reference(**self.spec.named(*self.spec.split(self.expendable(arguments))))
+        given = self.expendable(self.at_home(arguments))
+        return self.spec.reference(**self.spec.named(*self.spec.split(given)))
 
     def assert_outputs(
         self, arguments: Named, outputs: Outputs, context: str = "", others: Sequence[Outputs] = ()
     ) -> None:
         """`others` may stand in for plain PyTorch's results as the yardstick."""
+        arguments = self.at_home(arguments)
         described = self.spec.validate(*self.spec.split(arguments))
         exact = self.reference(in_float64(arguments))
         plain = [*map(self._rounded, exact)] if self._plain_overflows else self.reference(arguments)
@@ -92,7 +104,7 @@ class Trial:
                 assert out.dtype == described[i].dtype, f"{label} has dtype {out.dtype}"
                 dense = out.is_contiguous(memory_format=described[i].memory_format)
                 assert dense, f"{label} has strides {out.stride()}"
-            found, right, usual = out.detach(), exact[i], plain[i]
+            found, right, usual = out.detach().to(exact[i].device), exact[i], plain[i]
             if self.case.gives_nan:
                 nan = right.isnan()
                 assert found[nan].isnan().all(), f"{label} is a number where it must be NaN"
@@ -104,17 +116,17 @@ class Trial:
 
     def assert_known(self, arguments: Named, outputs: Outputs) -> None:
         for name, value, index in self.case.known:
-            part = outputs[self.spec.outputs.index(name)][index]
-            known = value(arguments) if callable(value) else value
+            part = outputs[self.spec.outputs.index(name)].to(self.hardware.home)[index]
+            known = value(self.at_home(arguments)) if callable(value) else value
             exact = torch.as_tensor(known, dtype=torch.float64, device=part.device).expand_as(part)
             assert_close(f"the known part of {name}", part, exact, exact, self.dtype)
 
     def upstream(self, arguments: Named) -> Upstream:
         """A random gradient for each float output that the case uses."""
-        make = Inputs(self.dtype, self.device, seed=1)
+        make = Inputs(self.dtype, self.hardware.home, seed=1)
         outputs = self.spec.validate(*self.spec.split(arguments))
         return {
-            name: make.randn(*out.shape, dtype=out.dtype)
+            name: make.randn(*out.shape, dtype=out.dtype).to(self.device)
             if out.dtype in FLOATS and name not in self.case.unused
             else None
             for name, out in zip(self.spec.outputs, outputs, strict=True)
@@ -138,12 +150,13 @@ class Trial:
         return dict(zip(leaves, found, strict=True))
 
     def assert_gradients(self, arguments: Named, upstream: Upstream, found: Named) -> None:
+        arguments, upstream = self.at_home(arguments), self.at_home(upstream)
         exact = self.gradients(self.reference, in_float64(arguments), upstream)
         if self._plain_overflows:
             plain = {name: self._rounded(grad) for name, grad in exact.items()}
         else:
             plain = self.gradients(self.reference, arguments, upstream)
-        for name, grad in found.items():
+        for name, grad in self.at_home(found).items():
             assert_close(f"the gradient of {name}", grad, exact[name], plain[name], self.dtype)
 
     @property

@@ -12,7 +12,9 @@ from torch import Tensor
 from tileops_conformance.trial import Named, Trial, in_float64
 from tileops_core import cases
 from tileops_core.cases import Case, Check, Inputs
+from tileops_core.devices import moved
 from tileops_core.dispatch import find_operator
+from tileops_core.registry import device_of
 from tileops_core.spec import Backward, Spec
 from tileops_core.specs import SPECS
 
@@ -68,13 +70,14 @@ class Variation:
 
     def arguments(self, device: torch.device | str = _CPU) -> Named:
         """Raises NotCalledError if the backward pass makes no such call."""
-        arguments = self.for_source(torch.device(device))
+        place = torch.device(device)
+        arguments = self.for_source(device_of(place).home)
         if self.forward is not None:
             calls = backward_calls(self.source, arguments)
             if self.op not in calls:
                 raise NotCalledError(f"this {self.forward} call needs no {self.op}")
-            return calls[self.op]
-        return arguments
+            arguments = calls[self.op]
+        return moved(arguments, place)
 
     def trial(self, device: torch.device) -> Trial:
         case = self.base if self.is_fixed else replace(self.base, known=())

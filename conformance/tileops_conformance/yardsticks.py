@@ -18,6 +18,7 @@ _NEIGHBOURS = 4
 
 def can_judge(trial: Trial, arguments: Named) -> bool:
     """Whether the results are numbers that fit their dtypes, and plain PyTorch finds them."""
+    arguments = trial.at_home(arguments)
     exact = trial.reference(in_float64(arguments))
     pairs = (
         (found.double(), right.double())
@@ -29,6 +30,7 @@ def can_judge(trial: Trial, arguments: Named) -> bool:
 
 def others(variation: Variation, trial: Trial, arguments: Named) -> Iterator[Outputs]:
     """Results that are as good as any kernel's need be."""
+    arguments = trial.at_home(arguments)
     wide, generator = in_float64(arguments), torch.Generator().manual_seed(0)
     exact = trial.reference(wide)
     data = [
@@ -41,7 +43,9 @@ def others(variation: Variation, trial: Trial, arguments: Named) -> Iterator[Out
         """Each value by up to one rounding to `dtype`."""
         noise = {name: torch.rand(given[name].shape, generator=generator) for name in data}
         step = torch.finfo(dtype).eps
-        factors = {n: 1 + step * (2 * x.double().to(trial.device) - 1) for n, x in noise.items()}
+        factors = {
+            n: 1 + step * (2 * x.double().to(trial.hardware.home) - 1) for n, x in noise.items()
+        }
         return given | {n: (given[n] * factor).to(given[n].dtype) for n, factor in factors.items()}
 
     yield _rounded(trial, arguments, exact)
@@ -59,7 +63,7 @@ def _feeling_rounded_out(variation: Variation, trial: Trial, wide: Named) -> Nam
     """Attention's backward sums `grad * out` over each head, from the saved and rounded `out`.
     The error of that sum acts just as a gradient of `lse` does."""
     forward = variation.source
-    named = forward.named(*forward.split(in_float64(variation.for_source(trial.device))))
+    named = forward.named(*forward.split(in_float64(variation.for_source(trial.hardware.home))))
     error = (wide["grad"] * (wide["out"] - forward.reference(**named)[0])).sum(-1).mT
     return wide | {"grad_lse": (0 if wide["grad_lse"] is None else wide["grad_lse"]) - error}
 

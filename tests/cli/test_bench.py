@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from tileops import functional
-from tileops.cli import _bench, main
+from tileops.cli import main
 from tileops_core import benchmark, timing
 from tileops_core.cases import Workload
 from tileops_core.specs import SPECS
@@ -43,7 +43,6 @@ def bench(monkeypatch, tmp_path):
     monkeypatch.setattr(timing, "device_seconds", clock)
     monkeypatch.setattr(timing, "host_seconds", clock)
     monkeypatch.setattr(benchmark, "measure_peaks", lambda device: PEAKS)
-    monkeypatch.setattr(_bench, "_gpu_for", lambda backend: torch.device("cpu"))
     return run
 
 
@@ -118,7 +117,7 @@ def test_shipped_host_workloads_pass_their_check(monkeypatch, op):
 
 def test_a_cpu_backend_is_refused(capsys):
     assert main(["bench", "--backend", "interpreter"]) == 2
-    assert "'interpreter' runs on cpu" in capsys.readouterr().err
+    assert "'interpreter' is a simulator" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("flaw", [None, "peer", "ours"])
@@ -165,7 +164,7 @@ def test_a_floor_may_be_a_rate_or_a_share_of_the_copy_bandwidth(bench, capsys):
 
 
 def test_a_gradient_that_is_passed_on_costs_no_bytes(monkeypatch):
-    monkeypatch.setattr(timing, "device_seconds", lambda runs, **_: dict.fromkeys(runs, 1.0))
+    monkeypatch.setattr(timing, "device_seconds", lambda runs, *_, **__: dict.fromkeys(runs, 1.0))
     biased = Workload("w", lambda m: {"a": m.randn(8, 32), "b": m.randn(32)}, backward=True)
     job = benchmark.Job(SPECS["add"], biased, "reference")
     result = benchmark.run_job(job, functional.add, torch.device("cpu"), PEAKS)
@@ -173,7 +172,7 @@ def test_a_gradient_that_is_passed_on_costs_no_bytes(monkeypatch):
 
 
 def run_spoilt(monkeypatch, op, workload, spoil):
-    monkeypatch.setattr(timing, "device_seconds", lambda runs, **_: dict.fromkeys(runs, 1.0))
+    monkeypatch.setattr(timing, "device_seconds", lambda runs, *_, **__: dict.fromkeys(runs, 1.0))
 
     def function(**arguments):
         return spoil(getattr(functional, op)(**arguments))

@@ -153,6 +153,7 @@ WRONG = {
     "bad syntax": ("def kernel(:", "import", "SyntaxError"),
     "no kernel": ("", "import", "must define `kernel`"),
     "not a kernel": ("kernel = print", "import", "must be an instance of Kernel"),
+    "a misspelt argument": (pytorch().replace('"eps")', '"esp")'), "import", "mean 'eps'?"),
     "an exit": ("raise SystemExit(0)", "import", "SystemExit"),
 }
 
@@ -224,7 +225,7 @@ def made_up_clock(monkeypatch):
 
     monkeypatch.setattr(timing, "device_seconds", clock)
     monkeypatch.setattr(benchmark, "measure_peaks", lambda device: benchmark.Peaks(4e9, 1e12))
-    monkeypatch.setattr(worker, "GRAPH_CLASSES", {"cpu": None})
+    monkeypatch.setattr(worker, "_UNTIMED", ())
     yield
     registry.cache_clear()  # The kernel was timed as a backend.
     for operator in OPERATORS.values():

@@ -28,8 +28,8 @@ from tileops_core.dispatch import all_operators
 from tileops_core.errors import CommandError
 from tileops_core.plugin import Backend
 from tileops_core.provenance import provenance
+from tileops_core.reference import REFERENCE
 from tileops_core.specs import OWN_OPS, SPECS
-from tileops_core.timing import GRAPH_CLASSES
 
 _CHART_SUFFIXES = (".png", ".svg", ".pdf")
 _MAX_PLOTTED = 2000
@@ -109,7 +109,7 @@ def _profile(arguments: argparse.Namespace) -> int:
 def _measured(arguments: argparse.Namespace) -> tuple[Run, Iterator[Result]]:
     """A run with no results yet, and those results, each measured as it is asked for."""
     backend = choose_backend(arguments.backend)
-    jobs, device = _jobs(arguments, backend), _gpu_for(backend)
+    jobs, device = _jobs(arguments, backend), _timed_device(arguments, backend)
     peaks = benchmark.measure_peaks(device)
     header = {**provenance(device), "backend": backend.name, "dtype": str(benchmark.DTYPE)}
     results = (benchmark.run_job(job, workload_function(job.spec), device, peaks) for job in jobs)
@@ -157,12 +157,14 @@ def _require_match(text: str, workloads: Iterable[str]) -> None:
         raise CommandError(f"no workload's name contains {text!r}; they are {listed}")
 
 
-def _gpu_for(backend: Backend) -> torch.device:
+def _timed_device(arguments: argparse.Namespace, backend: Backend) -> torch.device:
     device = device_for(backend)
-    if device.type not in GRAPH_CLASSES:
+    if backend.simulated:
+        raise CommandError(f"backend {backend.name!r} is a simulator, whose times mean nothing")
+    if device.type == "cpu" and backend is REFERENCE and arguments.backend is None:
         raise CommandError(
-            f"the benchmark times graphs on a GPU or an NPU, and backend {backend.name!r} runs on "
-            f"{device.type} here; `tileops info` says what the GPU backends lack"
+            "no backend runs on an accelerator here, and `tileops info` says what they lack; "
+            "to time one on the CPU, name it with --backend"
         )
     return device
 

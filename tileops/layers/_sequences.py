@@ -15,6 +15,7 @@ from tileops.layers._step import Step
 from tileops_core.bounds import Bound, ascending, assert_on_device, raise_if_outside
 from tileops_core.checks import INDICES, check_dtype
 from tileops_core.plan import is_capturing
+from tileops_core.registry import device_of
 from tileops_core.specs.attention.rules import check_lengths
 
 
@@ -95,7 +96,8 @@ class Sequences(NamedTuple):
 
 
 def _can_read(x: Tensor) -> bool:
-    """Whether the host reads values on `x`'s device: where that costs no wait, or on request."""
+    """Whether the host reads values on `x`'s device: where that cannot assert, or on request."""
     if is_compiling() or is_in_torch_dispatch_mode() or x.is_meta:
         return False
-    return x.is_cpu or (os.environ.get("TILEOPS_CHECK") == "1" and not is_capturing(x.device))
+    wanted = os.environ.get("TILEOPS_CHECK") == "1" or not device_of(x.device).has.assertions
+    return wanted and not is_capturing(x.device)

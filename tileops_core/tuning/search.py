@@ -3,7 +3,7 @@
 import threading
 import time
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 
 import torch
@@ -13,7 +13,7 @@ from tileops_core.plan import Plan
 from tileops_core.plugin import Config
 from tileops_core.routing import Route
 from tileops_core.spec import Spec, Tensors
-from tileops_core.timing import GRAPH_CLASSES, device_seconds, host_seconds
+from tileops_core.timing import device_seconds
 from tileops_core.tuning.agreement import agree, is_telling, rounding_of
 from tileops_core.tuning.pool import POOL, TIMED_OUT, Worker
 from tileops_core.tuning.problem import Problem, storable
@@ -129,7 +129,8 @@ class _Search:
             if index not in self._rejected
         }
         repeats = max(3, min(int(_TIMING_SECONDS / run_seconds), _MOST_REPEATS))
-        seconds = _seconds(contenders, self._call.device, repeats)
+        # Eagerly: a capture would disturb the user's other threads.
+        seconds = device_seconds(contenders, self._call.device, repeats, eager=True, brief=True)
         return {int(index): taken for index, taken in seconds.items()}
 
     def _tuning(self, seconds: Mapping[int, float]) -> Tuning:
@@ -145,22 +146,3 @@ class _Search:
         best = min(seconds, key=seconds.__getitem__)
         chosen = stored[best] if seconds[best] * _LEAST_GAIN < seconds[0] else None
         return Tuning(self._problem, chosen, OVER_BUDGET not in self._rejected.values(), trials)
-
-
-def _seconds(
-    contenders: Mapping[str, Callable[[], object]], device: torch.device, repeats: int
-) -> dict[str, float]:
-    module = torch.get_device_module(device)
-    if device.type in GRAPH_CLASSES:
-        with module.device(device):  # Eagerly: a capture would disturb the user's other threads.
-            return device_seconds(contenders, repeats, eager=True, brief=True)
-    waiting = {
-        name: partial(_run_and_wait, run, partial(module.synchronize, device))
-        for name, run in contenders.items()
-    }
-    return host_seconds(waiting, device, repeats, calls=1)
-
-
-def _run_and_wait(run: Callable[[], object], wait: Callable[[], object]) -> None:
-    run()
-    wait()

@@ -11,12 +11,11 @@ from collections.abc import Mapping
 from contextlib import suppress
 from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
 from tileops_core.plan import Plan
 from tileops_core.plugin import Call, Config
-from tileops_core.registry import registry
+from tileops_core.registry import device_of, registry
 from tileops_core.routing import route
 from tileops_core.specs import SPECS
 from tileops_core.tuning.stand_ins import filled, holding
@@ -35,6 +34,7 @@ def serve() -> None:
     answers = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)  # Compilers print.
     signal.signal(signal.SIGALRM, signal.SIG_DFL)  # Ends the process even inside a hung launch.
+    registry()  # A job's op and its device may be a plugin's.
     with suppress(EOFError):
         while True:
             job, seconds = pickle.load(sys.stdin.buffer)
@@ -49,18 +49,17 @@ def serve() -> None:
 
 
 def _do(job: Job) -> str | None:
-    registry()  # The op may be a plugin's.
     call, spec = job.call, SPECS[job.call.op]
-    module = torch.get_device_module(call.device)
-    module.set_device(call.device)
+    device = device_of(call.device)
+    device.select()
     chosen = route(spec, call, (job.backend, None))
     if chosen.require_kernel().name != job.kernel:
         return f"a new process does not find {job.kernel}; its plugin must be installed"
     plan = Plan(spec, chosen, job.config)
     if job.values is not None:
         _run(plan, call, job.values)
-        module.synchronize()
-        getattr(module, "empty_cache", bool)()  # The CPU has none.
+        device.synchronize()
+        device.empty_cache()
     return None
 
 

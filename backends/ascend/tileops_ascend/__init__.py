@@ -32,5 +32,6 @@ def tileops_backends() -> list[Backend]:
             probe=layout.probe,
             devices=lambda: ["a simulated 910B, on the CPU"],
             auto=False,
+            simulated=True,
         ),
     ]

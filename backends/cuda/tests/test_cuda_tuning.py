@@ -60,7 +60,9 @@ def test_tuning_reaches_the_shipped_speed_without_the_rules(install_plugin, empt
     install_plugin(Path(__file__).with_name("unruly.py"))
     ratios, before = {}, tileops.cache_info().tunings
     for name, call in calls():
-        seconds = device_seconds({name: partial(on, name, call) for name in ("cuda", "unruly")})
+        seconds = device_seconds(
+            {name: partial(on, name, call) for name in ("cuda", "unruly")}, torch.device("cuda")
+        )
         ratios[name] = round(seconds["cuda"] / seconds["unruly"], 3)
     print(ratios)
     assert tileops.cache_info().tunings - before == len(ratios)

@@ -30,5 +30,6 @@ def tileops_backends() -> list[Backend]:
             probe=probe.missing_host_tools,
             devices=lambda: ["an emulated gfx942, on the CPU"],
             auto=False,
+            simulated=True,
         ),
     ]

@@ -28,5 +28,6 @@ def tileops_backends() -> list[Backend]:
             probe=missing_tilelang,
             devices=lambda: ["the CPU, through NumPy"],
             auto=False,
+            simulated=True,
         )
     ]

@@ -19,13 +19,14 @@ from tileops_conformance.check import cost
 from tileops_conformance.check.verdict import Request, Verdict
 from tileops_conformance.judge import Failure, Judge, describe_error
 from tileops_core.dispatch import find_operator
+from tileops_core.kernel_tables import check_arguments
 from tileops_core.plugin import Call, Kernel
 from tileops_core.registry import registry
 from tileops_core.routing import Route, decline_reason
 from tileops_core.spec import Spec
-from tileops_core.timing import GRAPH_CLASSES
 
 _MODULE = "tileops_checked_file"
+_UNTIMED = ("cpu",)
 _START_SECONDS = 300
 _SHRINKING_CALLS = 30
 """Tries at a smaller form of a fixed case that failed."""
@@ -78,14 +79,15 @@ def judge_file(request: Request, verdict: Verdict, announce: Callable[[Failure],
     device = torch.device(backend.device_type or "cpu")
     announce(doing := Failure("import", "", f"the import of {request.file}"))
     try:
-        kernel = registry().as_kernel(_import(request.file), spec.name, backend)
+        kernel = registry().as_kernel(found := _import(request.file), spec.name, backend)
+        check_arguments(found, [spec.name])
         doing = Failure("error", "", "the planning of a call")
         served = _judge_results(spec, kernel, device, request, verdict, announce)
         if verdict.failure is not None:
             return
         announce(doing := Failure("compile", "", f"compiling for {request.arch or backend.name}"))
         verdict.functions = cost.functions(spec, kernel, served, request.arch)
-        if device.type not in GRAPH_CLASSES:
+        if device.type in _UNTIMED:
             verdict.speed_not_judged = f"backend {backend.name!r} runs on no GPU"
             return
         announce(doing := Failure("error", "", "the timing"))

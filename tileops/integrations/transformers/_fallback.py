@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch._C import _get_deterministic_algorithms, _is_any_autocast_enabled
+from torch._C import _get_deterministic_algorithms
 from torch._dynamo.comptime import ComptimeContext, comptime
 from torch._subclasses import FakeTensor
 from torch._subclasses.functional_tensor import FunctionalTensor
@@ -20,6 +20,7 @@ from tileops.integrations.transformers._support import REFUSALS, obstacle
 from tileops_core.errors import UnsupportedError
 from tileops_core.selection import current_selection
 from tileops_core.sharding import is_dtensor
+from tileops_core.torch_private import any_autocast_enabled
 
 # What is kept in a module's `__dict__`, so that it follows copies and stays out of saved files.
 POLICY = "_tileops_policy"
@@ -114,7 +115,7 @@ def _remembered_obstacle(
         current_selection(),
         args[0].device,
         torch.is_grad_enabled(),
-        _is_any_autocast_enabled(),
+        any_autocast_enabled(),
         _get_deterministic_algorithms(),
     )
     for x in (*args, *options.values()):
