@@ -107,6 +107,11 @@ class Spec:
         """
         return ()
 
+    def from_saved(self, **arguments: Any) -> tuple[Tensor, ...] | None:
+        """For a backward op whose `reference` recomputes what the forward saved: the outputs by a
+        formula that trusts those rounded values, as a kernel must. The suite allows for that."""
+        return None
+
     def bounds(self, **arguments: Any) -> Iterable[Bound]:
         """The ranges of the `checked` tensors. A value outside is an error on every device."""
         return ()

@@ -92,7 +92,7 @@ class Judge:
         arguments = trial.arguments()
         if not has_data(describe_call(self.spec, *self.spec.split(arguments))):
             return False
-        if not (variation.is_fixed or yardsticks.can_judge(trial, arguments)):
+        if not (variation.is_fixed or self.spec.mutates or yardsticks.can_judge(trial, arguments)):
             return False
         self.announce(about := _about(variation, trial, arguments))
         try:
@@ -119,16 +119,18 @@ class Judge:
             given = trial.expendable(arguments)
             with unchanged(arguments), guarded(route.call) as outputs, poisoned_allocations():
                 Plan(self.spec, route, config)(self.spec.split(given)[0], outputs)
-            results = outputs or [given[name] for name in self.spec.mutates]
             context = f"with {config}, " if config else ""
+            if self.spec.mutates:
+                trial.assert_in_place(trial.reference(arguments), given, context)
+                continue
             try:
-                trial.assert_outputs(arguments, results, context)
+                trial.assert_outputs(arguments, outputs, context)
             except AssertionError:
                 if variation.is_fixed:
                     raise
-                others = [*yardsticks.others(variation, trial, arguments)]
-                trial.assert_outputs(arguments, results, context, others)
-            trial.assert_known(arguments, results)
+                others = [*yardsticks.others(trial, arguments)]
+                trial.assert_outputs(arguments, outputs, context, others)
+            trial.assert_known(arguments, outputs)
         self.served.append((variation, route.call))
 
 

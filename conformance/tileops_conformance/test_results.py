@@ -6,7 +6,6 @@ from tileops_conformance.memory import (
     guarded,
     nothing_kept,
     poisoned_allocations,
-    same_storage_bits,
     unchanged,
 )
 from tileops_conformance.trial import Trial
@@ -54,8 +53,8 @@ def test_in_place(trial: Trial) -> None:
     versions = {name: arguments[name]._version for name in trial.spec.mutates}
     with unchanged({name: x for name, x in arguments.items() if name not in versions}):
         OPERATORS[trial.spec.name](*trial.spec.split(arguments))
-    for (name, version), right in zip(versions.items(), expected, strict=True):
-        assert same_storage_bits(arguments[name], right), f"{name}, or memory around it, is wrong"
+    trial.assert_in_place(expected, arguments)
+    for name, version in versions.items():
         assert arguments[name]._version > version, f"autograd was not told that {name} changed"
 
 

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tileops_conformance.memory import poisoned_allocations, twin
+from tileops_conformance.memory import poisoned_allocations, same_storage_bits, twin
 from tileops_conformance.tolerance import assert_close, is_close
 from tileops_core.cases import Case, Excerpt, Inputs
 from tileops_core.checks import FLOATS
@@ -113,6 +113,11 @@ class Trial:
                 )
             if not any(is_close(found, right, other[i], self.dtype) for other in others):
                 assert_close(label, found, right, usual, self.dtype)
+
+    def assert_in_place(self, expected: Outputs, changed: Named, context: str = "") -> None:
+        for name, right in zip(self.spec.mutates, expected, strict=True):
+            same = same_storage_bits(changed[name], right)
+            assert same, f"{context}{name}, or memory around it, is wrong"
 
     def assert_known(self, arguments: Named, outputs: Outputs) -> None:
         for name, value, index in self.case.known:

@@ -10,7 +10,6 @@ import torch
 from torch import Tensor
 
 from tileops_conformance.trial import Named, Outputs, Trial, in_float64
-from tileops_conformance.variation import Variation
 from tileops_core.checks import FLOATS
 
 _NEIGHBOURS = 4
@@ -28,8 +27,8 @@ def can_judge(trial: Trial, arguments: Named) -> bool:
     return all(((found == right) | (found - right).isfinite()).all() for found, right in pairs)
 
 
-def others(variation: Variation, trial: Trial, arguments: Named) -> Iterator[Outputs]:
-    """Results that are as good as any kernel's need be."""
+def others(trial: Trial, arguments: Named) -> Iterator[Outputs]:
+    """The exact results, off by the errors that no kernel need avoid. Each is another sample."""
     arguments = trial.at_home(arguments)
     wide, generator = in_float64(arguments), torch.Generator().manual_seed(0)
     exact = trial.reference(wide)
@@ -48,28 +47,20 @@ def others(variation: Variation, trial: Trial, arguments: Named) -> Iterator[Out
         }
         return given | {n: (given[n] * factor).to(given[n].dtype) for n, factor in factors.items()}
 
-    yield _rounded(trial, arguments, exact)
-    if variation.forward and {"grad", "out", "lse", "grad_lse"} <= set(trial.spec.tensor_names):
-        yield trial.reference(_feeling_rounded_out(variation, trial, wide))
+    saved = trial.spec.from_saved(**trial.spec.named(*trial.spec.split(wide))) or exact
     for _ in range(_NEIGHBOURS):
-        # Kernels compute, and save their statistics, in float32.
-        yield trial.reference(moved(wide, torch.float32))
         near = moved(arguments, trial.dtype)
-        results = zip(exact, trial.reference(near), trial.reference(in_float64(near)), strict=True)
-        yield [right.double() + _error(plain, its) for right, plain, its in results]
+        sources = (
+            (_rounded(trial, near, trial.reference(near)), trial.reference(in_float64(near))),
+            (trial.reference(moved(wide, torch.float32)), exact),  # Kernels compute in float32.
+            (saved, exact),
+        )
+        errors = zip(*(map(_error, *pair) for pair in sources), strict=True)
+        yield [right.double() + sum(parts) for right, parts in zip(exact, errors, strict=True)]
 
 
-def _feeling_rounded_out(variation: Variation, trial: Trial, wide: Named) -> Named:
-    """Attention's backward sums `grad * out` over each head, from the saved and rounded `out`.
-    The error of that sum acts just as a gradient of `lse` does."""
-    forward = variation.source
-    named = forward.named(*forward.split(in_float64(variation.for_source(trial.hardware.home))))
-    error = (wide["grad"] * (wide["out"] - forward.reference(**named)[0])).sum(-1).mT
-    return wide | {"grad_lse": (0 if wide["grad_lse"] is None else wide["grad_lse"]) - error}
-
-
-def _error(plain: Tensor, exact: Tensor) -> Tensor:
-    return (plain.double() - exact.double()).nan_to_num(0, 0, 0)
+def _error(found: Tensor, exact: Tensor) -> Tensor:
+    return (found.double() - exact.double()).abs().nan_to_num(0, 0, 0)
 
 
 def _rounded(trial: Trial, arguments: Named, exact: Outputs) -> Outputs:

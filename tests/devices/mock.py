@@ -103,6 +103,10 @@ def tileops_backends():
     kernels = {op: [OnTheHost(SPECS[op])] for op in os.environ.get("MOCK_OPS", "").split() or SPECS}
     return [
         Backend(
-            name="mock", interface_version=1, device_type="mock", kernels=kernels, abilities=abilities
+            name="mock",
+            interface_version=1,
+            device_type="mock",
+            kernels=kernels,
+            abilities=abilities,
         )
     ]

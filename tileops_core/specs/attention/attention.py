@@ -18,6 +18,7 @@ from tileops_core.specs.attention.base import (
     scale_labels,
 )
 from tileops_core.specs.attention.formula import Formula, decoded, unpaged
+from tileops_core.specs.saved import from_saved_out
 
 _LENGTHS = ("q_len", "kv_start", "kv_len")
 
@@ -164,6 +165,9 @@ class AttentionBackward(Spec):
         results = [Formula(**p).backward(p["grad"], p["grad_lse"]) for p in _parts(arguments)]
         *per_sequence, dsinks = zip(*results, strict=True)
         return *map(torch.cat, per_sequence), torch.stack(dsinks).sum(0)
+
+    def from_saved(self, **arguments: Any) -> tuple[Tensor, ...]:
+        return from_saved_out(_FORWARD, self, arguments)
 
     def flops(self, **arguments: Any) -> int:
         return int(_FORWARD.backward_cost * _FORWARD.flops(**arguments))

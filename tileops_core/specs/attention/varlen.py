@@ -20,6 +20,7 @@ from tileops_core.specs.attention.base import (
     scale_labels,
 )
 from tileops_core.specs.attention.formula import Formula, decoded, unpaged
+from tileops_core.specs.saved import from_saved_out
 
 
 class AttentionVarlen(AttentionSpec):
@@ -163,6 +164,9 @@ class AttentionVarlenBackward(Spec):
             dq[rows], dk[keys], dv[keys] = (gradient[0] for gradient in found)
             dsinks.append(share)
         return dq, dk, dv, torch.stack(dsinks).sum(0)
+
+    def from_saved(self, **arguments: Any) -> tuple[Tensor, ...]:
+        return from_saved_out(_FORWARD, self, arguments)
 
     def flops(self, **arguments: Any) -> int:
         return int(_FORWARD.backward_cost * _FORWARD.flops(**arguments))

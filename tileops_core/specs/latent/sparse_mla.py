@@ -14,6 +14,7 @@ from tileops_core.specs.attention.base import run_backward
 from tileops_core.specs.attention.formula import Formula, unpaged
 from tileops_core.specs.latent.packing import LATENT, PACKED_BYTES, WIDTH, unpacked
 from tileops_core.specs.latent.rules import check_queries
+from tileops_core.specs.saved import from_saved_out
 
 # This many values are gathered at a time, so memory does not grow with the tokens.
 _VALUES_PER_CHUNK = 1 << 26
@@ -113,6 +114,9 @@ class SparseMLABackward(Spec):
             dkv.index_add_(0, rows.flatten(), both.flatten(0, 2))
             dq.append(dq_part[:, 0])
         return torch.cat(dq), dkv[:-1].to(kv.dtype)
+
+    def from_saved(self, **arguments: Any) -> tuple[Tensor, ...]:
+        return from_saved_out(_FORWARD, self, arguments)
 
     def flops(self, **arguments: Any) -> int:
         return int(_FORWARD.backward_cost * _FORWARD.flops(**arguments))

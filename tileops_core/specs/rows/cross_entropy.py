@@ -119,15 +119,31 @@ class CrossEntropyBackward(Spec):
         count: Tensor | None,
         ignore_index: int,
     ) -> tuple[Tensor, ...]:
-        rows, index = _classes_last(logits), target[..., None]
-        chosen = torch.arange(rows.shape[-1], device=rows.device) == index
-        factor = grad.to(lse.dtype) / (1 if count is None else count)
-        slopes = (rows.softmax(-1, dtype=lse.dtype) - chosen.to(lse.dtype)) * factor[..., None]
-        slopes = slopes.where(index != ignore_index, 0).to(logits.dtype)
-        return (slopes.movedim(-1, _class_dim(logits)),)
+        probabilities = _classes_last(logits).softmax(-1, dtype=lse.dtype)
+        return _gradient(probabilities, grad, logits, target, count, ignore_index)
+
+    def from_saved(self, **arguments: Any) -> tuple[Tensor, ...]:
+        lse = arguments.pop("lse")
+        return _gradient((_classes_last(arguments["logits"]) - lse[..., None]).exp(), **arguments)
 
     def flops(self, logits: Tensor, **_: Any) -> int:
         return 4 * logits.numel()
+
+
+def _gradient(
+    probabilities: Tensor,
+    grad: Tensor,
+    logits: Tensor,
+    target: Tensor,
+    count: Tensor | None,
+    ignore_index: int,
+) -> tuple[Tensor, ...]:
+    index, wide = target[..., None], probabilities.dtype
+    chosen = torch.arange(probabilities.shape[-1], device=logits.device) == index
+    factor = grad.to(wide) / (1 if count is None else count)
+    slopes = (probabilities - chosen.to(wide)) * factor[..., None]
+    slopes = slopes.where(index != ignore_index, 0).to(logits.dtype)
+    return (slopes.movedim(-1, _class_dim(logits)),)
 
 
 def _class_dim(logits: Tensor) -> int:
