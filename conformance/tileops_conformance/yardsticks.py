@@ -47,13 +47,12 @@ def others(trial: Trial, arguments: Named) -> Iterator[Outputs]:
         }
         return given | {n: (given[n] * factor).to(given[n].dtype) for n, factor in factors.items()}
 
-    saved = trial.spec.from_saved(**trial.spec.named(*trial.spec.split(wide))) or exact
     for _ in range(_NEIGHBOURS):
-        near = moved(arguments, trial.dtype)
+        near, nearer = moved(arguments, trial.dtype), moved(wide, torch.float32)
+        saved = trial.spec.from_saved(**trial.spec.named(*trial.spec.split(nearer)))
         sources = (
             (_rounded(trial, near, trial.reference(near)), trial.reference(in_float64(near))),
-            (trial.reference(moved(wide, torch.float32)), exact),  # Kernels compute in float32.
-            (saved, exact),
+            (saved or trial.reference(nearer), exact),  # Kernels compute in float32.
         )
         errors = zip(*(map(_error, *pair) for pair in sources), strict=True)
         yield [right.double() + sum(parts) for right, parts in zip(exact, errors, strict=True)]
