@@ -9,7 +9,7 @@ PROJECTS := . $(patsubst %/pyproject.toml,%,$(wildcard backends/*/pyproject.toml
 PACKAGING := hatch_build.py $(PROJECTS:%=%/pyproject.toml)
 
 # The parts of `make test`, which run side by side. The longest come first.
-PARTS := test-hip-sim test-ascend test-cuda test-core test-interpreter test-hip docs
+PARTS := test-hip-sim test-ascend test-cuda test-core test-interpreter test-device test-hip docs
 JOBS ?= $(shell nproc)
 # Where they leave their results, for `make report`.
 RESULTS := build/results
@@ -34,12 +34,15 @@ test: lint
 $(PARTS): | $(RESULTS)
 
 test-core: $(VENV)/.dev
-	$(BIN)/pytest tests
+	$(BIN)/pytest tests --ignore tests/devices
 	$(BIN)/tileops conformance --backend reference --json $(RESULTS)/cpu-conformance-reference.json -- -q
 
 test-interpreter: $(VENV)/.dev
 	$(BIN)/pytest backends/portable
 	$(BIN)/tileops conformance --backend interpreter --json $(RESULTS)/cpu-conformance-interpreter.json -- -q
+
+test-device: $(VENV)/.dev
+	$(BIN)/pytest tests/devices
 
 test-cuda: $(VENV)/.dev
 	$(BIN)/pytest backends/cuda --junitxml=$(RESULTS)/compiled-cuda.xml

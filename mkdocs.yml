@@ -80,6 +80,7 @@ nav:
       - writing-a-kernel.md
       - kernels.md
       - adding-a-backend.md
+      - devices.md
       - adding-an-op.md
   - API:
       - api/products.md

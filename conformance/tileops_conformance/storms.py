@@ -69,11 +69,13 @@ def size_storm(judge: Judge) -> Failure | None:
 
 
 def _storm(judge: Judge, calls: Iterator[Named], what: str) -> Failure | None:
-    sweep, routes = Sweep(), (route for route in map(judge.route, calls) if route.kernel)
-    for count, route in enumerate(routes, 1):
+    sweep = Sweep()
+    for count, arguments in enumerate(calls, 1):
+        if (route := judge.route(arguments)).kernel is None:
+            continue
         judge.announce(Failure("storm", "", f"the {what}"))
         if not programs_of(route.kernel, route.call):
-            Plan(judge.spec, route)
+            Plan(judge.spec, route)(judge.spec.split(arguments)[0])
         if (later := sweep.note(route)) > MAX_LATER_PROGRAMS:
             return Failure("storm", f"{count} {what} build {later} more programs than the first")
     return None

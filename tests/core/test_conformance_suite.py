@@ -13,7 +13,7 @@ import torch
 
 import tileops
 import tileops_conformance
-from tileops.backend import Kernel
+from tileops.backend import Kernel, Program
 from tileops_conformance import target
 from tileops_conformance.trial import Trial
 from tileops_core import disk_cache
@@ -21,6 +21,7 @@ from tileops_core.cases import Case
 from tileops_core.reference import ReferenceKernel
 from tileops_core.registry import Registry
 from tileops_core.specs import SPECS
+from tileops_portable.rows.norm import RMSNorm
 
 SETTINGS = Path(tileops_conformance.__file__).with_name("pytest.ini")
 OWN_DISTRIBUTIONS = [f"tileops-{name}" for name in ("portable", "cuda", "hip", "ascend")]
@@ -137,6 +138,11 @@ def depends_on_batch(right, *tensors):
     tensors[-1].add_(1e-6 * len(tensors[0]))
 
 
+def writes_past_the_end(right, *tensors):
+    out = tensors[-1]
+    out.as_strided((1,), (1,), out.storage_offset() + out.numel()).zero_()
+
+
 def compiles_every_call(right, *tensors):
     right(*tensors)
     disk_cache._events["compiles"] += 1
@@ -154,7 +160,10 @@ def compiles_every_call(right, *tensors):
         ("gemm", accumulates_into_workspace, "2x8x8", "got nan"),
         ("gemm", rounds_through_bfloat16, "float32_sums", "the known part"),
         ("gemm", varies, "split_k", "other bits in run"),
-        ("gemm", compiles_every_call, "storm and not full", "more kernels"),
+        ("gemm", compiles_every_call, "compile_storm and not full", "more kernels"),
+        ("grouped_gemm_backward", writes_past_the_end, "containment", "past the end of out"),
+        ("rms_norm", one_percent_large, "test_generated and not storm", "To make that call"),
+        ("rms_norm", compiles_every_call, "option_storm", "values of eps"),
         ("softmax", hides_nan, "nan_rows_narrow", "must be NaN"),
         ("rms_norm", one_percent_large, "values and 301x128", "error is"),
         ("rms_norm", changes_input, "values and large_eps", "the input x was changed"),
@@ -170,6 +179,18 @@ def test_a_wrong_kernel_fails(add_backend, run_suite, op, fault, keywords, compl
     assert not report["conforms"]
     assert report["counts"]["failed"] == len(report["results"]) > 0
     assert all(complaint in result["reason"] for result in report["results"])
+
+
+def test_a_program_for_each_value_fails_on_the_interpreter(add_backend, run_suite):
+    class Baked(RMSNorm):
+        def steps(self, config, step):
+            super().steps(config, step)
+            path, static = step.items[0].program
+            step.launch(Program(path, (*static, ("eps", self.options["eps"]))))
+
+    add_backend("baked", {"rms_norm": [Baked]}, extends="interpreter")
+    _, report = run_suite("baked", "rms_norm", "option_storm")
+    assert "5 values of eps build 4 more programs" in report["results"][0]["reason"]
 
 
 def test_a_wrong_gradient_fails_only_the_gradient_test(add_backend, right_kernel, run_suite):
@@ -232,6 +253,8 @@ def test_a_third_partys_declines_are_counted(picky, run_suite, capsys):
     assert status == pytest.ExitCode.OK
     assert report["counts"] == {"passed": 1, "failed": 0, "declined": 1, "not_run": 1}
     assert report["kernels"] == {"gemm: right": 1}
+    assert (report["passed"], report["conforms"]) == (True, False)
+    assert report["filter"] == {"ops": ["gemm"], "keywords": "2x8x8 or -1x1x1 or 7857x111"}
     assert "1 declined: right: one row is too few" in capsys.readouterr().out
 
 

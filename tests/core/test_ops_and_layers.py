@@ -9,6 +9,7 @@ from torch.testing import assert_close
 
 from tileops import functional, layers
 from tileops.ops import AttentionOp, GemmOp, RMSNormOp
+from tileops_core.torch_private import quick_autocast_test
 
 
 def test_gemm_roofline_is_the_last_calls():
@@ -112,3 +113,14 @@ def test_rms_norm_has_torch_nns_default_eps(dtype):
 def test_rms_norm_without_a_weight_still_checks_the_width():
     with pytest.raises(ValueError, match=r"end in \[8\], got \[2, 6\]"):
         layers.RMSNorm(8, elementwise_affine=False)(torch.ones(2, 6))
+
+
+def test_autocast_is_seen_on_the_devices_that_pytorchs_quick_test_leaves_out():
+    is_enabled = quick_autocast_test(["mps", "maia"])
+    for device_type in ("mps", "maia", "cpu"):
+        assert not is_enabled()
+        torch.set_autocast_enabled(device_type, True)
+        try:
+            assert is_enabled()
+        finally:
+            torch.set_autocast_enabled(device_type, False)

@@ -12,6 +12,9 @@ from tileops_core.registry import Registry
 
 X = torch.ones(2, 8)
 HEADER = "from tileops.backend import Backend, hookimpl\n@hookimpl\ndef tileops_backends():\n    "
+KERNEL = """from tileops.backend import Kernel
+kernel = type("K", (Kernel,), {"launcher": 0, "name": "k", "arguments": ("x", "wieght")})()
+"""
 
 
 def returning(name, version=1, extra=""):
@@ -54,6 +57,9 @@ def discover(tmp_path, monkeypatch):
         (returning("bad", extra="aliases='xy'"), "aliases must be a tuple"),
         (returning("bad", extra="extends=Backend"), "extends must be str"),
         (returning("bad", extra="kernels={'gemm': 'm:k'}"), "must be a list: 'm:k'"),
+        (returning("bad", extra="kernels={'rmsnorm': []}"), "'rmsnorm'.* you mean 'rms_norm'"),
+        (KERNEL + returning("bad", extra="kernels={'rms_norm': [kernel]}"), "you mean 'weight'"),
+        (returning("bad", extra="abilities={}"), "abilities must be"),
         (returning("bad", extra="extends='cdua'"), "extends 'cdua', and no backend"),
         (returning("bad", extra="aliases=('auto',)"), "'auto', which is already taken by TileOPs"),
         (returning("bad", extra="aliases=('After',)"), "taken by the plugin plugin_after"),
@@ -114,6 +120,7 @@ BROKEN_KERNELS = [
     ("import no_such_compiler", "no_such_compiler"),
     ("raise SystemExit('no driver')", "no driver"),
     ("", "no attribute 'kernel'"),
+    (KERNEL, "k lists the argument 'x', and there is none"),
     ("from tileops.backend import Kernel as kernel", "must be an instance of Kernel"),
     (
         "from tileops.backend import Kernel\nkernel = type('K', (Kernel,), {'launcher': 0})()",

@@ -106,7 +106,8 @@ def machine(lowered, tmp_path, monkeypatch):
     (tmp_path / "bisheng").touch(0o755)
     monkeypatch.setenv("PATH", str(tmp_path), prepend=":")
     monkeypatch.setenv("TILEOPS_CACHE_DIR", str(tmp_path / "cache"))
-    monkeypatch.setattr(device.metadata, "version", {"tilelang-ascend": "0.1.4"}.__getitem__)
+    (tmp_path / "__init__.py").touch()
+    monkeypatch.setattr(device.fork, "folder", lambda: tmp_path)
     return machine
 
 
@@ -164,7 +165,7 @@ def test_a_tensor_in_fractals_is_refused(machine):
         norm(device.NPU(), x, x)(x, None, x)
 
 
-def test_a_library_is_kept_until_cann_changes(machine, tmp_path):
+def test_a_library_is_kept_until_cann_or_the_compiler_changes(machine, tmp_path):
     x = torch.ones(3, 16)
     for _ in range(2):
         norm(device.NPU(), x, x)
@@ -172,3 +173,7 @@ def test_a_library_is_kept_until_cann_changes(machine, tmp_path):
     (tmp_path / "bisheng").write_text("a later release")
     norm(device.NPU(), x, x)
     assert len(machine.builds) == 2
+    (tmp_path / "lib").mkdir()
+    (tmp_path / "lib/libtilelang.so").touch()
+    norm(device.NPU(), x, x)
+    assert len(machine.builds) == 3

@@ -7,7 +7,9 @@ import pytest
 
 import tileops_ascend
 from tileops.backend import cached_build
+from tileops_ascend.simulator import compiler
 from tileops_ascend.simulator.target import SIMULATOR
+from tileops_ascend.simulator.type_check import type_check
 from tileops_ascend.target import source_digest
 
 pytestmark = pytest.mark.compile
@@ -92,3 +94,17 @@ def test_the_compiler_adds_no_division(lowered, program, static, _):
 def test_an_oversized_tile_is_an_error_and_no_crash(lowered, program, static, memory):
     with pytest.raises(RuntimeError, match=rf"ValueError: .* needs \d+ bytes of {memory}, and a"):
         lowered(program, **static)
+
+
+@pytest.mark.parametrize(("program", "static", "_"), [PROGRAMS[0], PROGRAMS[5]])
+def test_the_a3_gets_the_same_source(lowered, program, static, _):
+    for_a3 = compiler.lower(f"tileops_ascend.{program}", static, platform="A3")
+    assert for_a3 == lowered(program, **static)
+
+
+def test_the_chips_templates_refuse_a_dtype_that_the_vector_unit_lacks(lowered):
+    """The simulator checks every program in this way before it builds it."""
+    source = lowered("rows.programs.softmax:softmax", **ROWS)
+    type_check(source)
+    with pytest.raises(RuntimeError, match=r"(?s)refuse the program.*static assertion failed"):
+        type_check(source.replace("<float,", "<bfloat16_t,"))

@@ -4,13 +4,14 @@ import os
 import shutil
 from collections.abc import Mapping, Sequence
 from functools import cache
-from importlib import import_module, metadata
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from tileops_ascend import fork
 from tileops_ascend.target import Library, Target
 
 # NCHW, NHWC, ND and NCDHW: torch_npu's formats in which a tensor lies as its strides say.
@@ -34,8 +35,7 @@ class NPU(Target):
         bisheng = Path(shutil.which("bisheng") or "").resolve()
         built = bisheng.stat()
         switches = [os.environ.get(name) for name in ("TL_ROOT", "TL_RUN_MODE", "TL_PTO_DEBUG")]
-        version = metadata.version("tilelang-ascend")
-        return f"{version} {bisheng} {built.st_size} {built.st_mtime_ns} {switches}"
+        return f"{fork.identity()} {bisheng} {built.st_size} {built.st_mtime_ns} {switches}"
 
     def compile(self, program: str, static: Mapping[str, Any], library: Path) -> None:
         """The two steps of `tilelang.compile`. Its launcher is left out: it refuses views, and

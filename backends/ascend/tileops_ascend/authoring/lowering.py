@@ -12,6 +12,7 @@ from tilelang import tvm
 from tileops_ascend.authoring.program import Program
 
 PLATFORM = "A2"
+"""The A3 has the same cores, and gets the same source."""
 # Programs clamp their own indices, and the compiler knows no tensor's true size.
 _PASSES = {"tl.disable_safe_memory_legalize": True}
 # The steps of HoistIfThenElse, which would copy loops for each outcome of a run-time option. This
@@ -19,12 +20,14 @@ _PASSES = {"tl.disable_safe_memory_legalize": True}
 _SKIPPED = ["tir.InsertHoistIfThenElse", "tir.Simplify", "tir.RemoveNoOp"]
 
 
-def lower(program: str, static: Mapping[str, Any], target: str = "pto") -> str:
+def lower(
+    program: str, static: Mapping[str, Any], target: str = "pto", platform: str = PLATFORM
+) -> str:
     name = program.rpartition(":")[2]
     with Program(name) as traced:
         pkgutil.resolve_name(program)(traced, **static)
     with tvm.transform.PassContext(opt_level=3, config=_PASSES, disabled_pass=_SKIPPED):
-        source = tilelang.lower(traced.function, target=target, platform=PLATFORM).kernel_source
+        source = tilelang.lower(traced.function, target=target, platform=platform).kernel_source
     description = {"name": name, "parameters": _parameters(source)}
     literal = json.dumps(json.dumps({**description, "workspaces": traced.workspaces}))
     return f'{source}\nextern "C" const char *describe() {{ return {literal}; }}\n'

@@ -51,14 +51,14 @@ _lock = threading.Lock()
 _worker: _Worker | None = None
 
 
-def lower(program: str, static: Mapping[str, Any], target: str = "pto") -> str:
+def lower(program: str, static: Mapping[str, Any], target: str = "pto", **options: str) -> str:
     """What `authoring.lowering.lower` returns."""
     global _worker
     with no_fork(), _lock:
         if _worker is None or not _worker.is_usable():
             _worker = _Worker()
         try:
-            reply = _worker.ask({"program": program, "static": static, "target": target})
+            reply = _worker.ask({"program": program, "static": static, "target": target, **options})
         except BaseException:
             # After an interrupt, its next reply would be to this request.
             broken, _worker = _worker, None

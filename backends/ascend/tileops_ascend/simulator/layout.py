@@ -48,9 +48,12 @@ class Toolchain:
 
     @property
     def cxx(self) -> list[str]:
+        return self.cxx_with(_FLAGS)
+
+    def cxx_with(self, flags: str) -> list[str]:
         headers = (self.wheels / "tilelang" / name for name in ("src", "3rdparty/pto-isa/include"))
         compiler = self.gxx / f"bin/{self.MACHINE}-conda-linux-gnu-g++"
-        return [str(compiler), *_FLAGS.split(), *(f"-I{folder}" for folder in headers)]
+        return [str(compiler), *flags.split(), *(f"-I{folder}" for folder in headers)]
 
 
 def probe() -> str | None:

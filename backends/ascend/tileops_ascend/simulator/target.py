@@ -14,6 +14,7 @@ from torch import Tensor
 from tileops.backend import no_fork
 from tileops_ascend.simulator.compiler import lower
 from tileops_ascend.simulator.layout import Toolchain
+from tileops_ascend.simulator.type_check import type_check
 from tileops_ascend.target import Library, Target
 
 # CANN's compiler builds a kernel once for each kind of core, and has its own launch syntax.
@@ -54,7 +55,8 @@ class Simulator(Target):
         return f"{runtime.parent.name} {runtime.name} {Toolchain.MACHINE}"
 
     def compile(self, program: str, static: Mapping[str, Any], library: Path) -> None:
-        build(lower(program, static), library)
+        type_check(source := lower(program, static))
+        build(source, library)
 
     def run(
         self, library: Library, arguments: Sequence[Any], tensors: Mapping[str, Tensor]
