@@ -18,7 +18,7 @@ from tileops_core.specs import SPECS
 from tileops_core.steps.recipe import RecipeKernel
 from tileops_hip.kernels import CDNA
 from tileops_hip.target import HipTarget
-from tileops_portable.rows import templates
+from tileops_portable import rows
 
 pytestmark = pytest.mark.compile
 
@@ -128,7 +128,7 @@ def test_too_much_lds_is_refused_before_a_launch(emulator):
 
 def test_the_devices_library_builds_loads_and_holds_the_emulated_source(emulator, rocm, tmp_path):
     static = {"dtype": "bfloat16", "x_dtype": "bfloat16", "kind": "relu", "vector": 8}
-    program = templates.program("activation_backward:activation_backward", **static)
+    program = rows.program("activation_backward:activation_backward", **static)
     compiler = HipTarget(**asdict(replace(emulator, processors=304))).compiler()
     compiled = compiler.compile(compiler.trace(program))
     assert compiled.kernel_source == describe(program, emulator)["source"]

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import tileops
-from tileops_conformance.trial import Trial, gradients
+from tileops_conformance.trial import Trial
 from tileops_core.cases import Case
 from tileops_core.specs import SPECS
 from tileops_core.specs.latent.inputs import causal_indexer
@@ -19,7 +19,7 @@ def check(op, arguments, backward=False):
         trial.assert_outputs(given, trial.run(given))
         if backward:
             upstream = trial.upstream(given)
-            trial.assert_gradients(given, upstream, gradients(trial.run, given, upstream))
+            trial.assert_gradients(given, upstream, trial.gradients(trial.run, given, upstream))
 
 
 def paged(queries, dim, v_dim, page):
