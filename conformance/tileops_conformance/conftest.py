@@ -36,6 +36,7 @@ def _trials(target: Target, check: Check | None) -> Iterator[object]:
             first = next(iter(SPECS[op].cases()))
             yield pytest.param(Trial(SPECS[op], first, first.dtypes[0], target.device), id=op)
             continue
+        forward_only = target.forward_only(op)
         for case in SPECS[op].cases():
             if check not in case.checks:
                 continue
@@ -43,7 +44,7 @@ def _trials(target: Target, check: Check | None) -> Iterator[object]:
             if case.is_large or check is Check.STREAMS:
                 marks.append(pytest.mark.hardware)
             for dtype in target.dtypes(case):
-                trial = Trial(SPECS[op], case, dtype, target.device, target.forward_only)
+                trial = Trial(SPECS[op], case, dtype, target.device, forward_only)
                 yield pytest.param(trial, id=trial.id, marks=marks)
 
 

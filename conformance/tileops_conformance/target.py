@@ -9,6 +9,7 @@ from typing import get_args
 import pytest
 import torch
 
+from tileops_conformance.generated import forward_of
 from tileops_core.cases import Case, Kind
 from tileops_core.dispatch import all_operators, find_operator
 from tileops_core.errors import BackendUnavailableError, UnsupportedError
@@ -68,9 +69,9 @@ class Target:
         offers = ALLOWED_DECLINES.get(self.backend.name, {}).get("offers", OWN_OPS)
         return set(OWN_OPS) - set(offers)
 
-    @property
-    def forward_only(self) -> bool:
-        return all(op in self.absent_ops for op in OWN_OPS if op.endswith("_backward"))
+    def forward_only(self, op: str) -> bool:
+        """Whether the backend is known to lack a part of the op's backward pass."""
+        return any(forward_of(SPECS[absent]) is SPECS[op] for absent in self.absent_ops)
 
     def may_decline(self, case_id: str, error: UnsupportedError) -> bool:
         """Our own backends may decline, of our own ops, only what is listed."""

@@ -132,6 +132,7 @@ def test_each_argument_reaches_its_parameter(machine):
     assert machine.last_launch(npu) == {
         **{"grid": 20, "cores": 20, "stream": machine.stream, "ffts_Addr": 77},
         **{"x": x.data_ptr(), "x_pitch": 24, "out": out.data_ptr(), "out_pitch": 16},
+        **{"bias": 0, "biased": 0, "centred": 0},
         **{"weight": 0, "weighted": 0, "count": 3, "width": 16},
         **{"inverse_width": 1 / 16, "eps": 0.25, "weight_offset": -2},
     }

@@ -15,6 +15,7 @@ from tileops_ascend.target import source_digest
 pytestmark = pytest.mark.compile
 
 ROWS = {"dtype": "bfloat16", "tile_rows": 8, "tile_width": 1024}
+SMALL = ROWS | {"tile_rows": 16, "tile_width": 256}
 GEMM = {"dtype": "float16", "out_dtype": "float16", "tile_m": 128, "tile_n": 256}
 GEMM |= {"trans_a": False, "trans_b": True, "epilogue": True}
 ATTENTION = {"dtype": "bfloat16", "rows": 128, "dim": 128, "v_dim": 128}
@@ -31,9 +32,18 @@ PROGRAMS = [
     ),
     ("attention.programs.forward:attention", ATTENTION, "CrossCoreWaitFlag"),
     ("attention.programs.forward:attention", LATENT, "CrossCoreWaitFlag"),
-    ("rows.programs.rms_norm:rms_norm", ROWS | {"weight_dtype": "float32"}, "Sqrt"),
+    ("rows.programs.norm:norm", ROWS | {"weight_dtype": "float32"}, "Sqrt"),
     ("rows.programs.softmax:softmax", ROWS, "Exp"),
-    ("rows.programs.gated_activation:gated_activation", ROWS, "Exp"),
+    ("rows.programs.elementwise:elementwise", ROWS, "Exp"),
+    ("rows.programs.elementwise:elementwise_backward", SMALL, "Exp"),
+    ("rows.programs.norm_backward:norm_backward", SMALL, "Sqrt"),
+    ("rows.programs.norm_backward:norm_parameters", SMALL, "Mul"),
+    ("rows.programs.softmax:softmax_backward", SMALL, "Exp"),
+    ("rows.programs.reduce:reduce", SMALL, "Max"),
+    ("rows.programs.reduce:reduce_backward", SMALL, "Div"),
+    ("rows.programs.cross_entropy:cross_entropy", SMALL, "Ln"),
+    ("rows.programs.cross_entropy:loss_total", {"tile_rows": 8, "tile_width": 1024}, "Div"),
+    ("rows.programs.cross_entropy:cross_entropy_backward", SMALL, "Exp"),
     ("rows.programs.rope:rope", ROPE | {"interleaved": False}, "Mul"),
     ("rows.programs.rope:rope", ROPE | {"interleaved": True}, "Gather"),
     ("attention.programs.write_cache:write_cache", {}, "copy_ub_to_gm"),

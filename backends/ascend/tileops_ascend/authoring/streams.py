@@ -4,11 +4,29 @@ Each passes through a tile of its own dtype, so the next load and the last store
 arithmetic on this one.
 """
 
+from typing import NamedTuple
+
 from tileops_ascend.authoring import vector
 from tileops_ascend.authoring.channels import Channel
 from tileops_ascend.authoring.language import Buffer, Expr
 from tileops_ascend.authoring.program import Program
 from tileops_ascend.authoring.tensors import Matrix
+
+
+class Place(NamedTuple):
+    """A tile's part of a matrix. Its methods give the arguments of `read` and `write`."""
+
+    row: Expr
+    column: Expr
+    rows: Expr
+    columns: Expr
+
+    def of(self, matrix: Matrix) -> tuple[Matrix, Expr, Expr, Expr]:
+        return matrix, self.row * matrix.pitch + self.column, self.rows, self.columns
+
+    def along(self, vector: Matrix) -> tuple[Matrix, Expr, Expr, Expr]:
+        """In a vector that has a value for each column."""
+        return vector, self.column, 1, self.columns
 
 
 class Reader:

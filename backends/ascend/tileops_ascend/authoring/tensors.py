@@ -32,7 +32,7 @@ class Matrix(NamedTuple):
         return T.Tensor((1, _MOST_ROWS, pitch), dtype, strides=(1, pitch, 1))
 
     def load(self, tile: Buffer, offset: Expr, rows: Expr, columns: Expr, pad: float = 0.0) -> None:
-        """Neither size may be 0. The rest of a whole tile is filled with `pad`.
+        """Neither size may be 0. The rest of a whole tile is filled with `pad`: 0 or -inf.
 
         For a constant of one row the compiler makes up a pitch, which is too long for L1.
         """

@@ -4,13 +4,13 @@ The vector pipe overlaps its own instructions, so each is followed by a barrier.
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import tilelang.language as T
 
 from tileops_ascend.authoring.channels import order
-from tileops_ascend.authoring.language import Buffer, Expr, emit, serial
+from tileops_ascend.authoring.language import INF, Buffer, Expr, emit, serial
 
 
 def _in_order(instruction: Callable[..., Any]) -> Callable[..., None]:
@@ -58,5 +58,52 @@ def set_each(row: Buffer, value_at: Callable[[Expr], Expr]) -> None:
     """Have the scalar unit write a tile of one dimension, which is slow."""
     order("v", "s")
     for index in serial(int(row.shape[0])):
-        T.buffer_store(row, value_at(index), [T.Cast("int32", index)])
+        set_one(row, index, value_at(index))
     order("s", "v")
+
+
+def set_one(row: Buffer, index: Expr, value: Expr) -> None:
+    """By the scalar unit, which the caller must order."""
+    T.buffer_store(row, value, [T.Cast("int32", index)])
+
+
+def keep_where(out: Buffer, x: Buffer, mask: Buffer) -> None:
+    """-inf where the mask is 0, and `x` where it is 1. The mask is spoilt."""
+    add(mask, mask, -0.5)
+    mul(mask, mask, INF)
+    minimum(out, x, mask)
+
+
+def one_if_positive(out: Buffer, x: Buffer) -> None:
+    """Two factors take even the least float32 past 1."""
+    mul(out, x, 1e30)
+    mul(out, out, 1e30)
+    maximum(out, out, 0.0)
+    minimum(out, out, 1.0)
+
+
+def one_if_equal(
+    out: Buffer, x: Buffer, y: Buffer, scratch: Sequence[Buffer], limits: tuple[Expr, Expr]
+) -> None:
+    """Clamping to float32's `limits` lets infinities be subtracted. Halving first tells them
+    from those limits."""
+    fill(out, 0.0)
+    for factor in (1.0, 0.5):
+        for clamped, source in zip(scratch, (x, y), strict=True):
+            mul(clamped, source, factor)
+            maximum(clamped, clamped, limits[0])
+            minimum(clamped, clamped, limits[1])
+        sub(scratch[0], *scratch)
+        absolute(scratch[0], scratch[0])
+        add(out, out, scratch[0])
+    one_if_positive(out, out)
+    mul(out, out, -1.0)
+    add(out, out, 1.0)
+
+
+def keep_only_nan(x: Buffer) -> None:
+    """All else becomes 0, infinities too."""
+    absolute(x, x)
+    mul(x, x, -1.0)
+    exp(x, x)
+    mul(x, x, 0.0)
