@@ -42,7 +42,7 @@ KNOWN: dict[str, Abilities] = {
     "cuda": Abilities(float64=True, graph_class="CUDAGraph", **_FULL),
     "npu": Abilities(graph_class="NPUGraph", **_FULL),
 }
-"""For the types of device that no backend declares."""
+"""No plugin's declaration changes these, since other backends depend on them."""
 
 
 @dataclass(frozen=True)

@@ -156,10 +156,10 @@ class Registry:
         return self._reasons[backend.name]
 
     def abilities(self, device_type: str) -> Abilities:
-        for backend in self.backends.values():
-            if backend.abilities and backend.device_type == device_type:
-                return backend.abilities
-        return KNOWN.get(device_type, Abilities())
+        if device_type in KNOWN:
+            return KNOWN[device_type]
+        declared = (b.abilities for b in self.backends.values() if b.device_type == device_type)
+        return next(filter(None, declared), Abilities())
 
     def describe(self) -> list[BackendInfo]:
         return [*map(self._describe, self.backends.values()), *self._absent]

@@ -5,6 +5,7 @@ import pytest
 from tileops_conformance import generated, storms
 from tileops_conformance.judge import Judge, has_data
 from tileops_conformance.trial import Trial
+from tileops_conformance.variation import Variation
 from tileops_core.routing import Route, route
 from tileops_core.selection import current_selection
 from tileops_core.steps.steps import Program
@@ -21,7 +22,7 @@ def judge(trial: Trial) -> Judge:
 def test_generated(trial: Trial, judge: Judge, pytestconfig: pytest.Config) -> None:
     """By default they are few, and need no program that the op's own cases do not."""
     count, seed = (pytestconfig.getoption(f"tileops_{name}") for name in ("calls", "seed"))
-    routes = _routes_of_cases(judge)
+    routes = [found for _, found in _small_cases(judge)]
     known: set[Program] = set().union(*(storms.programs_of(r.kernel, r.call) for r in routes))
 
     def affordable(found: Route) -> bool:
@@ -36,17 +37,16 @@ def test_generated(trial: Trial, judge: Judge, pytestconfig: pytest.Config) -> N
 
 @pytest.mark.tileops_check(None)
 def test_option_storm(trial: Trial, judge: Judge) -> None:
-    _routes_of_cases(judge)
-    routes = ((start, judge.route(start.arguments(trial.device))) for start in judge.fixed())
-    served = [(start, found.call) for start, found in routes if found.kernel]
+    served = [(start, found.call) for start, found in _small_cases(judge) if found.kernel]
     if failure := storms.option_storm(judge, served):
         pytest.fail(str(failure), pytrace=False)
 
 
-def _routes_of_cases(judge: Judge) -> list[Route]:
+def _small_cases(judge: Judge) -> list[tuple[Variation, Route]]:
     """If none reaches a kernel, the test is declined."""
-    routes = [judge.route(start.arguments(judge.device)) for start in judge.fixed()]
-    with_data = [found for found in routes if has_data(found.call)]
+    starts = (start for start in judge.fixed() if not start.base.hardware)
+    routed = [(start, judge.route(start.arguments(judge.device))) for start in starts]
+    with_data = [found for _, found in routed if has_data(found.call)]
     if with_data and not any(found.kernel for found in with_data):
         with_data[0].require_kernel()
-    return routes
+    return routed

@@ -71,7 +71,8 @@ class Variation:
     def arguments(self, device: torch.device | str = _CPU) -> Named:
         """Raises NotCalledError if the backward pass makes no such call."""
         place = torch.device(device)
-        arguments = self.for_source(device_of(place).home)
+        # Each device draws other random numbers, and the CPU's are the ones known to be valid.
+        arguments = self._for_source(device_of(place).home if self.base.hardware else _CPU)
         if self.forward is not None:
             calls = backward_calls(self.source, arguments)
             if self.op not in calls:
@@ -87,7 +88,7 @@ class Variation:
     def settled(self, wanted: Callable[["Variation"], bool]) -> "Variation":
         """With only the changes that keep it valid and `wanted`, taken in order."""
         kept = Variation(self.op, self.case, self.dtype, self.forward)
-        given = kept.for_source(_CPU)
+        given = kept._for_source(_CPU)
         shapes = [x.shape for x in given.values() if isinstance(x, Tensor)]
         limit = max(3, _ELEMENTS / max(elements(given), 1))
         for kind in _CHANGES:
@@ -101,7 +102,7 @@ class Variation:
     def is_valid(self) -> bool:
         spec = self.source
         try:
-            tensors, options = spec.split(self.for_source(_CPU))
+            tensors, options = spec.split(self._for_source(_CPU))
             spec.validate(tensors, options)
             named = spec.named(tensors, options)
             if any(named[name] is not None for name in spec.checked):
@@ -118,7 +119,7 @@ class Variation:
             for old, new in self.sizes.items()
         )
 
-    def for_source(self, device: torch.device) -> Named:
+    def _for_source(self, device: torch.device) -> Named:
         arguments = {**self.base.arguments(Inputs(self.dtype, device)), **self.options}
         return {
             name: self._varied(name, x) if isinstance(x, Tensor) else x
