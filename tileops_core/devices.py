@@ -8,6 +8,8 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
+from tileops_core.torch_private import cuda_sleep
+
 Result = TypeVar("Result")
 CPU = torch.device("cpu")
 _DELAY_CYCLES = 100_000_000
@@ -23,7 +25,7 @@ class Abilities:
     float64: bool = False
     """If not, the suite makes its inputs and its references on the CPU."""
     assertions: bool = False
-    """Whether `torch._assert_async` works. If not, lengths and indices are checked with a wait."""
+    """Whether PyTorch's asynchronous assertion works. If not, lengths and indices are checked with a wait."""
     events: bool = False
     """Whether it has `Event` and `device`. If not, it is timed by the host's clock."""
     streams: bool = False
@@ -90,7 +92,7 @@ class Device:
         """A new current stream, which is busy for tens of milliseconds."""
         with self.module.stream(self.module.Stream()):
             if self.place.type == "cuda":
-                self.module._sleep(_DELAY_CYCLES)
+                cuda_sleep(_DELAY_CYCLES)
             else:
                 work = torch.zeros(_DELAY_BYTES, dtype=torch.uint8, device=self.place)
                 for _ in range(_DELAY_PASSES):

@@ -9,6 +9,7 @@ from torch.autograd import forward_ad
 from torch.utils import _python_dispatch
 
 assert_async = torch._assert_async
+cuda_sleep = torch.cuda._sleep
 deterministic_algorithms = torch._C._get_deterministic_algorithms
 dispatch_mode_count = torch._C._len_torch_dispatch_stack
 function_mode_enabled = torch._C._is_torch_function_mode_enabled

@@ -109,6 +109,8 @@ def test_workloads_run_on_their_own_backend(monkeypatch, backend, expected):
     "op", [op for op in functional.__all__ if any(work.host for work in SPECS[op].workloads())]
 )
 def test_shipped_host_workloads_pass_their_check(monkeypatch, op):
+    if op == "gemm_fp8" and torch.__version__ < "2.11":
+        pytest.skip("its peer takes block scales on a CPU only in later releases of PyTorch")
     monkeypatch.setattr(timing, "host_seconds", lambda runs, device: dict.fromkeys(runs, 1.0))
     (job,) = [job for job in benchmark.select_jobs([SPECS[op]], "reference") if job.workload.host]
     result = benchmark.run_job(job, getattr(functional, op), torch.device("cpu"), PEAKS)

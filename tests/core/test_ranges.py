@@ -95,7 +95,8 @@ def test_write_cache_copies_no_cache(device, view):
 
     cache = view(torch.zeros(64, 4, 2, 8, dtype=torch.bfloat16, device=device))
     values = torch.randn(2, 2, 8).to(cache)
-    spec, tensors = SPECS["write_cache_"], (cache, values, torch.tensor([5, 255], device=device))
+    slots = torch.tensor([5, 255], device=device)
+    spec, tensors = SPECS["write_cache_"], (cache, values, slots, None)
     plan = Plan(spec, route(spec, describe_call(spec, tensors, ()), (tileops.get_backend(), None)))
     with Sizes() as sizes:
         plan.launch(*tensors)

@@ -174,7 +174,7 @@ def test_report_does_not_claim_to_train_the_position_bias_of_t5(tokens):
     model = patch(tiny.tiny_model(tiny.tiny_config("t5"), AutoModelForSeq2SeqLM))
     assert "attention" in report(model).replaced
     with pytest.warns(UserWarning, match="bias that needs a gradient"):
-        model(tokens, labels=tokens).loss.backward()
+        model(tokens, decoder_input_ids=tokens, labels=tokens).loss.backward()
     first = "encoder.block.0.layer.0.SelfAttention"
     assert "bias that needs a gradient" in report(model).left[first]
     assert model.get_submodule(first).relative_attention_bias.weight.grad.any()

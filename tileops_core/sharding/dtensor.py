@@ -98,7 +98,11 @@ def _layout(
 
 def _shard(x: DTensor, placed: PlacedInput) -> Tensor:
     if x.placements != placed.placements:  # Even an idle call would reduce a partial gradient.
+        pairs = zip(x.placements, placed.grad_placements, strict=True)
+        both_partial = any(given.is_partial() and grad.is_partial() for given, grad in pairs)
         x = x.redistribute(placements=placed.placements)
+        if both_partial:  # PyTorch 2.10 would call that gradient whole, and not add it up.
+            x = x.redistribute(placements=placed.placements)
     shard = x.to_local(grad_placements=placed.grad_placements)
     if dispatch_mode_count():
         _settle_sizes(x, shard)
