@@ -25,7 +25,7 @@ class Abilities:
     float64: bool = False
     """If not, the suite makes its inputs and its references on the CPU."""
     assertions: bool = False
-    """Whether PyTorch's asynchronous assertion works. If not, lengths and indices are checked with a wait."""
+    """Whether it can assert with no wait. If not, the host checks lengths and indices."""
     events: bool = False
     """Whether it has `Event` and `device`. If not, it is timed by the host's clock."""
     streams: bool = False
