@@ -1,11 +1,13 @@
 """Calls that no case lists, drawn from a seed."""
 
+from contextlib import suppress
+
 import pytest
 
 from tileops_conformance import generated, storms
 from tileops_conformance.judge import Judge, has_data
 from tileops_conformance.trial import Trial
-from tileops_conformance.variation import Variation
+from tileops_conformance.variation import NotCalledError, Variation
 from tileops_core.routing import Route, route
 from tileops_core.selection import current_selection
 from tileops_core.steps.steps import Program
@@ -22,13 +24,16 @@ def judge(trial: Trial) -> Judge:
 def test_generated(trial: Trial, judge: Judge, pytestconfig: pytest.Config) -> None:
     """By default they are few, and need no program that the op's own cases do not."""
     count, seed = (pytestconfig.getoption(f"tileops_{name}") for name in ("calls", "seed"))
-    routes = [found for _, found in _small_cases(judge)]
+    routes, starts = [found for _, found in _small_cases(judge)], generated.starts_of(trial.spec)
+    for start in starts[:_FEW]:  # A backward op's are cases of its forward's gradients.
+        with suppress(NotCalledError):
+            routes.append(judge.route(start.arguments(trial.device)))
     known: set[Program] = set().union(*(storms.programs_of(r.kernel, r.call) for r in routes))
 
     def affordable(found: Route) -> bool:
         return count is not None or storms.programs_of(found.kernel, found.call) <= known
 
-    judge.search(generated.starts_of(trial.spec), count or _FEW, seed, affordable)
+    judge.search(starts, count or _FEW, seed, affordable)
     if judge.failure:
         pytest.fail(str(judge.failure), pytrace=False)
     if not judge.served:
