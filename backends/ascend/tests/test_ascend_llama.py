@@ -61,3 +61,20 @@ def test_it_gives_the_logits_of_the_reference_with_no_fallback(toolchain):
     assert kernels >= Counter(
         cube_attention=LAYERS, cube_gemm=7 * LAYERS + 1, vector_rms_norm=2 * LAYERS + 1
     )
+
+
+def gradients(backend, dtype):
+    model = llama(dtype).train()
+    tokens = torch.randint(96, (2, PROMPT), generator=torch.Generator().manual_seed(1))
+    with tileops.use_backend(backend):
+        model(tokens, labels=tokens).loss.backward()
+    return [weight.grad.double() for weight in model.parameters()]
+
+
+def test_all_but_attention_trains_on_kernels(toolchain):
+    with record_calls() as calls, pytest.warns(match="LlamaAttention.*attention_backward"):
+        ours = gradients("ascend-sim", torch.bfloat16)
+    exact, plain = (gradients("reference", dtype) for dtype in (torch.float64, torch.bfloat16))
+    for found, right, usual in zip(ours, exact, plain, strict=True):
+        assert (found - right).norm() <= 2 * (usual - right).norm() < 0.2 * right.norm()
+    assert {served.op for served in calls} >= {"rms_norm_backward", "gated_activation_backward"}

@@ -49,10 +49,12 @@ class Template(TileKernel):
     dtypes = FLOAT_DTYPES
     fast_math: ClassVar[bool] = False
     """Allow quick division and exponentials, which also flush subnormal values to 0."""
+    _own: ClassVar[str | None] = None
+    """An option that the template takes itself."""
 
     def prepare(self) -> None:
         self.tensors = [self.inputs[name] for name in self.arguments if name in self.inputs]
-        values = [self.options[n] for n in self.arguments if n in self.options and n != "dim"]
+        values = [self.options[n] for n in self.arguments if n in self.options and n != self._own]
         self.fixed = Options(tuple(... if _is_number(value) else value for value in values))
         numbers = [float(value) for value in values if _is_number(value)]
         self.numbers = dict.fromkeys(_NUMBERS, 0.0) | dict(zip(_NUMBERS, numbers, strict=False))
@@ -122,6 +124,7 @@ class RowOperator(Template, RowKernel):
     is like the first tensor.
     """
 
+    _own = "dim"
     per_row: ClassVar[int] = 0
     """How many tensors, up to two, hold just one element for each row."""
     exponential: ClassVar[bool] = False
