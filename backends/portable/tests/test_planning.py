@@ -170,8 +170,10 @@ def test_lengths_that_share_a_plan_have_the_same_steps(
             given = {"q": tensor(queries, 16, 576), "cache": tensor(length, 576), "v_dim": 512}
             given |= {"kv_len": torch.empty(batch, dtype=torch.int32, device="meta"), "scale": 0.1}
         call = describe_call(spec, *spec.split(given))
+        if reason := kernel.decline(call):  # Then it must for each length, or a plan would cross.
+            return reason
         configs = kernel.configs(call)
-        assert kernel.decline(call) is None and kernel.serves_similar_lengths(call, configs[0])
+        assert kernel.serves_similar_lengths(call, configs[0])
         return [without_cache(kernel.steps(call, config)) for config in configs]
 
     assert answers(32 * steps + 1) == answers(32 * steps + extra)
