@@ -9,7 +9,7 @@ PROJECTS := . $(patsubst %/pyproject.toml,%,$(wildcard backends/*/pyproject.toml
 PACKAGING := hatch_build.py $(PROJECTS:%=%/pyproject.toml)
 
 # The parts of `make test`, which run side by side. The longest come first.
-PARTS := test-hip-sim test-ascend test-cuda test-core test-interpreter test-device test-hip docs
+PARTS := test-hip-sim test-core test-cuda test-ascend test-interpreter test-device test-hip docs
 JOBS ?= $(shell nproc)
 # Where they leave their results, for `make report`.
 RESULTS := build/results
