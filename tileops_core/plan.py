@@ -87,7 +87,7 @@ class Plan:
             spec.check_values(**arguments)
             if strict:
                 spec.check_hints(**arguments)
-        elif self._device_asserts and not self._kernel_asserts:
+        elif not self._kernel_asserts:  # A capture cannot wait, so there any device must assert.
             assert_on_device(spec.name, spec.bounds(**arguments))
 
 

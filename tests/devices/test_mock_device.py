@@ -86,6 +86,20 @@ def test_its_own_streams_and_graphs_are_used(tileops_json, fault, replayed):
     assert outcomes == {("test_side_stream", "passed"), ("test_graph_replay", replayed)}
 
 
+CAPTURE = """
+import pytest, torch, tileops
+tileops.list_backends()
+logits, target = torch.zeros(2, 8).to("mock"), torch.tensor([1, 8]).to("mock")
+with torch.mock.graph(torch.mock.MockGraph()), pytest.raises(RuntimeError) as caught:
+    tileops.functional.cross_entropy(logits, target)
+print(caught.value)
+"""
+
+
+def test_a_value_out_of_range_is_an_error_in_a_capture_too(python):
+    assert "target has a value out of range" in python("-c", CAPTURE, MOCK_RICH=1)
+
+
 BENCH = """
 import sys
 from tileops.cli import main
