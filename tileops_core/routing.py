@@ -104,8 +104,12 @@ def _backend(name: str, device: torch.device) -> Backend:
     return backend
 
 
+def has_data(call: Call) -> bool:
+    return all(0 not in meta.shape for meta in call.tensors.values())
+
+
 def _route_on(backend: Backend, spec: Spec, call: Call) -> Route:
-    if call.device.type == "meta" or any(0 in meta.shape for meta in call.tensors.values()):
+    if call.device.type == "meta" or not has_data(call):
         # There is no data to work on, so no kernel has to handle the case.
         return Route(call, backend.name, ReferenceKernel(spec, EMPTY_KERNEL), {})
     kernels, declined = registry().kernels(backend, spec.name, call.device.type)

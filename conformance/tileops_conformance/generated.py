@@ -15,6 +15,7 @@ from torch import Tensor
 
 from tileops_conformance.variation import RESULT_CHECKS, VIEWS, Variation, cases_by_name, elements
 from tileops_core.cases import HALVES, Case, Check, Inputs
+from tileops_core.devices import CPU
 from tileops_core.spec import Spec
 from tileops_core.specs import SPECS
 
@@ -143,7 +144,7 @@ def _variations(draw: st.DrawFn, starts: Sequence[Variation]) -> Variation:
 
 
 def _arguments(case: Case, dtype: torch.dtype) -> dict[str, Any]:
-    return case.arguments(Inputs(dtype, torch.device("cpu")))
+    return case.arguments(Inputs(dtype, CPU))
 
 
 @cache

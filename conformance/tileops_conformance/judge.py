@@ -10,14 +10,12 @@ import torch
 from torch import Tensor
 
 from tileops_conformance import generated, yardsticks
-from tileops_conformance.memory import guarded, poisoned_allocations, unchanged
 from tileops_conformance.trial import Named, Trial
 from tileops_conformance.variation import RESULT_CHECKS, NotCalledError, Variation, cases_by_name
 from tileops_core.cases import Check
-from tileops_core.plan import Plan
 from tileops_core.plugin import Call
 from tileops_core.registry import device_of
-from tileops_core.routing import Route, describe_call
+from tileops_core.routing import Route, describe_call, has_data
 from tileops_core.spec import Spec
 
 
@@ -116,12 +114,11 @@ class Judge:
         configs = route.kernel.configs(route.call)
         every = Check.CONFIGS in trial.case.checks and variation.is_fixed
         for config in configs if every else configs[:1]:
-            given = trial.expendable(arguments)
-            with unchanged(arguments), guarded(route.call) as outputs, poisoned_allocations():
-                Plan(self.spec, route, config)(self.spec.split(given)[0], outputs)
+            outputs = trial.run_guarded(arguments, route, config)
             context = f"with {config}, " if config else ""
             if self.spec.mutates:
-                trial.assert_in_place(trial.reference(arguments), given, context)
+                changed = dict(zip(self.spec.mutates, outputs, strict=True))
+                trial.assert_in_place(trial.reference(arguments), changed, context)
                 continue
             try:
                 trial.assert_outputs(arguments, outputs, context)
@@ -132,11 +129,6 @@ class Judge:
                 trial.assert_outputs(arguments, outputs, context, others)
             trial.assert_known(arguments, outputs)
         self.served.append((variation, route.call))
-
-
-def has_data(call: Call) -> bool:
-    """Other calls reach no kernel."""
-    return all(0 not in meta.shape for meta in call.tensors.values())
 
 
 def _about(variation: Variation, trial: Trial, arguments: Named) -> Failure:

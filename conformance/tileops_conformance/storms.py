@@ -10,7 +10,7 @@ from tileops_conformance.variation import Variation, cases_by_name
 from tileops_core.cases import Check
 from tileops_core.composition import Composition
 from tileops_core.plan import Plan
-from tileops_core.plugin import Call, Config, Kernel
+from tileops_core.plugin import Call, Kernel
 from tileops_core.routing import Route
 from tileops_core.steps.recipe import RecipeKernel
 from tileops_core.steps.steps import Program
@@ -19,13 +19,13 @@ MAX_LATER_PROGRAMS = 3
 """After the first call of a sweep."""
 
 
-def programs_of(kernel: Kernel | None, call: Call, config: Config | None = None) -> set[Program]:
+def programs_of(kernel: Kernel | None, call: Call) -> set[Program]:
     """Those that a kernel describes, which needs no compiler. A plain `Kernel` describes none."""
     if isinstance(kernel, Composition):
         return set().union(*(programs_of(part.kernel, part.call) for part in kernel.parts))
     if not isinstance(kernel, RecipeKernel):
         return set()
-    return set(kernel.steps(call, kernel.configs(call)[0] if config is None else config).programs)
+    return set(kernel.steps(call, kernel.configs(call)[0]).programs)
 
 
 class Sweep:

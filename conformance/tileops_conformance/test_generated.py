@@ -5,10 +5,10 @@ from contextlib import suppress
 import pytest
 
 from tileops_conformance import generated, storms
-from tileops_conformance.judge import Judge, has_data
+from tileops_conformance.judge import Judge
 from tileops_conformance.trial import Trial
 from tileops_conformance.variation import NotCalledError, Variation
-from tileops_core.routing import Route, route
+from tileops_core.routing import Route, has_data, route
 from tileops_core.selection import current_selection
 from tileops_core.steps.steps import Program
 

@@ -3,7 +3,6 @@
 import pytest
 
 from tileops_conformance.memory import (
-    guarded,
     nothing_kept,
     poisoned_allocations,
     unchanged,
@@ -63,10 +62,7 @@ def test_configs(trial: Trial) -> None:
     arguments = trial.arguments()
     chosen = trial.route(arguments)
     for config in chosen.require_kernel().configs(chosen.call):
-        given = trial.expendable(arguments)
-        with unchanged(arguments), guarded(chosen.call) as outputs, poisoned_allocations():
-            Plan(trial.spec, chosen, config)(trial.spec.split(given)[0], outputs)
-        results = outputs or [given[name] for name in trial.spec.mutates]
+        results = trial.run_guarded(arguments, chosen, config)
         trial.assert_outputs(arguments, results, f"with {config}, ")
 
 

@@ -7,12 +7,20 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tileops_conformance.memory import poisoned_allocations, same_storage_bits, twin
+from tileops_conformance.memory import (
+    guarded,
+    poisoned_allocations,
+    same_storage_bits,
+    twin,
+    unchanged,
+)
 from tileops_conformance.tolerance import assert_close, is_close
 from tileops_core.cases import Case, Excerpt, Inputs
 from tileops_core.checks import FLOATS
 from tileops_core.devices import Device, moved
 from tileops_core.dispatch import OPERATORS
+from tileops_core.plan import Plan
+from tileops_core.plugin import Config
 from tileops_core.registry import device_of
 from tileops_core.routing import Route, describe_call, route
 from tileops_core.selection import current_selection
@@ -84,6 +92,13 @@ class Trial:
         with poisoned_allocations():
             outputs = OPERATORS[self.spec.name](*self.spec.split(arguments))
         return outputs or [arguments[name] for name in self.spec.mutates]
+
+    def run_guarded(self, arguments: Named, chosen: Route, config: Config) -> Outputs:
+        """As `run`, in one configuration. It may change nothing but its outputs and targets."""
+        given = self.expendable(arguments)
+        with unchanged(arguments), guarded(chosen.call) as outputs, poisoned_allocations():
+            Plan(self.spec, chosen, config)(self.spec.split(given)[0], outputs)
+        return outputs or [given[name] for name in self.spec.mutates]
 
     def reference(self, arguments: Named) -> Outputs:
         given = self.expendable(self.at_home(arguments))

@@ -12,7 +12,7 @@ from torch import Tensor
 from tileops_conformance.trial import Named, Trial, in_float64
 from tileops_core import cases
 from tileops_core.cases import Case, Check, Inputs
-from tileops_core.devices import moved
+from tileops_core.devices import CPU, moved
 from tileops_core.dispatch import find_operator
 from tileops_core.registry import device_of
 from tileops_core.spec import Backward, Spec
@@ -26,7 +26,6 @@ RESULT_CHECKS = Check.VALUES | Check.CONFIGS | Check.IN_PLACE
 _CHANGES = ("options", "sizes", "scales", "spikes", "views")
 _ELEMENTS = 1 << 18
 """A small case may grow to about this many, and a large one to three times its own."""
-_CPU = torch.device("cpu")
 
 
 class NotCalledError(LookupError):
@@ -68,11 +67,11 @@ class Variation:
         changed = any(getattr(self, name) for name in _CHANGES)
         return not changed and self.forward is None and self.dtype in self.base.dtypes
 
-    def arguments(self, device: torch.device | str = _CPU) -> Named:
+    def arguments(self, device: torch.device | str = CPU) -> Named:
         """Raises NotCalledError if the backward pass makes no such call."""
         place = torch.device(device)
         # Each device draws other random numbers, and the CPU's are the ones known to be valid.
-        arguments = self._for_source(device_of(place).home if self.base.hardware else _CPU)
+        arguments = self._for_source(device_of(place).home if self.base.hardware else CPU)
         if self.forward is not None:
             calls = backward_calls(self.source, arguments)
             if self.op not in calls:
@@ -88,7 +87,7 @@ class Variation:
     def settled(self, wanted: Callable[["Variation"], bool]) -> "Variation":
         """With only the changes that keep it valid and `wanted`, taken in order."""
         kept = Variation(self.op, self.case, self.dtype, self.forward)
-        given = kept._for_source(_CPU)
+        given = kept._for_source(CPU)
         shapes = [x.shape for x in given.values() if isinstance(x, Tensor)]
         limit = max(3, _ELEMENTS / max(elements(given), 1))
         for kind in _CHANGES:
@@ -102,7 +101,7 @@ class Variation:
     def is_valid(self) -> bool:
         spec = self.source
         try:
-            tensors, options = spec.split(self._for_source(_CPU))
+            tensors, options = spec.split(self._for_source(CPU))
             spec.validate(tensors, options)
             named = spec.named(tensors, options)
             if any(named[name] is not None for name in spec.checked):

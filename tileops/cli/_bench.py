@@ -1,4 +1,4 @@
-"""Time each operator beside its peers on a GPU, and check its result."""
+"""Time each operator beside its peers, and check its result."""
 
 import argparse
 from collections.abc import Iterable, Iterator

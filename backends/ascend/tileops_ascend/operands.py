@@ -1,5 +1,6 @@
 """Bring tensors to the forms that programs read: in place if possible, and else as copies."""
 
+import math
 from typing import Any, ClassVar
 
 import torch
@@ -62,6 +63,15 @@ def matrix(name: str, view: View, axis: int = -2) -> dict[str, Any]:
 
 def as_matrix(step: Steps, name: str, view: View, width: int) -> dict[str, Any]:
     return matrix(name, in_rows(step, reshaped(step, view, -1, width)))
+
+
+def output_matrix(
+    step: Steps, name: str, view: View, width: int, dtype: torch.dtype | None = None
+) -> dict[str, Any]:
+    """If its rows are not contiguous or its dtype is another, it is filled after the launch."""
+    written = step.write(view, (math.prod(view.shape) // width, width), dtype=dtype)
+    assert written is not None
+    return matrix(name, written)
 
 
 def indices(step: Steps, name: str, view: View | None) -> dict[str, Any]:

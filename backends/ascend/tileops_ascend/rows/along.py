@@ -1,11 +1,9 @@
 """The kernels that work along a `dim`. Unless it is the last, tensors are transposed on the way."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any, ClassVar
 
 from tileops.backend import Config, Steps, View
-from tileops_ascend.operands import LOWEST, as_matrix, dense, is_dense
+from tileops_ascend.operands import LOWEST, as_matrix, dense, output_matrix
 from tileops_ascend.rows.tiles import VectorKernel, program, sizes, small_tiles, tiles
 
 
@@ -13,21 +11,15 @@ class _Along(VectorKernel):
     def rows(self, view: View) -> View:
         return view.movedim(self.options["dim"], -1)
 
-    @contextmanager
-    def matrices(self, step: Steps, *names: str) -> Iterator[dict[str, Any]]:
+    def matrices(self, step: Steps, *names: str) -> dict[str, Any]:
         """The arguments for those inputs and outputs, and their sizes."""
-        views = {name: self.rows({**self.inputs, **self.outputs}[name]) for name in names}
-        staged = {
-            name: step.scratch(f"{name}_copy", view.shape, view.dtype)
-            for name, view in views.items()
-            if name in self.outputs and not is_dense(view)
-        }
-        found: dict[str, Any] = sizes(views[names[0]])
-        for name, view in (views | staged).items():
-            found |= as_matrix(step, name, view, found["width"])
-        yield found
-        for name, result in staged.items():
-            step.copy(views[name], result)
+        found: dict[str, Any] = sizes(self.rows(self.inputs[names[0]]))
+        for name in names:
+            if name in self.inputs:
+                found |= as_matrix(step, name, self.rows(self.inputs[name]), found["width"])
+            else:
+                found |= output_matrix(step, name, self.rows(self.outputs[name]), found["width"])
+        return found
 
 
 class Softmax(_Along):
@@ -35,9 +27,9 @@ class Softmax(_Along):
     logarithm: ClassVar[bool] = False
 
     def steps(self, config: Config, step: Steps) -> None:
-        with self.matrices(step, "x", "out") as given:
-            launched = program("softmax:softmax", **tiles(self.inputs["x"].dtype, given["width"]))
-            step.launch(launched, **given, logarithm=self.logarithm, lowest=LOWEST)
+        given = self.matrices(step, "x", "out")
+        launched = program("softmax:softmax", **tiles(self.inputs["x"].dtype, given["width"]))
+        step.launch(launched, **given, logarithm=self.logarithm, lowest=LOWEST)
 
 
 class LogSoftmax(Softmax):
@@ -50,8 +42,8 @@ class SoftmaxBackward(_Along):
 
     def steps(self, config: Config, step: Steps) -> None:
         launched = program("softmax:softmax_backward", **small_tiles(self.inputs["out"].dtype))
-        with self.matrices(step, "grad", "out", "dx") as given:
-            step.launch(launched, **given, logarithm=self.logarithm)
+        given = self.matrices(step, "grad", "out", "dx")
+        step.launch(launched, **given, logarithm=self.logarithm)
 
 
 class LogSoftmaxBackward(SoftmaxBackward):
@@ -64,10 +56,10 @@ class Reduce(_Along):
     def steps(self, config: Config, step: Steps) -> None:
         kind, out = self.options["kind"], self.outputs["out"]
         sign = {"max": 1, "min": -1}.get(kind, 0)
-        with self.matrices(step, "x") as given:
-            scale = 1 / given["width"] if kind == "mean" else float(sign or 1)
-            launched = program("reduce:reduce", **small_tiles(out.dtype))
-            step.launch(launched, **given, out=out, sign=sign, scale=scale)
+        given = self.matrices(step, "x")
+        scale = 1 / given["width"] if kind == "mean" else float(sign or 1)
+        launched = program("reduce:reduce", **small_tiles(out.dtype))
+        step.launch(launched, **given, out=out, sign=sign, scale=scale)
 
 
 class ReduceBackward(_Along):
@@ -76,5 +68,5 @@ class ReduceBackward(_Along):
     def steps(self, config: Config, step: Steps) -> None:
         launched = program("reduce:reduce_backward", **small_tiles(self.inputs["x"].dtype))
         own = {name: dense(step, self.inputs[name]) for name in ("grad", "out")}
-        with self.matrices(step, "x", "dx") as given:
-            step.launch(launched, **given, **own, lowest=LOWEST, highest=-LOWEST)
+        given = self.matrices(step, "x", "dx")
+        step.launch(launched, **given, **own, lowest=LOWEST, highest=-LOWEST)

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 
 from tileops.backend import Config, Steps, View
-from tileops_ascend.operands import LOWEST, as_matrix, dense, indices, is_dense
+from tileops_ascend.operands import LOWEST, as_matrix, dense, indices, output_matrix
 from tileops_ascend.rows.tiles import VectorKernel, program, sizes, small_tiles
 
 _MOST_CLASSES = 1 << 24
@@ -64,15 +64,12 @@ class CrossEntropyBackward(_Classes):
         def for_each_row(view: View | None) -> View | None:
             return view and step.copy_of(view.expand(lse.shape), torch.float32)
 
-        result = out if is_dense(out) else step.scratch("dlogits_copy", out.shape, out.dtype)
         step.launch(
             program("cross_entropy:cross_entropy_backward", **small_tiles(out.dtype)),
             **self.shared(step),
-            **as_matrix(step, "out", result, self.width),
+            **output_matrix(step, "out", out, self.width),
             grad=for_each_row(self.inputs["grad"]),
             counts=for_each_row(self.inputs.get("count")),
             lse=dense(step, lse),
             mean="count" in self.inputs,
         )
-        if result is not out:
-            step.copy(out, result)

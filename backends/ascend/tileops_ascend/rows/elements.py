@@ -1,13 +1,12 @@
 """The kernels that map elements: activations, `add` and `mul`, and their backwards."""
 
-import math
 from typing import Any, ClassVar
 
 import torch
 
 from tileops.backend import Config, Steps, View
-from tileops_ascend.operands import ACTIVATIONS, as_matrix
-from tileops_ascend.rows.tiles import VectorKernel, program, small_tiles, tiles
+from tileops_ascend.operands import ACTIVATIONS, as_matrix, output_matrix
+from tileops_ascend.rows.tiles import VectorKernel, program, sizes, small_tiles, tiles
 
 COMBINATIONS = (None, "times", "plus")
 
@@ -23,12 +22,11 @@ class _Elements(VectorKernel):
         # A float32 scalar, or gemm's float32 sums, take the others along.
         dtypes = {view.dtype for view in inputs}
         dtype = dtypes.pop() if len(dtypes) == 1 else torch.float32
-        width = (shape or (1,))[-1]
+        count, width = sizes(outputs[0]).values()
 
         def whole(view: View) -> View:
             return (view if view.dtype == dtype else step.copy_of(view, dtype)).expand(shape)
 
-        results = [x if x.dtype == dtype else step.scratch("wide", shape, dtype) for x in outputs]
         names: tuple[tuple[str, ...], ...]
         if "grad" in self.inputs:
             launched = program("elementwise:elementwise_backward", **small_tiles(dtype))
@@ -37,22 +35,20 @@ class _Elements(VectorKernel):
             launched = program("elementwise:elementwise", **tiles(dtype, width))
             names = ("a", "b"), ("out",)
         tensors: dict[str, Any] = {}
-        for group, views in zip(names, ([*map(whole, inputs)], results), strict=True):
-            for index, name in enumerate(group):
-                given = index < len(views)
-                absent = {name: None, f"{name}_pitch": width}
-                tensors |= as_matrix(step, name, views[index], width) if given else absent
+        for name in (*names[0], *names[1]):  # Those that this op lacks stay None.
+            tensors |= {name: None, f"{name}_pitch": width}
+        for name, view in zip(names[0], inputs, strict=False):
+            tensors |= as_matrix(step, name, whole(view), width)
+        for name, view in zip(names[1], outputs, strict=False):
+            tensors |= output_matrix(step, name, view, width, dtype)
         step.launch(
             launched,
             **tensors,
-            count=math.prod(shape) // width,
+            count=count,
             width=width,
             activation=ACTIVATIONS.index(next(iter(self.options.values()), None)),
             combination=COMBINATIONS.index(self.combination),
         )
-        for out, result in zip(outputs, results, strict=True):
-            if result is not out:
-                step.copy(out, result)
 
 
 class Activation(_Elements):

@@ -4,7 +4,6 @@ from tileops_ascend.attention.programs.problem import Block, Heads, Problem, Til
 from tileops_ascend.authoring import vector
 from tileops_ascend.authoring.channels import order
 from tileops_ascend.authoring.language import (
-    INF,
     Buffer,
     Expr,
     clamp,
@@ -34,10 +33,8 @@ class Bias:
                 start += (tile.head * group + head) * self._head_step
                 self._values.matrix.load(rows_from(scratch, row), start, 1, block.count)
             order("mte2", "v")
-            with when(self._boolean > 0):  # 0 and 1 become ceilings of -inf and +inf.
-                vector.add(scratch, scratch, -0.5)
-                vector.mul(scratch, scratch, INF)
-                vector.minimum(scores, scores, scratch)
+            with when(self._boolean > 0):
+                vector.keep_where(scores, scores, scratch)
             with when(self._boolean == 0):
                 vector.add(scores, scores, scratch)
             order("v", "mte2")
