@@ -171,7 +171,10 @@ def backward_calls(spec: Spec, arguments: Named) -> dict[str, Named]:
     outputs = run(spec.name, **arguments)
     make = Inputs(torch.float32, outputs[0].device, seed=1)
     grads = tuple(
-        make.randn(*x.shape).to(x.dtype) if x.is_floating_point() else None for x in outputs
+        make.randn(*x.shape).to(x.dtype)
+        if x.is_floating_point() and name not in spec.for_backward
+        else None
+        for name, x in zip(spec.outputs, outputs, strict=True)
     )
     saved, named = dict(zip(spec.outputs, outputs, strict=True)), calls.pop(spec.name)
     needed = frozenset(name for name in spec.tensor_names if named[name] is not None)

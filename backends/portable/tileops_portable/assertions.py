@@ -21,9 +21,9 @@ def within(value: Expr, low: Expr, high: Expr) -> Expr:
 
 
 @T.macro
-def require(condition: Expr, op: str, argument: str) -> None:
+def require(condition: Expr, op: str, argument: str, or_else: str = "") -> None:
     if T.Not(condition):
-        T.call_extern("handle", FAIL, out_of_range(op, argument), "tileops", 0, op)
+        T.call_extern("handle", FAIL, out_of_range(op, argument) + or_else, "tileops", 0, op)
 
 
 @T.macro

@@ -1,12 +1,13 @@
 """Write rows into a paged cache, in place."""
 
+import math
 from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from tileops_core.bounds import Bound
+from tileops_core.bounds import Bound, raise_if_outside
 from tileops_core.checks import FLOATS, FP8, INDICES, check_dtype, check_same_dtype, check_shape
 from tileops_core.spec import Output, Spec, total_bytes
 
@@ -59,11 +60,13 @@ class WriteCache(Spec):
         return "values to quantise" if tensors["values"].dtype != tensors["cache"].dtype else None
 
     def bounds(self, **given: Any) -> Iterable[Bound]:
-        yield Bound("slots", given["slots"], -1, given["cache"].shape[:2].numel() - 1)
+        yield _in_pool(given["cache"], given["slots"])
+        ordered = given["slots"].long().sort().values
+        yield Bound("slots", ordered[1:], ordered[:-1] + 1, math.inf, ordered[:-1] >= 0)
 
     def check_values(self, **given: Any) -> None:
-        super().check_values(**given)
         slots = given["slots"]
+        raise_if_outside([_in_pool(given["cache"], slots)])
         used, counts = slots[slots >= 0].unique(return_counts=True)
         for slot in used[counts > 1][:1].tolist():
             raise ValueError(f"slots must not repeat, got {slot} more than once")
@@ -89,3 +92,7 @@ class WriteCache(Spec):
         """The values are read, and as much of the cache is written."""
         cache, values, slots, scale = (arguments[name] for name in self.tensor_names)
         return total_bytes(values, slots, scale) + values.numel() * cache.element_size()
+
+
+def _in_pool(cache: Tensor, slots: Tensor) -> Bound:
+    return Bound("slots", slots, -1, cache.shape[:2].numel() - 1)

@@ -51,7 +51,10 @@ def write_cache_cases() -> Iterator[Case]:
     ):
         arguments = viewed(_sizes(2, 4, slots, index=index), amid_poison, "cache")
         yield Case("bad_values", f"slot_{slots[0]}", arguments, OUT_OF_RANGE)
-    yield Case("bad_values", "repeated_slot", _sizes(2, 4, [3, 5, 3]), Check.VALUE_CHECK)
+    for name, slots in (("few", [3, 5, 3]), ("many", [*range(300), 7])):
+        yield Case(
+            "bad_values", f"repeat_among_{name}", _sizes(80, 4, slots, (2, 16)), OUT_OF_RANGE
+        )
     for view in (heads_first, amid_poison, misaligned, every_other):
         for name in ("cache", "values"):
             yield Case("views", f"{view.__name__}_{name}", viewed(small, view, name), exact)

@@ -57,8 +57,11 @@ def _scatter(
         vector = min(vector, VECTOR_BYTES // values.dtype.itemsize)  # They may be the wider.
         dtypes = {"dtype": values.dtype, "cache_dtype": cache.dtype, "slot_dtype": slots.dtype}
         static = {name: dtype_name(dtype) for name, dtype in dtypes.items()}
+        claims = values.shape[0] > math.prod(row) // vector
+        forms = {"vector": vector, "scaled": scale is not None, "claims": claims}
         step.launch(
-            program("write_cache:write_cache", **static, vector=vector, scaled=scale is not None),
+            program("write_cache:write_cache", **static, **forms),
+            owners=step.scratch("owners", (math.prod(shape[:2]),), torch.int32) if claims else None,
             cache=pages,
             values=step.read(values, (values.shape[0], *row), vector),
             slots=slots,

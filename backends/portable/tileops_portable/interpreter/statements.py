@@ -32,6 +32,7 @@ from tileops_portable.interpreter.lanes import (
 )
 from tileops_portable.interpreter.registers import Nest
 from tileops_portable.interpreter.tiles import TileOperators
+from tileops_portable.language import EXCHANGE
 
 # Copies land at once here, and threads move in step.
 _NO_EFFECT = ("prefetch_l2", "ptx_commit_group", "ptx_wait_group", "sync_warp", "tvm_storage_sync")
@@ -240,19 +241,15 @@ class Statements:
 
     def _bind(self, node: Node) -> Runner:
         call = node.value
-        if type(call).__name__ != "Call" or name_of(call) != "atomic_add_ret_elem_op":
+        name = name_of(call) if type(call).__name__ == "Call" else None
+        swaps = name == "call_extern" and call.args[0].value == EXCHANGE
+        if not swaps and name != "atomic_add_ret_elem_op":
             return self._expressions.bind(node.var, call)
         if not self._parallel:
             raise unsupported("an atomic's previous value outside T.Parallel")
-        place, slot, parallel = (
-            call.args[0].args[0],
-            self._expressions.slot(node.var),
-            [*self._parallel],
-        )
-        access, operands = (
-            self._expressions.access(place.buffer),
-            self._operands(place, call.args[1]),
-        )
+        pointer, given = [*call.args][swaps:][:2]
+        place, slot, parallel = pointer.args[0], self._expressions.slot(node.var), [*self._parallel]
+        access, operands = self._expressions.access(place.buffer), self._operands(place, given)
 
         def run(scope: Scope) -> None:
             """One lane at a time, from the last: a program must be right in any order."""
@@ -263,7 +260,7 @@ class Statements:
             for lane in map(tuple, np.argwhere(lanes)[::-1]):
                 where = tuple(index[lane] for index in spread[: len(indices)])
                 previous[lane] = access.load(where, scope)
-                access.combine(where, value[lane], ALL, np.add, scope)
+                access.combine(where, value[lane], ALL, None if swaps else np.add, scope)
 
         return run
 

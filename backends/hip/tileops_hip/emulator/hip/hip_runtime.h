@@ -85,6 +85,12 @@ template <typename T> T atomicAdd(T *address, T value) {
   return before;
 }
 
+inline int atomicExch(int *address, int value) {
+  const int before = *address;
+  *address = value;
+  return before;
+}
+
 namespace tileops_emulator {
 
 inline int lane() {
