@@ -14,6 +14,7 @@ Buffer = Any
 Expr = Any
 """A value known when the program runs."""
 
+EXCHANGE = "atomicExch"
 QUICK_PROVER = {"arith.z3_rlimit": 1}
 """Pass settings for a program with many run-time indices. Z3 would spend most of the compile on
 them, and remove hardly a bounds check."""
@@ -65,6 +66,11 @@ def opaque(value: Expr) -> Expr:
     cell[0] = value
     hidden = cell[0]
     return hidden
+
+
+def exchange(place: Expr, value: Expr) -> Expr:
+    """Store an int32 atomically, and give what was there. `place` must be inside its tensor."""
+    return T.call_extern("int32", EXCHANGE, T.access_ptr(place, "rw"), value)
 
 
 def divide(dividend: Expr, divisor: Expr) -> Expr:

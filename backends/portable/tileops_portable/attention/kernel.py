@@ -18,6 +18,7 @@ _MOST_ROWS = 16
 _PARTIALS = 4
 # Blocks that stream keys on each processor; fewer where each leaves a partial output to merge.
 _STREAMS, _FEW_STREAMS = 4, 3.5
+_SMALL_BATCH = 512  # Heads, in all sequences.
 
 
 class _TiledAttention(AttentionKernel):
@@ -84,6 +85,8 @@ class FlashDecode(AttentionKernel):
 
     def steps(self, config: Config, step: Steps) -> None:
         static = {**self.static, **config, "overlap": self.target.overlaps_launches()}
+        # Starting early saves a small batch a microsecond, and costs a large one more.
+        static["early"] = static["overlap"] and self.batches * self.heads <= _SMALL_BATCH
         out = (self.batches, self.queries, self.heads, self.v_width)
         scratch = share_scratch(step, static.pop("workers"), out)
         step.launch(program("decode:flash_decode", **static), **self.operands(step), **scratch)

@@ -17,6 +17,7 @@ from dataclasses import dataclass
 import tilelang.language as T
 
 from tileops_cuda import pipeline
+from tileops_cuda.attention.programs import lazy_softmax
 from tileops_cuda.attention.tiling import Tiling
 from tileops_cuda.hopper import WARPGROUP
 from tileops_cuda.pipeline import Ring
@@ -125,7 +126,7 @@ def _start_scores(me: Consumer, step: Expr) -> None:
 
 @T.macro
 def _start_output(me: Consumer) -> None:
-    online.rescale_output(me.softmax, me.output)
+    lazy_softmax.rescale_output(me.softmax, me.output)
     me.shared.v_ring.wait_full(me.step[0])
     if me.shared.widened:
         T.fence_proxy_async()
@@ -137,14 +138,14 @@ def _start_output(me: Consumer) -> None:
 def walk_keys(
     me: Consumer,
     tile: QueryTile,
-    weigh: Callable[[Expr, Expr], None],
+    weigh: Callable[[Expr, Expr, bool], None],
     clean: Callable[[Expr], None] | None,
     meanwhile: Callable[[], None],
 ) -> None:
     """Accumulate a tile's unnormalised output.
 
-    `weigh(key, step)` takes the softmax's step, `clean(key)` readies the ragged block's values, and
-    `meanwhile()` runs beside the last product.
+    `weigh(key, step, first)` takes the softmax's step, `clean(key)` readies the ragged block's
+    values, and `meanwhile()` runs beside the last product.
     """
     tiling, q_ring, k_ring, v_ring = me.tiling, me.shared.q_ring, me.shared.k_ring, me.shared.v_ring
     last = last_block(tile, tiling.block_n)
@@ -160,7 +161,7 @@ def walk_keys(
     k_ring.release(me.step[0])
     if tiling.holds_q:
         q_ring.release(me.turn[0])
-    weigh(last, me.step[0])
+    weigh(last, me.step[0], True)
     T.copy(me.scores, me.weights)
     if clean is not None:
         clean(last)
@@ -173,7 +174,7 @@ def walk_keys(
         me.pass_turn()
         pipeline.finish_wgmma(1, me.scores)
         k_ring.release(me.step[0] + 1)
-        weigh(last - done * tiling.block_n, me.step[0] + 1)
+        weigh(last - done * tiling.block_n, me.step[0] + 1, False)
         # This wait is over already. Its branch keeps ptxas from moving the next one above
         # the softmax, which would end the overlap.
         pipeline.pin(me.scores)

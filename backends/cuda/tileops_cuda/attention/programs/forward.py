@@ -16,7 +16,7 @@ import tilelang.language as T
 from tilelang.layout import make_swizzled_layout
 
 from tileops_cuda import pipeline
-from tileops_cuda.attention.programs import consumer, transfers
+from tileops_cuda.attention.programs import consumer, lazy_softmax, transfers
 from tileops_cuda.attention.programs.consumer import Consumer, Shared
 from tileops_cuda.attention.programs.schedule import Schedule, locate, next_item
 from tileops_cuda.attention.tiling import Tiling
@@ -123,15 +123,23 @@ def produce(
 
 @T.macro
 def _weigh(
-    me: Consumer, scoring: Scoring, tile: QueryTile, bias: _Bias | None, key: Expr, step: Expr
+    me: Consumer,
+    scoring: Scoring,
+    tile: QueryTile,
+    bias: _Bias | None,
+    key: Expr,
+    step: Expr,
+    first: bool,
 ) -> None:
     if bias is not None:
         bias.ring.wait_full(step)
-    finish_scores(scoring, me.scores, None if bias is None else partial(bias.at, step))
+    finish_scores(scoring.unsigned(), me.scores, None if bias is None else partial(bias.at, step))
     if bias is not None:
         T.sync_warp()
         bias.ring.release(step)
-    online.add_block(me.softmax, tile, me.scores, key, scoring.exponent)
+    lazy_softmax.add_block(
+        me.softmax, tile, me.scores, key, scoring.exponent, None, scoring.late_sign, first
+    )
 
 
 @T.macro

@@ -13,13 +13,19 @@ import tilelang.language as T
 from tilelang.layout import make_swizzled_layout
 
 from tileops_cuda import pipeline
-from tileops_cuda.attention.programs import consumer, gather
+from tileops_cuda.attention.programs import consumer, gather, lazy_softmax
 from tileops_cuda.attention.programs.consumer import Consumer, Shared
 from tileops_cuda.attention.tiling import Tiling
 from tileops_cuda.hopper import WARPGROUP
 from tileops_portable.attention.programs import dealing, tasks
 from tileops_portable.attention.programs.dealing import Deal
-from tileops_portable.attention.programs.scoring import bias_tensor, read_scoring, scale_tensors
+from tileops_portable.attention.programs.scoring import (
+    Scoring,
+    bias_tensor,
+    finish_scores,
+    read_scoring,
+    scale_tensors,
+)
 from tileops_portable.attention.programs.sequences import Sequences
 from tileops_portable.attention.programs.signature import head_tensors, side_tensors
 from tileops_portable.attention.programs.softmax import Scales
@@ -105,17 +111,31 @@ def produce(
 
 
 @T.macro
+def _weigh(
+    me: Consumer,
+    task: Task,
+    scoring: Scoring,
+    bias: Buffer,
+    queries: Buffer,
+    key: Expr,
+    first: bool,
+) -> None:
+    finish_scores(scoring.unsigned(), me.scores, tasks.bias_of(task, bias, queries, key))
+    lazy_softmax.add_block(
+        me.softmax, task.tile, me.scores, key, scoring.exponent, queries, scoring.late_sign, first
+    )
+
+
+@T.macro
 def consume(results: Results, tensors: tuple[Buffer, ...], scales: Scales, me: Consumer) -> None:
     task = Task.of(me.shared.read_posted())
     if me.index * 64 < task.rows:
         queries = T.alloc_fragment((me.tiling.block_m,), "int32")
         tasks.find_queries(task, queries)
         scoring = read_scoring(results.variant, scales, tensors[1:], task.sequence, task.kv_head)
-        step = partial(
-            tasks.softmax_step, task, scoring, tensors[0], me.softmax, queries, me.scores
-        )
+        weigh = partial(_weigh, me, task, scoring, tensors[0], queries)
         finish = partial(tasks.finish_rows, results, task, scoring, me.softmax, queries)
-        consumer.walk_keys(me, task.tile, lambda key, _: step(key), None, finish)
+        consumer.walk_keys(me, task.tile, lambda key, _, first: weigh(key, first), None, finish)
         tasks.store_rows(results, task, me.softmax, queries, me.output)
     else:
         consumer.stand_by(me, task.tile)

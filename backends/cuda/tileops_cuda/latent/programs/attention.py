@@ -18,6 +18,7 @@ from typing import Any
 import tilelang.language as T
 
 from tileops_cuda import pipeline
+from tileops_cuda.attention.programs import lazy_softmax
 from tileops_cuda.attention.programs.transfers import zero_unused_rows
 from tileops_cuda.hopper import WARP, WARPGROUP
 from tileops_cuda.latent.attention import BLOCK, WIDTHS
@@ -42,8 +43,6 @@ _HALF = WIDTHS[1] // 2
 _ACCUMULATORS = 2 * WARPGROUP
 _SCORER = 1
 """Its number for `sync_consumer`. The accumulators meet at the barrier before its own."""
-# Weights may reach 2**_SLACK, so that the accumulators seldom rescale.
-_SLACK = 6.0
 
 
 @dataclass(frozen=True)
@@ -113,7 +112,8 @@ def score(
     queries = T.alloc_fragment((BLOCK,), "int32")
     pages = T.alloc_fragment((BLOCK,), "int32")
     softmax = online.alloc_softmax(BLOCK)
-    tile = share.tile
+    tile, packed = share.tile, T.meta_var(keys.variant.packed)
+    weigh = T.meta_var(lazy_softmax.add_block_unbranched if packed else lazy_softmax.add_block)
 
     shares.find_queries(share.worker, queries)
     online.reset_softmax(softmax)
@@ -143,9 +143,7 @@ def score(
         if ignores:
             gathering.find_ignored(keys, share, key, pages)
             gathering.hide_ignored(keys, pages, scores)
-        online.softmax_step(
-            keys.variant.attention, softmax, tile, scores, key, (scale, 0), queries, _SLACK
-        )
+        weigh(softmax, tile, scores, key, scale, queries)
         shared.weights_ring.wait_empty(step)
         T.copy(scores, shared.weights)
         T.copy(softmax.rescale, shared.rescale)

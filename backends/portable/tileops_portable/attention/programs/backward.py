@@ -8,6 +8,7 @@ weights, which makes seven products where five would do with atomics.
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import reduce
 from typing import Any
 
 import tilelang.language as T
@@ -18,6 +19,7 @@ from tileops_portable.attention.programs.mask import Reach, key_tile, mask_keys,
 from tileops_portable.attention.programs.scoring import bias_tensor, broadcast
 from tileops_portable.attention.programs.sequences import KEYS, QUERIES, Sequences, Span
 from tileops_portable.attention.programs.softmax import (
+    LARGE,
     Scales,
     add_to_totals,
     alloc_totals,
@@ -33,7 +35,14 @@ from tileops_portable.attention.variant import (
     AttentionVariant,
     tile_width,
 )
-from tileops_portable.language import Buffer, Expr, assume_aligned, divide, opaque, warp_size
+from tileops_portable.language import (
+    Buffer,
+    Expr,
+    assume_aligned,
+    divide,
+    opaque,
+    warp_size,
+)
 
 
 @dataclass(frozen=True)
@@ -61,6 +70,15 @@ class _Problem:
     @property
     def threads(self) -> int:
         return self.owned // 16 * warp_size()
+
+
+def _any_large(shared: Buffer, held: Buffer) -> Expr:
+    """Of the same values in both. A warp that votes needs each thread to look at only two."""
+    if warp_size() != 32:
+        return any_large(held)
+    lane, count = T.get_thread_binding() % 32, int(shared.shape[0])
+    mine = [T.abs(shared[(start + lane) % count]) >= LARGE for start in range(0, count, 32)]
+    return opaque(T.any_sync(reduce(T.Or, mine))) != 0
 
 
 @T.macro
@@ -135,7 +153,7 @@ def key_gradients(problem: _Problem, dk: Buffer, dv: Buffer) -> None:
                 T.copy(lse_shared, lse)
                 bias = problem.bias_at((span.batch, row, head), key, 1)
                 gradients.recompute_weights(variant, weights, slopes, lse, 1, problem.scales, bias)
-                gradients.cap_and_mask(tile, weights, row, any_large(lse))
+                gradients.cap_and_mask(tile, weights, row, _any_large(lse_shared, lse))
                 if variant.biased:
                     for j, i in T.Parallel(owned, walked):
                         weights[j, i] *= norm[i]

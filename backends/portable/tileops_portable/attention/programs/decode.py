@@ -51,7 +51,13 @@ def attend(
 
 
 def flash_decode(
-    variant: AttentionVariant, dim: int, v_dim: int, block_m: int, block_n: int, overlap: bool
+    variant: AttentionVariant,
+    dim: int,
+    v_dim: int,
+    block_m: int,
+    block_n: int,
+    overlap: bool,
+    early: bool,
 ) -> Any:
     Q, K, V, Out, Lse = head_tensors(variant, dim, v_dim)
     Sinks, QBounds, KBounds, KVLen, Table = side_tensors(variant)
@@ -91,6 +97,8 @@ def flash_decode(
             setup=2,
         )
         with T.Kernel(split.grid(block_m), threads=block_m // 16 * warp_size()) as item:
+            if early:  # Before the trigger, since the merge reads the lengths before it waits.
+                T.pdl_sync()
             if overlap:
                 T.pdl_trigger()
             assume_aligned(q, k, v, out, partials)

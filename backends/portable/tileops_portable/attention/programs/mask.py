@@ -47,6 +47,11 @@ def query_tile(
     return QueryTile(blocks, owned_rows, live_rows, first_key, span.keys.end, low, high)
 
 
+def hides_any_key(tile: QueryTile, key: Expr, columns: Expr) -> Expr:
+    """Of the block at `key`, from any query of the tile."""
+    return T.Or(key + columns > T.min(tile.high, tile.key_end), key < tile.low + tile.live_rows - 1)
+
+
 @T.macro
 def mask_keys(tile: QueryTile, scores: Buffer, key: Expr, hidden: Expr, queries: Buffer) -> None:
     """Give the value `hidden` to the pairs of the block at `key` that the mask hides. Most blocks

@@ -48,6 +48,7 @@ def _merge(op: str, split: Split, rows: int, ways: int, in_flight: int, overlap:
         live_queries = split.sequences.span(batch).queries.end
         turns = divide(queries * head_tiles - first_tile + stride - 1, stride)
         if overlap:
+            T.pdl_trigger()
             T.pdl_sync()
         first, last = opaque(split.directory[batch, 0]), opaque(split.directory[batch, 1])
         if first < last:

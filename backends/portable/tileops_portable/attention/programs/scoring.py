@@ -1,7 +1,7 @@
 """What happens to `q·k` before the softmax: FP8's scales, the soft cap and the bias."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import tilelang.language as T
 
@@ -56,6 +56,15 @@ class Scoring:
     def exponent(self) -> Expr:
         """What multiplies a finished score in the softmax. It is positive."""
         return T.float32(LOG2_E) if self.variant.biased else self.scales[0]
+
+    @property
+    def late_sign(self) -> Expr:
+        """The sign, if it may wait until the scores are finished: a cap keeps it, a bias not."""
+        return None if self.variant.biased else self.sign
+
+    def unsigned(self) -> "Scoring":
+        """For a softmax that applies `late_sign` itself."""
+        return self if self.variant.biased else replace(self, sign=None)
 
 
 @T.macro

@@ -82,11 +82,10 @@ def softmax_step(
     key: Expr,
     scales: Scales,
     queries: Buffer = None,
-    slack: float = 0.0,
 ) -> None:
     """For a program that has no scales on the device, and no bias."""
     apply_softcap(variant, scores, scales)
-    add_block(softmax, tile, scores, key, scales[0], queries, slack)
+    add_block(softmax, tile, scores, key, scales[0], queries)
 
 
 @T.macro
@@ -97,37 +96,54 @@ def add_block(
     key: Expr,
     scale_log2: Expr,
     queries: Buffer = None,
-    slack: float = 0.0,
 ) -> None:
-    """Turn the block of scores at `key` into unnormalised weights. The scale is positive. With
-    `slack`, weights may reach `2**slack` before a row is rescaled, so that most steps need none."""
+    """Turn the block of scores at `key` into unnormalised weights. The scale is positive."""
     mask_keys(tile, scores, key, -T.infinity("float32"), queries)
-    peak, rescale = softmax.peak, softmax.rescale
-    lane_peaks, lane_totals = softmax.lane_peaks, softmax.lane_totals
-    rows, columns = scores.shape
-    shift = T.alloc_fragment((rows,), "float32")
+    shift = T.alloc_fragment((scores.shape[0],), "float32")
+    raise_peaks(softmax, scores, shift, scale_log2, 0)
+    exponentiate(softmax, scores, shift, scale_log2)
+
+
+@T.macro
+def find_lane_peaks(lane_peaks: Buffer, scores: Buffer) -> None:
     T.fill(lane_peaks, -T.infinity("float32"))
-    for i, lane in T.Parallel(rows, _lanes()):
-        for group in T.unroll(columns // _lanes()):
+    for i, lane in T.Parallel(*lane_peaks.shape):
+        for group in T.unroll(scores.shape[1] // _lanes()):
             lane_peaks[i, lane] = T.max(lane_peaks[i, lane], scores[i, group * _lanes() + lane])
+
+
+@T.macro
+def raise_peaks(
+    softmax: Softmax, scores: Buffer, shift: Buffer, scale_log2: Expr, slack: float
+) -> None:
+    """Also set any `shift`, which is to be subtracted from each row's scaled scores. With `slack`,
+    a peak stays until a weight would reach `2**slack`."""
+    peak, rescale = softmax.peak, softmax.rescale
+    rows, columns = scores.shape
+    find_lane_peaks(softmax.lane_peaks, scores)
     T.copy(peak, rescale)
-    T.reduce_max(lane_peaks, peak, dim=1, clear=False)
+    T.reduce_max(softmax.lane_peaks, peak, dim=1, clear=False)
     for i in T.Parallel(rows):
         previous = rescale[i]
         if slack > 0:
             peak[i] = T.if_then_else((peak[i] - previous) * scale_log2 < slack, previous, peak[i])
         rescale[i] = T.exp2((previous - peak[i]) * scale_log2)
-        shift[i] = peak[i] * scale_log2
+        if shift is not None:
+            shift[i] = peak[i] * scale_log2
     # One fused multiply-add both scales and shifts a score, unless the shift is too large for
     # that to be exact. Then the peak is subtracted first, which costs an instruction more.
-    if any_large(shift):
+    if False if shift is None else any_large(shift):
         for i, j in T.Parallel(rows, columns):
             scores[i, j] -= T.if_then_else(T.abs(shift[i]) >= LARGE, peak[i], T.float32(0))
         for i in T.Parallel(rows):
             shift[i] = T.if_then_else(T.abs(shift[i]) >= LARGE, T.float32(0), shift[i])
-    for i, j in T.Parallel(rows, columns):
+
+
+@T.macro
+def exponentiate(softmax: Softmax, scores: Buffer, shift: Buffer, scale_log2: Expr) -> None:
+    for i, j in T.Parallel(*scores.shape):
         scores[i, j] = T.exp2(scores[i, j] * scale_log2 - shift[i])
-    add_to_totals(lane_totals, scores, rescale)
+    add_to_totals(softmax.lane_totals, scores, softmax.rescale)
 
 
 @T.macro

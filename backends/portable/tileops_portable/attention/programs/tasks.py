@@ -5,7 +5,7 @@ rows, and a last launch takes the softmax's remaining steps over those, in a fix
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 import tilelang.language as T
@@ -103,6 +103,13 @@ def find_queries(task: Task, queries: Buffer) -> None:
         queries[i] = task.query(i)
 
 
+def bias_of(task: Task, bias: Buffer, queries: Buffer, key: Expr) -> Callable[[Expr, Expr], Expr]:
+    """Of each row and column of the block at `key`."""
+    return lambda i, j: broadcast(
+        bias, task.batch, task.head(i, queries[i]), task.first_query + queries[i], key + j
+    )
+
+
 @T.macro
 def softmax_step(
     task: Task,
@@ -113,13 +120,7 @@ def softmax_step(
     scores: Buffer,
     key: Expr,
 ) -> None:
-    finish_scores(
-        scoring,
-        scores,
-        lambda i, j: broadcast(
-            bias, task.batch, task.head(i, queries[i]), task.first_query + queries[i], key + j
-        ),
-    )
+    finish_scores(scoring, scores, bias_of(task, bias, queries, key))
     online.add_block(softmax, task.tile, scores, key, scoring.exponent, queries)
 
 
