@@ -36,6 +36,7 @@ from tileops_portable.subquadratic.programs.corrections import mixes_type
 from tileops_portable.subquadratic.programs.decays import decays_type
 from tileops_portable.subquadratic.programs.tiles import sequence_types
 from tileops_portable.subquadratic.programs.units import (
+    any_scaled,
     divide_rows,
     from_units,
     in_two_parts,
@@ -68,7 +69,7 @@ def _weigh_pairs(slots: Operands, slot: Expr, sign: Expr, scale: Expr, weights: 
         log = slots.decays[slot, LOG * chunk + i] - slots.decays[slot, LOG * chunk + j]
         weight = scores[i, j] * scale * T.exp2(log * T.cast(sign, "float32"))
         scores[i, j] = T.if_then_else(i * sign >= j * sign, weight, T.float32(0))
-    units = units_of(scores, dtype)
+    units = units_of(scores, dtype, by_rows=False)
     if units is not None:
         T.copy(units, weights.units)
     if weights.low is None:
@@ -115,7 +116,8 @@ def _find_values(
 @T.macro
 def _read_values(values: Buffer, weights: _Weights, output: Buffer) -> None:
     """Add to the transposed output, whose columns are the rows of the weights."""
-    if weights.units is not None:
+    scaled = False if weights.units is None else any_scaled(weights.units)
+    if scaled:
         for c, i in T.Parallel(*output.shape):
             output[c, i] = in_units(output[c, i], weights.units, i)
     if weights.low is None:
@@ -128,6 +130,9 @@ def _read_values(values: Buffer, weights: _Weights, output: Buffer) -> None:
         T.gemm(high, weights.low, output, transpose_B=True, policy=BY_ROWS)
         T.gemm(low, weights.high, output, transpose_B=True, policy=BY_ROWS)
         multiply_rows(output, units)
+    if scaled:
+        for c, i in T.Parallel(*output.shape):
+            output[c, i] = from_units(output[c, i], weights.units, i)
 
 
 def history_type(name: str, dtype: str) -> Buffer:
@@ -221,14 +226,15 @@ def chunked_scan(dtype: str, width: int, tiling: Tiling, delta: bool, warpgroups
                     policy=BY_ROWS,
                     clear_accum=True,
                 )
+                multiply_rows(output, units)
                 _find_values(slots, slot, held, units, values)
                 for c, i in T.Parallel(block_v, chunk):
                     factor = slots.decays[slot, walk.plane(SINCE_START) * chunk + i] * read_scale
-                    output[c, i] = from_units(output[c, i], units, c) * factor
+                    output[c, i] = output[c, i] * factor
                 walking.publish(warpgroups)
                 _read_values(values, weights, output)
                 for c, i in T.Parallel(block_v, chunk):
-                    slots.v[slot, i, c] = from_units(output[c, i], weights.units, i)
+                    slots.v[slot, i, c] = output[c, i]
                 T.sync_threads()
                 for i, c in T.Parallel(chunk, block_v, loop_layout=copy_layout((chunk, block_v))):
                     out[batch, index * chunk + i, head, channel + c] = slots.v[slot, i, c]
