@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from itertools import compress
 from typing import Any
 
@@ -31,25 +31,29 @@ def save(
     ctx: Any, context: Context, tensors: Tensors, outputs: Tensors, needs_grad: tuple[bool, ...]
 ) -> None:
     ctx.forward_call, spec = context, context.spec
-    if spec.saved_only_for:
-        unused = {
-            name
-            for name, users in spec.saved_only_for.items()
-            if _needed(spec, needs_grad).isdisjoint(users)
-        }
-        named = zip(spec.tensor_names, tensors, strict=True)
-        tensors = tuple(None if name in unused else tensor for name, tensor in named)
     if spec.saves_outputs:
         ctx.set_materialize_grads(False)
         tensors = (*tensors, *outputs)
-    ctx.described = {}
-    if unsaved := spec.unsaved(context.options):
-        given = dict(zip((*spec.tensor_names, *spec.outputs), tensors, strict=False))
-        ctx.described = {
-            n: Output(t.shape, t.dtype) for n in unsaved if (t := given[n]) is not None
-        }
-        tensors = tuple(None if name in unsaved else tensor for name, tensor in given.items())
-    ctx.save_for_backward(*tensors)
+    ctx.described, kept = {}, [*tensors]
+    unsaved = spec.unsaved(context.options)
+    if unsaved or spec.saved_only_for or spec.saved_only_beside:
+        places = _places(spec)
+        for name in unsaved:
+            if (tensor := tensors[places[name]]) is not None:
+                ctx.described[places[name]] = Output(tensor.shape, tensor.dtype)
+            kept[places[name]] = None
+        for name, users in spec.saved_only_for.items():
+            if not any(needs_grad[places[user]] for user in users):
+                kept[places[name]] = None
+        for name, other in spec.saved_only_beside.items():
+            if tensors[places[other]] is None:
+                kept[places[name]] = None
+    ctx.save_for_backward(*kept)
+
+
+@cache
+def _places(spec: Spec) -> Mapping[str, int]:
+    return {name: index for index, name in enumerate((*spec.tensor_names, *spec.outputs))}
 
 
 def _needed(spec: Spec, needs_grad: tuple[bool, ...]) -> frozenset[str]:
@@ -60,10 +64,11 @@ def backward(ctx: Any, grads: tuple[Tensor, ...], needs_grad: tuple[bool, ...]) 
     """One gradient, or None, for each tensor of the forward call."""
     call: Context = ctx.forward_call
     spec = call.spec
+    if spec.saves_outputs and all(grad is None for grad in grads):
+        return (None,) * len(spec.tensor_names)
     saved, count = ctx.saved_tensors, len(spec.tensor_names)
     if ctx.described:
-        names = (*spec.tensor_names, *spec.outputs)
-        saved = tuple(ctx.described.get(n, t) for n, t in zip(names, saved, strict=False))
+        saved = tuple([ctx.described.get(place, tensor) for place, tensor in enumerate(saved)])
     arguments, needed = spec.named(saved[:count], call.options), _needed(spec, needs_grad)
     found: Mapping[str, Tensor]
     if refused := spec.without_gradient(arguments):

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from tileops_core.plugin import Call, Config, Kernel, Launcher, TensorMeta
-from tileops_core.spec import Spec
+from tileops_core.spec import Spec, Tensors
 
 
 class Part(NamedTuple):
@@ -18,12 +18,27 @@ class Part(NamedTuple):
     kernel: Kernel | None
     declined: Mapping[str, str]
 
-    def launcher(self) -> Callable[[Mapping[str, Any], list[Tensor]], object]:
-        """For its named arguments and its outputs, in the kernel's default configuration."""
-        assert self.kernel is not None
-        launch = self.kernel.launcher(self.call, self.kernel.configs(self.call)[0])
-        names = [name for name in self.kernel.arguments if name in self.spec.tensor_names]
-        return lambda arguments, outputs: launch(*map(arguments.get, names), *outputs)
+    def launcher(self, choose: "Chooser") -> Callable[[Mapping[str, Any], list[Tensor]], None]:
+        """For its named arguments and its outputs. Tuning needs those, so it waits for a call."""
+        kernel, call = self.kernel, self.call
+        assert kernel is not None
+        names = [name for name in kernel.arguments if name in self.spec.tensor_names]
+        default = kernel.configs(call)[0]
+        launch, config = kernel.launcher(call, default), None
+
+        def run(arguments: Mapping[str, Any], outputs: list[Tensor]) -> None:
+            nonlocal launch, config
+            if config is None:
+                config = choose(self, self.spec.split(arguments)[0])
+                if config not in (None, default):
+                    launch = kernel.launcher(call, config)
+            launch(*map(arguments.get, names), *outputs)
+
+        return run
+
+
+Chooser = Callable[[Part, Tensors], Config | None]
+"""None keeps the default for now."""
 
 
 class Composition(Kernel):
@@ -37,6 +52,7 @@ class Composition(Kernel):
     ) -> None:
         self.arguments = tuple(spec.parameters)
         self.parts: list[Part] = []
+        self.choose: Chooser = lambda part, tensors: None
         self._spec = spec
         made: list[Tensor] = []
 
@@ -63,7 +79,8 @@ class Composition(Kernel):
         return None
 
     def launcher(self, call: Call, config: Config) -> Launcher:
-        launchers, names = [part.launcher() for part in self.parts], self._spec.tensor_names
+        launchers = [part.launcher(self.choose) for part in self.parts]
+        names = self._spec.tensor_names
 
         def launch(*tensors: Tensor) -> None:
             remaining, places = zip(self.parts, launchers, strict=True), iter(self._places)

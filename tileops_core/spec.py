@@ -81,8 +81,12 @@ class Spec:
     """The arguments that obey a rule which nothing checks. Generated calls leave them as a case
     made them, sizes included."""
     saves_outputs: bool = False
+    for_backward: tuple[str, ...] = ()
+    """Outputs that users do not get, and through which no gradient usually comes."""
     saved_only_for: Mapping[str, tuple[str, ...]] = MappingProxyType({})
     """Inputs that `gradients` gets as None, unless one of the inputs listed wants a gradient."""
+    saved_only_beside: Mapping[str, str] = MappingProxyType({})
+    """Inputs that `gradients` gets as None, unless the optional one that is named was given."""
     backward_cost: float = 2.0
     """The backward pass's operations, as a multiple of the forward's."""
 

@@ -4,6 +4,8 @@ import os
 import time
 
 from tileops.backend import Backend, Kernel, cached_build, hookimpl
+from tileops_core.reference import ReferenceKernel
+from tileops_core.specs import SPECS
 
 PLAIN, BEST_FIRST, FAULTY, HANGING, SLOW_TO_BUILD = 1e-6, 2e-6, 3e-6, 4e-6, 5e-6
 FAULTS = ("wrong", "one_wrong", "idle", "crashes", "raises", "unbuildable")
@@ -85,7 +87,11 @@ def tileops_backends():
             name=name,
             interface_version=1,
             device_type="cpu",
-            kernels={"rms_norm": [MoodyNorm(name == "ruled")], "write_cache_": [AddingWrite()]},
+            kernels={
+                "rms_norm": [MoodyNorm(name == "ruled")],
+                "write_cache_": [AddingWrite()],
+                "add": [ReferenceKernel(SPECS["add"])],
+            },
             auto=False,
         )
         for name in ("moody", "ruled")

@@ -14,7 +14,7 @@ import torch.nn.functional as F
 
 import tileops
 from tileops.cli import main
-from tileops.functional import rms_norm, topk_indices, write_cache_
+from tileops.functional import add_rms_norm, rms_norm, topk_indices, write_cache_
 from tileops_core.plan import record_calls
 from tileops_core.tuning import search
 
@@ -45,6 +45,14 @@ def test_an_unknown_device_is_tuned_once_for_similar_sizes(run):
         found = [run(rows=rows) for rows in (5, 5, 8, 9)]
     assert found == [("quick", 1), ("quick", 0), ("quick", 0), ("quick", 1)]
     assert sum(served.values()) == 4
+
+
+def test_a_compositions_part_is_tuned_as_its_own_op(moody, run):
+    x, residual = torch.randn(2, 5, 64)
+    with tileops.use_backend("moody"):
+        out, _ = add_rms_norm(x, residual, None, eps=moody.PLAIN)
+    torch.testing.assert_close(out, F.rms_norm(x + residual, [64], eps=moody.PLAIN))
+    assert moody.launched[-1] == "quick" and run() == ("quick", 0)
 
 
 def test_an_unused_page_id_does_not_rule_a_candidate_out(moody, recwarn):

@@ -11,6 +11,7 @@ from tileops.functional._latent import (
     sparse_mla,
     topk_indices,
 )
+from tileops.functional._linear_loss import linear_cross_entropy
 from tileops.functional._matmul import conv2d, gemm, gemm_fp8, grouped_gemm, quantize_fp8
 from tileops.functional._rows import (
     add_rms_norm,
@@ -50,6 +51,7 @@ __all__ = [
     "index_scores",
     "layer_norm",
     "linear_attention",
+    "linear_cross_entropy",
     "log_softmax",
     "merge_attention",
     "mla_decode",

@@ -27,17 +27,19 @@ def gemm(
     trans_b: bool = True,
     activation: str | None = None,
     out_dtype: torch.dtype | None = None,
+    residual: Tensor | None = None,
 ) -> Tensor:
-    """`activation(a @ b.mT + bias)` by default, accumulated in float32. Differentiable.
+    """`activation(a @ b.mT + bias) + residual` by default, accumulated in float32. Differentiable.
 
     Args:
         a: `[..., M, K]`, or `[..., K, M]` with `trans_a`.
         b: `[N, K]`, or `[K, N]` without `trans_b`; it may also have `a`'s batch dimensions.
         bias: `[N]`.
         activation: `"relu"`, `"silu"`, `"gelu"` or `"gelu_tanh"`.
-        out_dtype: the dtype of the `[..., M, N]` result; `a`'s by default.
+        out_dtype: the dtype of the `[..., M, N]` result; `residual`'s or else `a`'s by default.
+        residual: of the result's shape and dtype.
     """
-    return _GEMM((a, b, bias), (trans_a, trans_b, activation, out_dtype))[0]
+    return _GEMM((a, b, bias, residual), (trans_a, trans_b, activation, out_dtype))[0]
 
 
 def quantize_fp8(
@@ -131,8 +133,10 @@ class GemmOp(_Op):
             out_dtype=out_dtype,
         )
 
-    def __call__(self, a: Tensor, b: Tensor, bias: Tensor | None = None) -> Any:
-        return self._call(a=a, b=b, bias=bias)
+    def __call__(
+        self, a: Tensor, b: Tensor, bias: Tensor | None = None, *, residual: Tensor | None = None
+    ) -> Any:
+        return self._call(a=a, b=b, bias=bias, residual=residual)
 
 
 class QuantizeFP8Op(_Op):

@@ -16,6 +16,7 @@ from tileops.functional._latent import (
     SparseMLAOp,
     TopKIndicesOp,
 )
+from tileops.functional._linear_loss import LinearCrossEntropyOp
 from tileops.functional._matmul import Conv2dOp, GemmFP8Op, GemmOp, GroupedGemmOp, QuantizeFP8Op
 from tileops.functional._rows import (
     AddRMSNormOp,
@@ -55,6 +56,7 @@ __all__ = [
     "IndexScoresOp",
     "LayerNormOp",
     "LinearAttentionOp",
+    "LinearCrossEntropyOp",
     "LogSoftmaxOp",
     "MLADecodeOp",
     "MergeAttentionOp",

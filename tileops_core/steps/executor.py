@@ -49,6 +49,7 @@ class _Source:
     def __init__(self, given: Sequence[tuple[str, str]], device: torch.device) -> None:
         self._given, self._device = given, device
         self._tensors = {key: f"t{index}" for index, key in enumerate(given)}
+        self._views: dict[View, str] = {}
         self._constants: list[Any] = []
         self._lines: list[str] = []
 
@@ -72,7 +73,8 @@ class _Source:
 
     def free(self, base: Base) -> None:
         if base.role == "scratch" and 0 not in base.shape:
-            self._lines.append(f"del {self._tensors[base[:2]]}")
+            views = [name for view, name in self._views.items() if view.base == base]
+            self._lines.append(f"del {', '.join([self._tensors[base[:2]], *views])}")
 
     def function(self) -> Launcher:
         constants = ", ".join(f"c{index}" for index in range(len(self._constants)))
@@ -88,6 +90,16 @@ class _Source:
         return f"c{len(self._constants) - 1}"
 
     def _view(self, view: View) -> str:
+        """Making a view takes as long as a small launch, so each is made once."""
+        if view not in self._views:
+            text = self._made(view)
+            if text.isidentifier():
+                return text
+            self._views[view] = f"v{len(self._views)}"
+            self._lines.append(f"{self._views[view]} = {text}")
+        return self._views[view]
+
+    def _made(self, view: View) -> str:
         base, text = view.base, self._tensor(view.base)
         shape, stride = view.shape, view.stride
         if (ratio := view.dtype.itemsize // base.dtype.itemsize) > 1:

@@ -7,6 +7,7 @@ from itertools import count
 
 from torch import Tensor
 
+from tileops_core.composition import Composition
 from tileops_core.plugin import INTERFACE_VERSION, Backend, Call, Config, Kernel, Launcher
 from tileops_core.registry import registry
 from tileops_core.routing import route
@@ -64,8 +65,12 @@ def build_all(calls: Iterable[Call], backend: str, seconds: float) -> list[str]:
     """Build every configuration of every call, so that no choice compiles. Says what failed."""
     # Jobs that are likely to share a program go to one worker, which compiles it once.
     groups: dict[str, list[Job]] = defaultdict(list)
-    for call in calls:
+    waiting = list(calls)
+    for call in waiting:
         kernel = route(SPECS[call.op], call, (backend, None)).require_kernel()
+        if isinstance(kernel, Composition):
+            waiting += [part.call for part in kernel.parts]
+            continue
         for config in kernel.configs(call):
             alike = repr((call.op, kernel.name, *call.tensors, next(iter(config.values()), None)))
             groups[alike].append(Job(backend, kernel.name, call, dict(config)))

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Sequence
 
+from tileops_core.composition import Composition
 from tileops_core.disk_cache import count_event
 from tileops_core.forks import ProcessLock, no_fork
 from tileops_core.plan import is_capturing
@@ -23,6 +24,10 @@ _searching = ProcessLock()
 def choose_config(spec: Spec, route: Route, tensors: Tensors) -> Config | None:
     """None means the default for now: the call awaits a tuning, which a graph must not capture."""
     call, kernel = route.call, route.require_kernel()
+    if isinstance(kernel, Composition):  # Each part is tuned as a call of its own op.
+        kernel.choose = lambda part, given: choose_config(
+            part.spec, Route(part.call, route.backend, part.kernel, part.declined), given
+        )
     configs = kernel.configs(call)
     if len(configs) == 1 or call.deterministic:
         return configs[0]

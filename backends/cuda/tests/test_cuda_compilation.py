@@ -18,6 +18,8 @@ pytestmark = pytest.mark.compile
 # Processors, shared memory and capability. An RTX 4090 has the least memory of any card.
 CARDS = {"sm_80": (108, 99 << 10, (8, 0)), "sm_90a": (132, 227 << 10, (9, 0))}
 ADA = (128, 99 << 10, (8, 9))
+DENSE = ("gemm", "joined_gemm", "gated_gemm", "low_rank_gemm", "low_rank_gemm_backward")
+DENSE += ("linear_cross_entropy",)
 MATRIX_OPS = ("gemm", "grouped", "conv2d", "attention", "mla_decode", "sparse_mla", "index_scores")
 # These widen their narrow operands in registers; the others copy asynchronously.
 THROUGH_REGISTERS = ("tiled_index_scores",)
@@ -73,7 +75,7 @@ def test_portable_kernel_keeps_to_ampere_instructions(
     code = "".join(map(disassemble, compile_default(op, name, compiling_target(*card))))
     assert f"code for {arch}" in code
     assert "UTMA" not in code and ("HGMMA" in code) == (arch == "sm_90a" and name in SCANS)
-    if op.startswith(MATRIX_OPS):
+    if op.startswith(MATRIX_OPS) or op in DENSE:
         assert ("QMMA" if arch == "sm_89" else "HMMA") in code
         load = "LDG" if name in THROUGH_REGISTERS else "LDGSTS"
         assert re.search(rf"{load}\.\S*128", code), "tiles do not load in whole vectors"
@@ -93,11 +95,24 @@ def test_hopper_kernel_overlaps_its_products(
     note_compilation("cuda", "sm_90a", op)
     code = "".join(map(disassemble, compile_default(op, name, compiling_target(*CARDS["sm_90a"]))))
     gathers = "mla" in op or "mixed" in name  # Small pages, row by row, which TMA cannot.
-    assert ("LDGSTS" if gathers else "UTMALDG") in code and "USETMAXREG" in code
+    assert ("LDGSTS" if gathers else "UTMALDG") in code
+    assert "USETMAXREG" in code or op in DENSE  # Their small tiles have registers to spare.
     # Where ptxas cannot prove an overlap safe, it quietly waits after every WGMMA.
     assert code.count("GMMA") > code.count("WARPGROUP.DEPBAR")
     if name not in ONE_PRODUCT_AT_A_TIME:
         assert "WARPGROUP.DEPBAR.LE gsb0, 0x1" in code
+
+
+@pytest.mark.parametrize(
+    ("op", "weights"),
+    [("gemm", ["b"]), ("joined_gemm", ["b0", "b1", "b2"]), ("gated_gemm", ["gate", "up"])],
+)
+def test_hoppers_large_tiles_fit_their_registers(op, weights, compiling_target, disassemble):
+    square = torch.empty(8192, 8192, dtype=torch.bfloat16, device="meta")
+    call = describe_call(SPECS[op], *SPECS[op].split(dict.fromkeys(["a", *weights], square)))
+    (binary,) = compile_default(op, f"hopper_{op}", compiling_target(*CARDS["sm_90a"]), call)
+    code = disassemble(binary)
+    assert "USETMAXREG" in code and not re.search(r"\b(STL|LDL)\b", code)
 
 
 def backward_call(length, heads, dim=128, v_dim=128, batch=1, **options):

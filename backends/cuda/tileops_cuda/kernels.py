@@ -9,7 +9,15 @@ from tileops_cuda.int4.hopper import HopperGemmInt4
 from tileops_cuda.int4.mma import MmaGemmInt4
 from tileops_cuda.latent.attention import HopperLatentAttention
 from tileops_cuda.latent.index_scores import HopperIndexScores
-from tileops_cuda.matmul.gemm import HopperConv2d, HopperGemm
+from tileops_cuda.matmul.gemm import (
+    HopperConv2d,
+    HopperGatedGemm,
+    HopperGemm,
+    HopperJoinedGemm,
+    HopperLinearCrossEntropy,
+    HopperLowRankGemm,
+    HopperLowRankGemmBackward,
+)
 from tileops_cuda.matmul.grouped import HopperGemmFP8, HopperGroupedGemm, HopperGroupedGemmBackward
 from tileops_cuda.sparse24.kernel import HopperGemmSparse24
 from tileops_portable.attention.kernel import FlashDecode
@@ -22,6 +30,11 @@ AMPERE: Recipes = {**PORTABLE, "gemm_int4": [MmaGemmInt4, TiledGemmInt4]}
 EVERY: Recipes = {
     **AMPERE,
     "gemm": [HopperGemm, *AMPERE["gemm"]],
+    "joined_gemm": [HopperJoinedGemm, *AMPERE["joined_gemm"]],
+    "gated_gemm": [HopperGatedGemm, *AMPERE["gated_gemm"]],
+    "low_rank_gemm": [HopperLowRankGemm, *AMPERE["low_rank_gemm"]],
+    "low_rank_gemm_backward": [HopperLowRankGemmBackward, *AMPERE["low_rank_gemm_backward"]],
+    "linear_cross_entropy": [HopperLinearCrossEntropy, *AMPERE["linear_cross_entropy"]],
     "gemm_fp8": [HopperGemmFP8, *AMPERE["gemm_fp8"]],
     "grouped_gemm": [HopperGroupedGemm, *AMPERE["grouped_gemm"]],
     "grouped_gemm_backward": [HopperGroupedGemmBackward, *AMPERE["grouped_gemm_backward"]],

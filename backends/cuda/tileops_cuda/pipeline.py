@@ -187,7 +187,7 @@ def store_rows(
     Nothing waits for them to arrive; `wait_for_store` frees `shared` for the next."""
     T.fence_proxy_async()
     sync_consumer(consumer)
-    row, panel = consumer * 64, SWIZZLE_BYTES // shared.dtype.bytes
+    row, panel = consumer * 64, T.meta_var(min(SWIZZLE_BYTES // shared.dtype.bytes, columns))
     for column in tuple(range(0, columns, panel)):
         T.tma_copy(
             shared[row : row + 64, column : column + panel],

@@ -21,10 +21,10 @@ BARRIER = "__syncthreads();"
 def edited_gemm(emulator, tmp_path_factory):
     """Multiplies small whole numbers with the generated source, after an edit to it."""
     variant = gemm.GemmVariant("bfloat16", "float32")
-    static = {"block_m": 64, "block_n": 64, "block_k": 64, "stages": 1, "threads": 256}
+    tiling = gemm.Tiling(block_m=64, block_n=64, block_k=64, stages=1, threads=256)
     compiler = emulator.compiler()
     compiled = compiler.compile(
-        compiler.trace(gemm.program("gemm:tiled_gemm", variant=variant, **static))
+        compiler.trace(gemm.program("gemm:tiled_gemm", variant=variant, tiling=tiling))
     )
     a, b = torch.randint(-4, 5, (2, 128, 256), generator=torch.Generator().manual_seed(0))
     load_machine()
@@ -33,7 +33,8 @@ def edited_gemm(emulator, tmp_path_factory):
         path = tmp_path_factory.mktemp("edited") / "gemm.so"
         build_library(compiled, edit(compiled.kernel_source), path)
         out, partials = torch.empty(128, 128), torch.empty(1, 1, 8)
-        tvm_ffi.load_module(path)["tiled_gemm"](a.bfloat16(), b.bfloat16(), None, out, partials)
+        tensors = a.bfloat16(), b.bfloat16(), None, None, None, None, out, partials
+        tvm_ffi.load_module(path)["tiled_gemm"](*tensors, 1.0, 0)
         return torch.equal(out, (a @ b.T).float())
 
     return is_right

@@ -52,9 +52,12 @@ def test_llama_gives_the_references_logits_in_prefill_and_decode(emulator):
         assert served.backend == "hip-sim"
         kernels[served.kernel] += count
     assert kernels == {
-        "tiled_gemm": (7 * LAYERS + 1) * len(STEPS),
-        "row_rms_norm": (2 * LAYERS + 1) * len(STEPS),
-        "elementwise_gated_activation": LAYERS * len(STEPS),
+        "tiled_gemm": (2 * LAYERS + 1) * len(STEPS),
+        "tiled_joined_gemm": LAYERS * len(STEPS),
+        "composition": LAYERS * len(STEPS),
+        "row_rope_qk": LAYERS * len(STEPS),
+        "row_rms_norm": (LAYERS + 1) * len(STEPS),
+        "row_add_rms_norm": LAYERS * len(STEPS),
         "flash_attention": LAYERS,
         "flash_decode": LAYERS * (len(STEPS) - 1),
     }

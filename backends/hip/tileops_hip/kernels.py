@@ -20,6 +20,9 @@ from tileops_portable.latent.attention import LatentAttention
 from tileops_portable.latent.backward import SparseMLABackward, Tiling
 from tileops_portable.latent.index_scores import IndexScores
 from tileops_portable.matmul.gemm import FEW_ROWS, TiledGemm
+from tileops_portable.matmul.linear_loss import LinearCrossEntropy
+from tileops_portable.matmul.low_rank import LowRankGemm, LowRankGemmBackward
+from tileops_portable.matmul.projections import JoinedGemm
 
 
 class CdnaGemm(TiledGemm):
@@ -38,6 +41,22 @@ class CdnaGemm(TiledGemm):
             for m, n, k in tiles
             for slices in self.slicings(m, n)
         ]
+
+
+class CdnaJoinedGemm(JoinedGemm, CdnaGemm):
+    pass
+
+
+class CdnaLowRankGemm(LowRankGemm):
+    products = (CdnaGemm,)
+
+
+class CdnaLowRankGemmBackward(LowRankGemmBackward):
+    products = (CdnaGemm,)
+
+
+class CdnaLinearCrossEntropy(LinearCrossEntropy):
+    products = (CdnaGemm,)
 
 
 class CdnaAttention(FlashAttention):
@@ -114,6 +133,11 @@ class CdnaIndexScores(IndexScores):
 CDNA: Recipes = {
     **PORTABLE,
     "gemm": [CdnaGemm],
+    "joined_gemm": [CdnaJoinedGemm],
+    "gated_gemm": [],  # Its tiles would be too narrow for four waves, so it is composed.
+    "low_rank_gemm": [CdnaLowRankGemm],
+    "low_rank_gemm_backward": [CdnaLowRankGemmBackward],
+    "linear_cross_entropy": [CdnaLinearCrossEntropy],
     "attention": [CdnaDecode, CdnaAttention, CdnaMixedAttention],
     "attention_backward": [CdnaAttentionBackward],
     "attention_varlen": [CdnaAttention, CdnaMixedAttention],

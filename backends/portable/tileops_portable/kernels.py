@@ -7,13 +7,27 @@ from tileops_portable.experts import moe, pairs, route
 from tileops_portable.int4 import kernel as int4
 from tileops_portable.latent import attention as latent
 from tileops_portable.latent import backward, index_scores, topk
-from tileops_portable.matmul import convolution, gemm, grouped, quantize
+from tileops_portable.matmul import (
+    convolution,
+    gemm,
+    grouped,
+    linear_loss,
+    low_rank,
+    projections,
+    quantize,
+)
 from tileops_portable.rows import cross_entropy, elements, norm, reduce, rope, sample, softmax
 from tileops_portable.sparse24 import kernel as sparse24
 from tileops_portable.subquadratic import block_sparse, recurrences
 
 PORTABLE: Recipes = {
     "gemm": [gemm.TiledGemm],
+    "joined_gemm": [projections.JoinedGemm],
+    "gated_gemm": [projections.GatedGemm],
+    "low_rank_gemm": [low_rank.LowRankGemm],
+    "low_rank_gemm_backward": [low_rank.LowRankGemmBackward],
+    "linear_cross_entropy": [linear_loss.LinearCrossEntropy],
+    "linear_cross_entropy_backward": [linear_loss.LinearCrossEntropyBackward],
     "gemm_fp8": [grouped.GemmFP8],
     "grouped_gemm": [grouped.GroupedGemm],
     "grouped_gemm_backward": [grouped.GroupedGemmBackward],
@@ -47,6 +61,8 @@ PORTABLE: Recipes = {
     "block_sparse_attention": [block_sparse.BlockSparseAttention],
     "rope": [rope.Rope],
     "rope_table_backward": [rope.RopeTableBackward],
+    "rope_qk": [rope.RopeQK],
+    "write_rotated_": [rope.WriteRotated],
     "rms_norm": [norm.RMSNorm],
     "rms_norm_backward": [norm.RMSNormBackward],
     "add_rms_norm": [norm.AddRMSNorm],

@@ -60,7 +60,7 @@ def _sizes(
 
 
 def gemm_cases() -> Iterator[Case]:
-    for group in (_layouts, _epilogues, _ragged, _views, _large, _sequences):
+    for group in (_layouts, _epilogues, _residuals, _tiles, _ragged, _views, _large, _sequences):
         yield from group()
 
 
@@ -122,6 +122,41 @@ def _epilogues() -> Iterator[Case]:
     for m, k in ((264, 520), (3, 4104)):
         known = [Known("out", integer_product)]
         yield Case("basic", f"float32_sums_{m}x72x{k}", whole_numbers(m, k), known=known)
+
+
+def with_residual(base: Arguments, *shape: int, dtype: torch.dtype | None = None) -> Arguments:
+    def arguments(make: Inputs) -> dict[str, Any]:
+        wide = dtype and torch.promote_types(dtype, make.dtype)
+        return base(make) | {"residual": make.randn(*shape, dtype=wide)}
+
+    return arguments
+
+
+def _residuals() -> Iterator[Case]:
+    plain = with_residual(_sizes(132, 264, 72, batch=(2,)), 2, 132, 264)
+    yield Case("basic", "residual", plain, _TRAINING | Check.TRACING)
+    yield Case("ragged", "residual_259x111x50", with_residual(_sizes(259, 111, 50), 259, 111))
+    # It comes after the activation, and once, however K is split.
+    late = with_residual(_sizes(3, 72, 4104, bias=True, activation="silu"), 3, 72)
+    yield Case("ragged", "residual_after_silu", late, _TRAINING)
+    wide = with_residual(_sizes(264, 264, 72), 264, 264, dtype=torch.float32)
+    yield Case("basic", "residual_in_float32", wide)
+    batched = with_residual(_sizes(264, 72, 40, batch=(3,), b_batched=True), 3, 264, 72)
+    yield Case("basic", "residual_batched", batched)
+    for view in (amid_poison, misaligned, first_repeated):
+        yield Case("views", f"{view.__name__}_residual", viewed(plain, view, "residual"))
+    just_that = [Known("out", lambda arguments: arguments["residual"])]
+    yield Case(
+        "empty", "no_depth_residual", with_residual(_sizes(8, 16, 0), 8, 16), known=just_that
+    )
+    layer = with_residual(_sizes(4099, 2056, 2048), 4099, 2056)
+    yield Case("ragged", "residual_4099x2056x2048", layer, hardware=True)
+
+
+def _tiles() -> Iterator[Case]:
+    """Sizes that leave a large card's last wave nearly empty with any one shape of tile."""
+    for m, n, k in ((96, 2040, 2056), (380, 6136, 520), (635, 4088, 520), (1100, 4088, 2056)):
+        yield Case("ragged", f"tiles_{m}x{n}x{k}", _sizes(m, n, k), Check.CONFIGS, hardware=True)
 
 
 def _ragged() -> Iterator[Case]:

@@ -12,6 +12,7 @@ from tileops_core.specs.rows.log_softmax import LogSoftmax, LogSoftmaxBackward
 from tileops_core.specs.rows.reduce import Reduce, ReduceBackward
 from tileops_core.specs.rows.rms_norm import RMSNorm, RMSNormBackward
 from tileops_core.specs.rows.rope import Rope, RopeTableBackward
+from tileops_core.specs.rows.rope_qk import RopeQK, WriteRotated
 from tileops_core.specs.rows.sample import Sample
 from tileops_core.specs.rows.softmax import Softmax, SoftmaxBackward
 
@@ -20,6 +21,8 @@ SPECS: tuple[Spec, ...] = (
     ActivationBackward(),
     Rope(),
     RopeTableBackward(),
+    RopeQK(),
+    WriteRotated(),
     RMSNorm(),
     RMSNormBackward(),
     AddRMSNorm(),

@@ -1,65 +1,111 @@
-"""`gemm` and `conv2d` on Hopper, and the tiles of the loop that all its products share."""
+"""`gemm`, the ops that are built on it, and `conv2d`, on Hopper."""
 
-from collections.abc import Callable, Sequence
-from functools import partial
+from collections.abc import Sequence
+from typing import Any, ClassVar
 
 from tileops.backend import Config, Steps, programs_in
-from tileops_cuda.hopper import BARRIER_BYTES, CONSUMERS, HopperKernel
+from tileops_cuda.hopper import HopperKernel
+from tileops_cuda.matmul.tiles import BLOCK_M, TILES, Choice, Tile, by_speed, most_stages
 from tileops_portable.authoring import ceil_div
 from tileops_portable.matmul.convolution import TiledConv2d
-from tileops_portable.matmul.gemm import FEW_ROWS, TiledGemm
+from tileops_portable.matmul.gemm import TiledGemm
+from tileops_portable.matmul.linear_loss import LinearCrossEntropy
+from tileops_portable.matmul.low_rank import LowRankGemm, LowRankGemmBackward
+from tileops_portable.matmul.projections import GatedGemm, JoinedGemm
 
 program = programs_in("tileops_cuda.matmul.programs")
 
-BLOCK_M = 64 * CONSUMERS
-BLOCK_K = 64
-STORE_BYTES = 256
-"""How much of each output row passes through shared memory at a time."""
-# The time of one output tile by its width. A narrow tile reads `a` twice as often.
+_FEW_ROWS = 32
+_CANDIDATES = 4
+# The time of a convolution's output tile by its width. A narrow tile gathers `x` twice as often.
 _TILE_COST = {256: 2.0, 128: 1.06}
-
-
-def widths_by_speed(tiles: Callable[[int], int], processors: int) -> list[int]:
-    """From the number of output tiles at each width."""
-    return sorted(_TILE_COST, key=lambda n: ceil_div(tiles(n), processors) * _TILE_COST[n])
-
-
-def most_stages(shared_bytes: int, block_n: int) -> int:
-    ring_bytes = shared_bytes - BLOCK_M * STORE_BYTES - BARRIER_BYTES
-    return ring_bytes // (2 * BLOCK_K * (BLOCK_M + block_n))
 
 
 class HopperGemm(HopperKernel, TiledGemm):
     name = "hopper_gemm"
+    shapes: ClassVar[Sequence[Tile]] = TILES
 
     def decline(self) -> str | None:
         reason = super().decline()
-        if reason is None and self.m <= FEW_ROWS:
-            return f"up to {FEW_ROWS} rows, {TiledGemm.name} streams b faster"
+        if reason is None and self.m <= _FEW_ROWS:
+            return f"up to {_FEW_ROWS} rows, {TiledGemm.name} streams b faster"
         return reason
 
     def configs(self) -> Sequence[Config]:
-        return [
-            {"block_n": block_n, "slices": slices}
-            for block_n in widths_by_speed(partial(self.tiles, BLOCK_M), self.target.processors)
-            for slices in self.slicings(BLOCK_M, block_n)
-        ]
+        # A tile of an untransposed `b` is cut across its rows into swizzled panels.
+        shapes = [(m, n) for m, n in self.shapes if self.variant.trans_b or n % 64 == 0 or n < 64]
+        choices = [Choice(n, slices, m) for m, n in shapes for slices in self.slicings(m, n)]
+        ranked = by_speed(choices, self.tiles, (self.m, self.n, self.k), self.target.processors)
+        return [choice._asdict() for choice in ranked[:_CANDIDATES]]
+
+    def slicings(self, block_m: int, block_n: int) -> list[int]:
+        if self.variant.batched or not self.splits:
+            return [1]
+        most = max(1, min(self.target.processors // self.tiles(block_m, block_n), self.k // 256))
+        return sorted({1, 1 + (self.k >= 4096), max(most // 2, 1), most})
 
     def steps(self, config: Config, step: Steps) -> None:
-        block_n, slices = config["block_n"], config["slices"]
-        stages = most_stages(self.target.shared_bytes, block_n)
+        tensors = self.tensors(step, config["slices"])
+        self.launch(step, config, "gemm:hopper_gemm", {"variant": self.variant}, tensors)
+
+    def launch(
+        self, step: Steps, config: Config, path: str, static: dict[str, Any], tensors: Any
+    ) -> None:
+        block_n, slices, block_m = (config[name] for name in Choice._fields)
+        stages = most_stages(self.target.shared_bytes, block_n, block_m)
         step.launch(
-            program("gemm:hopper_gemm", variant=self.variant, block_n=block_n, stage_count=stages),
-            **self.tensors(step, slices),
-            blocks=min(self.tiles(BLOCK_M, block_n) * slices, self.target.processors),
+            program(path, **static, tile=(block_m, block_n), stage_count=stages),
+            **tensors,
+            blocks=min(self.tiles(block_m, block_n) * slices, self.target.processors),
         )
+
+
+class HopperJoinedGemm(HopperGemm, JoinedGemm):
+    name = "hopper_joined_gemm"
+
+    def steps(self, config: Config, step: Steps) -> None:
+        static, tensors = {"variants": self.variants}, self.operands(step)
+        self.launch(step, config, "projections:hopper_joined_gemm", static, tensors)
+
+
+class HopperGatedGemm(HopperGemm, GatedGemm):
+    """Half of a tile's columns come from each weight."""
+
+    name = "hopper_gated_gemm"
+    shapes = tuple((m, n) for m, n in TILES if n % 64 == 0 and n > 64)
+
+    def tiles(self, block_m: int, block_n: int) -> int:
+        return ceil_div(self.m, block_m) * ceil_div(self.widths[0], block_n // 2)
+
+    def steps(self, config: Config, step: Steps) -> None:
+        static, tensors = {"variant": self.variant}, self.operands(step)
+        self.launch(step, config, "projections:hopper_gated_gemm", static, tensors)
+
+
+class HopperLowRankGemm(HopperKernel, LowRankGemm):
+    name = "hopper_low_rank_gemm"
+    products = (HopperGemm, TiledGemm)
+
+
+class HopperLowRankGemmBackward(HopperKernel, LowRankGemmBackward):
+    name = "hopper_low_rank_gemm_backward"
+    products = (HopperGemm, TiledGemm)
+
+
+class HopperLinearCrossEntropy(HopperKernel, LinearCrossEntropy):
+    name = "hopper_linear_cross_entropy"
+    products = (HopperGemm, TiledGemm)
 
 
 class HopperConv2d(HopperKernel, TiledConv2d):
     name = "hopper_conv2d"
 
     def configs(self) -> Sequence[Config]:
-        widths = widths_by_speed(partial(self.tiles, BLOCK_M), self.target.processors)
+        def time(width: int) -> float:
+            waves = ceil_div(self.tiles(BLOCK_M, width), self.target.processors)
+            return waves * _TILE_COST[width]
+
+        widths = sorted(_TILE_COST, key=time)
         return [{"block_n": block_n} for block_n in widths]
 
     def steps(self, config: Config, step: Steps) -> None:

@@ -4,7 +4,8 @@ from collections.abc import Sequence
 
 from tileops.backend import Config, Steps
 from tileops_cuda.hopper import HopperKernel
-from tileops_cuda.matmul.gemm import BLOCK_M, most_stages, program
+from tileops_cuda.matmul.gemm import program
+from tileops_cuda.matmul.tiles import BLOCK_M, most_stages
 from tileops_portable.authoring import ceil_div
 from tileops_portable.matmul.gemm import count_slices, partial_products
 from tileops_portable.matmul.grouped import (

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 
@@ -16,6 +16,8 @@ ALIGN = 8
 FEW_ROWS = 64
 # A slice of K shorter than this costs more to add up than it saves.
 _MIN_SLICE = 1024
+# So much of the weights is asked for while the launch before still runs.
+_AHEAD_BYTES = 8 << 20
 
 
 class GemmVariant(NamedTuple):
@@ -28,6 +30,18 @@ class GemmVariant(NamedTuple):
     batched: bool = False
     bias: bool = False
     activation: str | None = None
+    residual: bool = False
+    low_rank: bool = False
+    scaled: bool = False
+    overlap: bool = False
+
+
+class Tiling(NamedTuple):
+    block_m: int
+    block_n: int
+    block_k: int
+    stages: int
+    threads: int
 
 
 def count_slices(tiles: int, k: int, blocks: int) -> int:
@@ -49,9 +63,19 @@ def as_stored(matrix: View, transposed: bool) -> tuple[View, bool]:
     return matrix.mT, not transposed
 
 
+def tiling_of(config: Config) -> Tiling:
+    return Tiling(*(config[name] for name in Tiling._fields))
+
+
 class TiledGemm(TileKernel):
     name = "tiled_gemm"
-    arguments = ("a", "b", "bias", "trans_a", "trans_b", "activation", "out_dtype")
+    arguments: ClassVar[tuple[str, ...]] = (
+        *("a", "b", "bias", "residual"),
+        *("trans_a", "trans_b", "activation", "out_dtype"),
+    )
+    """As a step of another kernel it also takes a `scale` for the product, or `low` and `up`, and
+    then adds `low @ up.T`."""
+    splits = True
 
     def prepare(self) -> None:
         self.a, trans_a = as_stored(self.inputs["a"], self.options["trans_a"])
@@ -72,6 +96,10 @@ class TiledGemm(TileKernel):
             batched=batched,
             bias="bias" in self.inputs,
             activation=self.options["activation"],
+            residual="residual" in self.inputs,
+            low_rank="low" in self.inputs,
+            scaled=self.options.get("scale") is not None,
+            overlap=self.target.overlaps_launches(),
         )
 
     def tiles(self, block_m: int, block_n: int) -> int:
@@ -79,7 +107,7 @@ class TiledGemm(TileKernel):
 
     def slicings(self, block_m: int, block_n: int) -> list[int]:
         """Into how many slices K may be cut: for a block on each SM, then twice and half that."""
-        if self.variant.batched:
+        if self.variant.batched or not self.splits:
             return [1]
         tiles, blocks = self.tiles(block_m, block_n), self.target.processors
         counts = (blocks, 2 * blocks, blocks // 2)
@@ -90,6 +118,10 @@ class TiledGemm(TileKernel):
             tiles = [(16, 64, 128, 4, 128), (16, 32, 256, 4, 128)]
             if self.tiles(16, 32) <= self.target.processors:
                 tiles.reverse()
+            if 0.75 <= self.tiles(16, 16) / self.target.processors <= 3:  # All run at once.
+                tiles = [(16, 16, 256, 4, 64), tiles[0]]
+        elif self.m <= 32:
+            tiles = [(32, 64, 128, 4, 128), (64, 64, 128, 3, 128)]
         elif self.m <= FEW_ROWS:
             tiles = [(64, 64, 128, 3, 128), (64, 64, 64, 4, 128)]
         elif self.tiles(128, 128) < self.target.processors:
@@ -110,18 +142,52 @@ class TiledGemm(TileKernel):
         ]
 
     def steps(self, config: Config, step: Steps) -> None:
-        static = dict(config)
-        tensors = self.tensors(step, static.pop("slices"))
-        step.launch(program("gemm:tiled_gemm", variant=self.variant, **static), **tensors)
+        tiling, tensors = tiling_of(config), self.tensors(step, config["slices"])
+        multiply = program("gemm:tiled_gemm", variant=self.variant, tiling=tiling)
+        step.launch(multiply, **tensors, ahead=self.columns_ahead(self.n * config["slices"]))
 
-    def tensors(self, step: Steps, slices: int) -> dict[str, View | None]:
-        m, n, k, batched = self.m, self.n, self.k, self.variant.batched
+    def columns_ahead(self, rows: int) -> int:
+        """Of each of so many rows of weights. With many rows in `a`, memory is not the bound."""
+        share = _AHEAD_BYTES // (rows * self.first.dtype.itemsize)
+        return share // 64 * 64 if self.m <= FEW_ROWS else 0
+
+    def tensors(self, step: Steps, slices: int) -> dict[str, Any]:
+        m, n, batched = self.m, self.n, self.variant.batched
         batch = (self.batches,) if batched else ()
         b_batch = (math.prod(self.b.shape[:-2]),) if batched else ()
+        # Its own sizes: as a step of another kernel, it may be padded beyond the output's.
+        a_shape = (math.prod(self.a.shape[:-1]) // self.batches, self.a.shape[-1])
+        residual, low, up = map(self.inputs.get, ("residual", "low", "up"))
+        if residual and residual.dtype != self.stored_dtype:
+            residual = step.copy_of(residual, self.stored_dtype)
         return {
-            "a": step.read(self.a, (*batch, *((k, m) if self.variant.trans_a else (m, k))), ALIGN),
+            "scale": float(self.options["scale"]) if self.variant.scaled else 1.0,
+            "residual": step.read(residual, (*batch, m, n), ALIGN),
+            "low": step.read(low, align=ALIGN),
+            "up": step.read(up if self.variant.trans_b else up and up.mT, align=ALIGN),
+            "a": step.read(self.a, (*batch, *a_shape), ALIGN),
             "b": step.read(self.b, (*b_batch, *self.b.shape[-2:]), ALIGN),
             "bias": step.read(self.inputs.get("bias")),
             "out": step.write(self.outputs["out"], (*batch, m, n), ALIGN, self.stored_dtype),
             "partials": None if batched else partial_products(step, slices, m, n),
         }
+
+
+class OfProducts(TileKernel):
+    """A kernel that runs `gemm`'s kernels as its steps."""
+
+    products: ClassVar[Sequence[type[TiledGemm]]] = (TiledGemm,)
+    """The first that does not decline is used, and the last takes everything."""
+
+    def multiply(
+        self,
+        step: Steps,
+        out: View,
+        trans_b: bool = True,
+        scale: float | None = None,
+        **inputs: View | None,
+    ) -> None:
+        given = {name: view for name, view in inputs.items() if view is not None}
+        options = {"trans_a": False, "trans_b": trans_b, "activation": None, "scale": scale}
+        kernels = (kind(self.target, given, {"out": out}, options) for kind in self.products)
+        next(kernel for kernel in kernels if not kernel.decline()).default_steps(step)

@@ -70,7 +70,8 @@ class RMSNorm(_NormKernel):
         return [tile._asdict() for tile in dict.fromkeys(tiles)]
 
     def steps(self, config: Config, step: Steps) -> None:
-        step.launch(program("norm:row_norm", norm=self.variant(config)), **self.operands(step))
+        norm, overlaps = self.variant(config), self.target.overlaps_launches()
+        step.launch(program("norm:row_norm", norm=norm, overlaps=overlaps), **self.operands(step))
 
 
 class AddRMSNorm(RMSNorm):

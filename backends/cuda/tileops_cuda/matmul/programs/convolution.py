@@ -12,9 +12,9 @@ from tilelang.layout import make_swizzled_layout
 
 from tileops_cuda import pipeline
 from tileops_cuda.hopper import WARP, WARPGROUP
-from tileops_cuda.matmul.gemm import BLOCK_K, BLOCK_M
 from tileops_cuda.matmul.programs import product_loop
 from tileops_cuda.matmul.programs.product_loop import Stages
+from tileops_cuda.matmul.tiles import BLOCK_K, BLOCK_M
 from tileops_portable.language import Buffer, Expr, opaque, window
 from tileops_portable.matmul.gemm import ALIGN, GemmVariant
 from tileops_portable.matmul.programs.convolution import Geometry, signature

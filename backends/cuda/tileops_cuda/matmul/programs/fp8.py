@@ -19,11 +19,11 @@ from tilelang.layout import make_swizzled_layout
 
 from tileops_cuda import pipeline
 from tileops_cuda.hopper import WARP
-from tileops_cuda.matmul.gemm import BLOCK_M
 from tileops_cuda.matmul.grouped import HALF
 from tileops_cuda.matmul.programs import grouped, product_loop
 from tileops_cuda.matmul.programs.fp8_instructions import FP8_PRELUDE
 from tileops_cuda.matmul.programs.product_loop import Stages
+from tileops_cuda.matmul.tiles import BLOCK_M
 from tileops_portable.language import (
     Buffer,
     Expr,

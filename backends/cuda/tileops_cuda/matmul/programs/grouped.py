@@ -11,10 +11,10 @@ from typing import Any
 import tilelang.language as T
 
 from tileops_cuda import pipeline
-from tileops_cuda.matmul.gemm import BLOCK_K, BLOCK_M
 from tileops_cuda.matmul.grouped import HALF
 from tileops_cuda.matmul.programs import product_loop
 from tileops_cuda.matmul.programs.product_loop import Stages
+from tileops_cuda.matmul.tiles import BLOCK_K, BLOCK_M
 from tileops_portable.activations import activate
 from tileops_portable.language import Buffer, Expr, assume_aligned, opaque
 from tileops_portable.matmul.grouped import GroupedVariant

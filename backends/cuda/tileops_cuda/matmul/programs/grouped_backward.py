@@ -11,10 +11,10 @@ import tilelang.language as T
 
 from tileops_cuda import pipeline
 from tileops_cuda.hopper import CONSUMERS, WARPGROUP
-from tileops_cuda.matmul.gemm import BLOCK_K, BLOCK_M
 from tileops_cuda.matmul.grouped import BLOCK_N
 from tileops_cuda.matmul.programs import product_loop
 from tileops_cuda.matmul.programs.product_loop import Stages
+from tileops_cuda.matmul.tiles import BLOCK_K, BLOCK_M
 from tileops_portable.language import Buffer, Expr, opaque, quotient, window
 from tileops_portable.matmul.programs.grouped import backward_signature
 from tileops_portable.matmul.programs.groups import group_rows

@@ -5,56 +5,110 @@ few, reading `b` is the bound: tiles are narrow and deep, so that every processo
 of it. When the output has too few tiles even so, K is split between blocks.
 """
 
+from collections.abc import Sequence
 from typing import Any
 
 import tilelang.language as T
 
-from tileops_portable.language import assume_aligned, window
-from tileops_portable.matmul.gemm import GemmVariant
+from tileops_portable import overlap
+from tileops_portable.language import Buffer, Expr, assume_aligned, window
+from tileops_portable.matmul.gemm import GemmVariant, Tiling
 from tileops_portable.matmul.programs.parts import (
     GemmTiles,
+    add_residual,
     add_up_slices,
+    addend_types,
     apply_epilogue,
+    apply_scale,
     gemm_signature,
 )
 
+_RANK_BLOCK = 32
 
-def tiled_gemm(
-    variant: GemmVariant, block_m: int, block_n: int, block_k: int, stages: int, threads: int
-) -> Any:
+
+def prelude(variant: GemmVariant) -> str | None:
+    return overlap.PRELUDE if variant.overlap else None
+
+
+@T.macro
+def start_tile(
+    tiles: GemmTiles, tiling: Tiling, item: Expr, weights: Sequence[Buffer], ahead: Expr
+) -> tuple[Expr, Expr, Expr]:
+    """Find a tile's layer, row and column. While its inputs are not ready, ask for so many
+    columns of its `weights`."""
+    variant = T.meta_var(tiles.variant)
+    layer, row, column = tiles.locate(item)
+    for index in (row, column):  # Halves the bounds checks of each load.
+        T.assume(index >= 0)
+    if variant.overlap and variant.trans_b and not variant.batched:
+        start = tiles.k_range(layer)[0] * tiling.block_k
+        for index in tuple(range(len(weights))):
+            overlap.prefetch_rows(weights[index], column, tiling.block_n, start, ahead)
+    overlap.wait_for_inputs(variant.overlap)
+    return layer, row, column
+
+
+@T.macro
+def multiply(
+    tiles: GemmTiles, tiling: Tiling, corner: tuple[Expr, Expr, Expr], product: Buffer
+) -> None:
+    """Add the tile's share of K to `product`."""
+    variant, (layer, row, column) = T.meta_var(tiles.variant), corner
+    a_shared = T.alloc_shared(tiles.a_shape(tiling.block_m), variant.dtype)
+    b_shared = T.alloc_shared(tiles.b_shape(tiling.block_n), variant.dtype)
+    first, k_blocks = tiles.k_range(layer)
+    if tiles.split is not False:
+        T.assume(first >= 0)
+    for k in T.Pipelined(k_blocks, num_stages=tiling.stages):
+        T.copy(tiles.a_tile(layer, row, first + k, tiling.block_m), a_shared)
+        T.copy(tiles.b_tile(layer, column, first + k, tiling.block_n), b_shared)
+        T.gemm(
+            a_shared, b_shared, product, transpose_A=variant.trans_a, transpose_B=variant.trans_b
+        )
+
+
+def tiled_gemm(variant: GemmVariant, tiling: Tiling) -> Any:
     A, B, Bias, Out, Partials = gemm_signature(variant)
+    Residual, Low, Up = addend_types(variant)
+    shape, thin = tiling[:2], tiling._replace(block_k=_RANK_BLOCK, stages=0)
 
     @T.prim_func
-    def program(a: A, b: B, bias: Bias, out: Out, partials: Partials) -> None:
-        tiles = GemmTiles(variant, (a, b, out, partials), (block_m, block_n, block_k))
-        with T.Kernel(tiles.count, threads=threads) as item:
+    def program(
+        a: A,
+        b: B,
+        bias: Bias,
+        residual: Residual,
+        low: Low,
+        up: Up,
+        out: Out,
+        partials: Partials,
+        scale: T.float32,
+        ahead: T.int32,
+    ) -> None:
+        tiles = GemmTiles(variant, (a, b, out, partials), tiling[:3])
+        with T.Kernel(tiles.count, threads=tiling.threads, prelude=prelude(variant)) as item:
             assume_aligned(a, b, out)
-            a_shared = T.alloc_shared(tiles.a_shape(block_m), variant.dtype)
-            b_shared = T.alloc_shared(tiles.b_shape(block_n), variant.dtype)
-            product = T.alloc_fragment((block_m, block_n), "float32")
-            layer, row, column = tiles.locate(item)
-            first, k_blocks = tiles.k_range(layer)
-            for index in (row, column, first):  # Halves the bounds checks of each load.
-                T.assume(index >= 0)
+            product = T.alloc_fragment(shape, "float32")
+            layer, row, column = start_tile(tiles, tiling, item, (b,), ahead)
 
             T.clear(product)
-            for k in T.Pipelined(k_blocks, num_stages=stages):
-                T.copy(tiles.a_tile(layer, row, first + k, block_m), a_shared)
-                T.copy(tiles.b_tile(layer, column, first + k, block_n), b_shared)
-                T.gemm(
-                    a_shared,
-                    b_shared,
-                    product,
-                    transpose_A=variant.trans_a,
-                    transpose_B=variant.trans_b,
-                )
+            multiply(tiles, tiling, (layer, row, column), product)
+            overlap.let_next_start(variant.overlap)
+            apply_scale(variant, product, scale)
+            if variant.low_rank:
+                assume_aligned(low, up)
+                if layer == 0:
+                    second = GemmTiles(variant, (low, up, out, None), thin[:3])
+                    multiply(second, thin, (0, row, column), product)
             if tiles.split:
                 assume_aligned(partials)
-                T.copy(product, window(partials, layer, row, column, (block_m, block_n)))
+                T.copy(product, window(partials, layer, row, column, shape))
             else:
                 apply_epilogue(variant, product, bias, column)
-                T.copy(product, window(out, layer, row, column, (block_m, block_n)))
+                if variant.residual:
+                    add_residual(product, residual, (layer, row, column))
+                T.copy(product, window(out, layer, row, column, shape))
         if tiles.split:
-            add_up_slices(variant, partials, bias, out)
+            add_up_slices(variant, partials, bias, out, residual=residual)
 
     return program

@@ -1,7 +1,10 @@
 """What every GEMM program shares: its signature, its tile order and its epilogue."""
 
+from collections.abc import Callable, Iterator, Sequence
+
 import tilelang.language as T
 
+from tileops_portable import overlap
 from tileops_portable.activations import activate
 from tileops_portable.language import (
     Buffer,
@@ -38,6 +41,27 @@ def gemm_signature(variant: GemmVariant) -> tuple[Buffer, ...]:
     )
 
 
+def addend_types(variant: GemmVariant) -> tuple[Buffer, ...]:
+    """The types of `residual`, and of `low` and `up`, whose product is added to that of `a` and
+    `b`, and which lie as those do."""
+    outer = (None,) * (2 if variant.batched else 1)
+
+    def matrix(name: str, dtype: str, present: bool) -> Buffer:
+        shape = (*outer, in_vectors(f"{name}_width", ALIGN))
+        return strided(name, shape, dtype) if present else optional(1, None)
+
+    low_rank = (matrix(name, variant.dtype, variant.low_rank) for name in ("low", "up"))
+    return matrix("residual", variant.out_dtype, variant.residual), *low_rank
+
+
+def joined_types(variants: Sequence[GemmVariant]) -> Iterator[Buffer]:
+    """The types of `b`, `bias` and `out`, for each product in turn."""
+    for index, variant in enumerate(variants):
+        yield strided(f"b{index}", (None, in_vectors(f"b{index}_width", ALIGN)), variant.dtype)
+        yield optional(T.dynamic(f"bias{index}_size"), variant.dtype if variant.bias else None)
+        yield strided(f"out{index}", (None, in_vectors(f"out{index}_width", ALIGN)), variant.dtype)
+
+
 class GemmTiles:
     """Cuts a product into work items: a tile of the output, in one batch or one slice of K."""
 
@@ -49,13 +73,15 @@ class GemmTiles:
     ) -> None:
         self.variant = variant
         self.a, self.b, out, partials = tensors
-        self.layers = out.shape[0] if variant.batched else partials.shape[0]
-        self.split = False if variant.batched else self.layers > 1
+        self.out, self.partials = out, partials
+        whole = variant.batched or partials is None
+        self.layers = out.shape[0] if variant.batched else 1 if whole else partials.shape[0]
+        self.split = False if whole else self.layers > 1
         """Whether K is cut into slices, whose float32 products a second launch adds up."""
         self.rows = T.ceildiv(out.shape[-2], tile[0])
         self.columns = T.ceildiv(out.shape[-1], tile[1])
         self.count = self.layers * self.rows * self.columns
-        self._tile = tile
+        self.shape, self._tile = tile[:2], tile
         self._k_blocks = T.ceildiv(self.a.shape[-2 if variant.trans_a else -1], tile[2])
 
     def a_shape(self, rows: int) -> tuple[int, int]:
@@ -81,9 +107,18 @@ class GemmTiles:
 
     def k_range(self, layer: Expr) -> tuple[Expr, Expr]:
         """The layer's first block of K, and how many it has."""
-        if self.variant.batched:
+        if self.split is False:
             return 0, self._k_blocks
         return slice_of_k(self._k_blocks, self.layers, layer)
+
+
+@T.macro
+def in_turn(products: Sequence[GemmTiles], item: Expr, work: Callable[[int, Expr], None]) -> None:
+    """Number the items of several products in a row. Call `work(product, its own item)`."""
+    for index in tuple(range(len(products))):
+        own = opaque(item - sum(tiles.count for tiles in products[:index]))
+        if T.And(own >= 0, own < products[index].count):
+            work(index, own)
 
 
 def slice_of_k(k_blocks: Expr, slices: Expr, index: Expr) -> tuple[Expr, Expr]:
@@ -119,14 +154,37 @@ def apply_epilogue(variant: GemmVariant, product: Buffer, bias: Buffer, column: 
 
 
 @T.macro
+def apply_scale(variant: GemmVariant, product: Buffer, scale: Expr) -> None:
+    if variant.scaled:
+        for i, j in T.Parallel(*product.shape):
+            product[i, j] *= scale
+
+
+@T.macro
+def add_residual(product: Buffer, residual: Buffer, corner: tuple[Expr, Expr, Expr]) -> None:
+    """It may be the output itself, since each entry is read before it is written."""
+    layer, row, column = corner
+    batch = T.meta_var((layer,) if len(residual.shape) == 3 else ())
+    assume_aligned(residual)
+    for i, j in T.Parallel(*product.shape):
+        product[i, j] += T.cast(residual[(*batch, row + i, column + j)], "float32")
+
+
+@T.macro
 def add_up_slices(
-    variant: GemmVariant, partials: Buffer, bias: Buffer, out: Buffer, cluster: int = 1
+    variant: GemmVariant,
+    partials: Buffer,
+    bias: Buffer,
+    out: Buffer,
+    cluster: int = 1,
+    residual: Buffer = None,
 ) -> None:
     """The second launch of a split product. The order is fixed, so the bits repeat.
     TileLang gives every launch of a program the same `cluster`, which must divide the grid."""
     width = 1024
     per_row = round_up_to(T.ceildiv(out.shape[1], width), cluster)
     with T.Kernel(out.shape[0] * per_row, threads=256) as block:
+        overlap.pass_through(variant.overlap)
         assume_aligned(partials, out)
         row = divide(block, per_row)
         column = opaque(block - row * per_row) * width
@@ -136,4 +194,6 @@ def add_up_slices(
             for i, j in T.Parallel(1, width):
                 total[i, j] += partials[layer, row + i, column + j]
         apply_epilogue(variant, total, bias, column)
+        if variant.residual:
+            add_residual(total, residual, (0, row, column))
         T.copy(total, out[row : row + 1, column : column + width])

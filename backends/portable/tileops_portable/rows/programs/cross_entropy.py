@@ -26,21 +26,21 @@ from tileops_portable.rows.cross_entropy import Variant
 from tileops_portable.rows.programs.exponentials import LOWEST, exp, log, raise_peaks, share_peak
 from tileops_portable.rows.programs.tiling import alloc_lanes, alloc_rows, wide
 
-_PASSES = {**QUICK_PROVER, "tl.enable_fast_math": True}
+PASSES = {**QUICK_PROVER, "tl.enable_fast_math": True}
 
 
-def _counts(target: Buffer, row: Expr, ignored: Expr) -> Expr:
+def is_counted(target: Buffer, row: Expr, ignored: Expr) -> Expr:
     return T.cast(target[row], "int64") != ignored
 
 
-def _column(target: Buffer, row: Expr, width: Expr) -> Expr:
+def class_of(target: Buffer, row: Expr, width: Expr) -> Expr:
     """A row's class, or -1 if there is no such class."""
     found = T.cast(target[row], "int64")
     return T.if_then_else(T.And(found >= 0, found < width), T.cast(found, "int32"), -1)
 
 
 @T.macro
-def _add_up(
+def add_up(
     losses: Buffer, target: Buffer, out: Buffer, counted: Buffer, ignored: Expr, mean: Expr
 ) -> None:
     tile = RowTile(1024, 1, 4)
@@ -53,7 +53,7 @@ def _add_up(
         for c in T.serial(T.ceildiv(count, step)):
             for i, j in T.Parallel(1, step):
                 sums[i, j] += losses[c * step + j]
-                counts = T.And(c * step + j < count, _counts(target, c * step + j, ignored))
+                counts = T.And(c * step + j < count, is_counted(target, c * step + j, ignored))
                 flags[i, j] += T.if_then_else(counts, 1, 0)
         T.reduce_sum(sums, total, dim=1)
         T.reduce_sum(flags, rows, dim=1)
@@ -82,7 +82,7 @@ def cross_entropy(variant: Variant, streamed: bool, reduced: bool) -> Any:
         ignored: T.int64,
         mean: T.int32,
     ) -> None:
-        T.annotate_pass_configs(_PASSES)
+        T.annotate_pass_configs(PASSES)
         with T.Kernel(T.ceildiv(count, rows), threads=tile.threads) as block:
             T.annotate_min_blocks_per_sm(1024 // tile.threads)
             if vector > 1:
@@ -93,11 +93,13 @@ def cross_entropy(variant: Variant, streamed: bool, reduced: bool) -> Any:
             picked = T.alloc_fragment((rows,), "float32")
             column = T.alloc_fragment((rows,), "int32")
             # A long row has the block to itself, and is not read if it is ignored.
-            long_row = T.if_then_else(_counts(target, block, ignored), T.ceildiv(width, chunk), 0)
+            long_row = T.if_then_else(
+                is_counted(target, block, ignored), T.ceildiv(width, chunk), 0
+            )
             chunks = opaque(long_row) if streamed else 1
 
             for i in T.Parallel(rows):
-                column[i] = _column(target, block * rows + i, width)
+                column[i] = class_of(target, block * rows + i, width)
             T.fill(peaks, LOWEST)
             T.clear(sums)
             for c in T.serial(chunks):
@@ -111,7 +113,7 @@ def cross_entropy(variant: Variant, streamed: bool, reduced: bool) -> Any:
             share_peak(peaks, sums, peak)
             T.reduce_sum(sums, total, dim=1)
             for i in T.Parallel(rows):
-                counts = _counts(target, block * rows + i, ignored)
+                counts = is_counted(target, block * rows + i, ignored)
                 loss = T.if_then_else(counts, peak[i] - picked[i] + log(total[i]), T.float32(0))
                 lse[block * rows + i] = T.if_then_else(
                     counts, peak[i] + log(total[i]), T.float32(0)
@@ -122,7 +124,7 @@ def cross_entropy(variant: Variant, streamed: bool, reduced: bool) -> Any:
                     out[block * rows + i] = loss
                 require(T.Or(column[i] >= 0, T.Not(counts)), "cross_entropy", "target")
         if reduced:
-            _add_up(losses, target, out, counted, ignored, mean)
+            add_up(losses, target, out, counted, ignored, mean)
 
     return program
 
@@ -148,7 +150,7 @@ def cross_entropy_backward(variant: Variant, mean: bool) -> Any:
         out: Out,
         ignored: T.int64,
     ) -> None:
-        T.annotate_pass_configs(_PASSES)
+        T.annotate_pass_configs(PASSES)
         chunks = T.ceildiv(width, chunk)
         with T.Kernel(T.ceildiv(count, rows) * chunks, threads=tile.threads) as block:
             T.annotate_min_blocks_per_sm(1024 // tile.threads)
@@ -170,8 +172,8 @@ def cross_entropy_backward(variant: Variant, mean: bool) -> Any:
                 shift[i] = lse[row + i]
                 upstream = wide(grad[T.min(row + i, grad.shape[0] - 1)])
                 factor[i] = upstream / wide(counted[0]) if mean else upstream
-                column[i] = _column(target, row + i, width) - start
-                counts[i] = T.if_then_else(_counts(target, row + i, ignored), 1, 0)
+                column[i] = class_of(target, row + i, width) - start
+                counts[i] = T.if_then_else(is_counted(target, row + i, ignored), 1, 0)
             for i, j in T.Parallel(rows, chunk):
                 chosen = T.if_then_else(j == column[i], T.float32(1), T.float32(0))
                 slope = exp(wide(values[i, j]) - shift[i]) - chosen

@@ -9,6 +9,7 @@ from typing import Any
 
 import tilelang.language as T
 
+from tileops_portable import overlap
 from tileops_portable.language import Buffer, Expr, assume_aligned, optional, strided, window
 from tileops_portable.rows.norm import Norm
 from tileops_portable.rows.programs.tiling import alloc_lanes, alloc_rows, is_aligned, wide
@@ -53,7 +54,7 @@ def spread(vector: Buffer, start: Expr, values: Buffer) -> None:
         values[i, j] = vector[start + j]
 
 
-def row_norm(norm: Norm) -> Any:
+def row_norm(norm: Norm, overlaps: bool) -> Any:
     count = T.dynamic("count")
     dtype, weight_dtype, bias_dtype, width, tile, centred, adds = norm
     X, Out = norm_matrix(norm, "x", count), norm_matrix(norm, "out", count)
@@ -89,6 +90,7 @@ def row_norm(norm: Norm) -> Any:
         with T.Kernel(T.ceildiv(count, rows), threads=tile.threads) as block:
             # Caps the registers: with fewer rows in flight, the loads leave gaps.
             T.annotate_min_blocks_per_sm(1024 // tile.threads)
+            overlap.pass_through(overlaps)
             assume_rows_aligned(norm, x, out)
             if adds:
                 assume_rows_aligned(norm, residual, total)

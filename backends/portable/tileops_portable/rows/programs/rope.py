@@ -1,23 +1,24 @@
 """Rotary embedding, and the gradients of its tables. Memory is the bound: a thread holds both
 members of its pairs, so each element is read once."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import tilelang.language as T
 
-from tileops_portable.authoring import (
-    ceil_div,
-)
+from tileops_portable import overlap
+from tileops_portable.authoring import ceil_div
 from tileops_portable.language import Buffer, Expr, assume_aligned, strided
 from tileops_portable.rows.programs.places import Places, at, load_rows, locate, store_rows
-from tileops_portable.rows.programs.tiling import alloc_rows
+from tileops_portable.rows.programs.tiling import alloc_rows, wide
 from tileops_portable.rows.rope import Pairing
 
 
 # Lanes past the last pair wrap around and repeat the work of others, which needs no branch.
 @T.macro
-def _load_pairs(pairing: Pairing, x: Buffer, places: Places, start: Expr) -> tuple[Buffer, Buffer]:
+def load_pairs(pairing: Pairing, x: Buffer, places: Places, start: Expr) -> tuple[Buffer, Buffer]:
     rows, chunk = pairing.tile.shape
     a, b = alloc_rows(pairing.tile, pairing.dtype), alloc_rows(pairing.tile, pairing.dtype)
     if pairing.interleaved:
@@ -36,7 +37,7 @@ def _load_pairs(pairing: Pairing, x: Buffer, places: Places, start: Expr) -> tup
 
 
 @T.macro
-def _store_pairs(
+def store_pairs(
     pairing: Pairing, a: Buffer, b: Buffer, out: Buffer, places: Places, start: Expr
 ) -> None:
     rows, chunk = pairing.tile.shape
@@ -65,41 +66,90 @@ def _declare(
     ]
 
 
-def rope(pairing: Pairing, table_dtype: str) -> Any:
-    X, Out, Cos, Sin = _declare(pairing, ("x", "out"), ("cos", "sin"), table_dtype)
-    tile, pairs = pairing.tile, pairing.pairs
+@dataclass(frozen=True)
+class Tables:
+    cos: Buffer
+    sin: Buffer
+    whole: bool = False
+    """Whether a pair's second member has entries of its own, after those of all first members."""
+    sign: Expr = 1.0
+    """-1 for the transposed turn."""
+
+
+@T.macro
+def _look_up(pairing: Pairing, table: Buffer, entries: Places, start: Expr, skip: Expr) -> Buffer:
+    values = alloc_rows(pairing.tile, table.dtype)
+    for i, j in T.Parallel(*values.shape):
+        values[i, j] = table[at(entries, i, (start + j) % pairing.pairs + skip)]
+    return values
+
+
+@T.macro
+def turn_rows(
+    pairing: Pairing,
+    source: tuple[Buffer, Places],
+    target: tuple[Buffer, Places],
+    tables: Tables,
+    prepare: Callable[[Buffer, Buffer], None] | None = None,
+) -> None:
+    """Each end is a tensor and its rows. `prepare` may change both members, in float32."""
+    tile, pairs = T.meta_var(pairing.tile), T.meta_var(pairing.pairs)
     rows, chunk = tile.shape
-    kept_tile = pairing.channel_tile if pairing.interleaved else tile
-    kept_chunks = ceil_div(pairing.width - 2 * pairs, kept_tile.shape[1])
+    entries = T.alloc_fragment((rows,), "int32"), T.alloc_fragment((rows,), "int32")
+    for i in T.Parallel(rows):  # A table's dimension of size 1 broadcasts.
+        entries[0][i] = T.min(source[1][0][i], tables.cos.shape[0] - 1)
+        entries[1][i] = T.min(source[1][1][i], tables.cos.shape[1] - 1)
+    for c in T.serial(ceil_div(pairs, chunk)):
+        a, b = load_pairs(pairing, *source, c * chunk)
+        look_up = partial(_look_up, pairing, entries=entries, start=c * chunk)
+        cos_a, sin_a = look_up(tables.cos, skip=0), look_up(tables.sin, skip=0)
+        cos_b = look_up(tables.cos, skip=pairs) if tables.whole else None
+        sin_b = look_up(tables.sin, skip=pairs) if tables.whole else None
+        first, second = alloc_rows(tile, "float32"), alloc_rows(tile, "float32")
+        T.copy(a, first)
+        T.copy(b, second)
+        if prepare is not None:
+            prepare(first, second)
+        for i, j in T.Parallel(rows, chunk):
+            own = T.meta_var((wide(cos_a[i, j]), wide(sin_a[i, j])))
+            other = T.meta_var((wide(cos_b[i, j]), wide(sin_b[i, j])) if tables.whole else own)
+            to_b = (
+                T.Select(tables.sign > 0, other[1], -own[1])
+                if tables.whole
+                else own[1] * tables.sign
+            )
+            to_a = T.Select(tables.sign > 0, -own[1], other[1]) if tables.whole else -to_b
+            a[i, j] = first[i, j] * own[0] + second[i, j] * to_a
+            b[i, j] = second[i, j] * other[0] + first[i, j] * to_b
+        store_pairs(pairing, a, b, *target, c * chunk)
+    copy_rows(pairing, source, target, 2 * pairs)
+
+
+@T.macro
+def copy_rows(
+    pairing: Pairing, source: tuple[Buffer, Places], target: tuple[Buffer, Places], start: int
+) -> None:
+    """The channels from `start` on."""
+    if start < pairing.width:
+        tile = T.meta_var(pairing.channel_tile if pairing.interleaved else pairing.tile)
+        kept = alloc_rows(tile, pairing.dtype)
+        for c in T.serial(ceil_div(pairing.width - start, tile.shape[1])):
+            load_rows(*source, start + c * tile.shape[1], kept)
+            store_rows(kept, *target, start + c * tile.shape[1])
+
+
+def rope(pairing: Pairing, table_dtype: str, overlaps: bool) -> Any:
+    X, Out, Cos, Sin = _declare(pairing, ("x", "out"), ("cos", "sin"), table_dtype)
+    tile = pairing.tile
 
     @T.prim_func
     def program(x: X, cos: Cos, sin: Sin, out: Out, sign: T.float32, blocks: T.int32) -> None:
         with T.Kernel(blocks, threads=tile.threads) as block:
+            overlap.pass_through(overlaps)
             if pairing.vector > 1:
                 assume_aligned(x, cos, sin, out)
-            cosines, sines = alloc_rows(tile, table_dtype), alloc_rows(tile, table_dtype)
-            places = locate(block, rows, x.shape[1], x.shape[2])
-            entries = T.alloc_fragment((rows,), "int32"), T.alloc_fragment((rows,), "int32")
-            for i in T.Parallel(rows):  # A table's dimension of size 1 broadcasts.
-                entries[0][i] = T.min(places[0][i], cos.shape[0] - 1)
-                entries[1][i] = T.min(places[1][i], cos.shape[1] - 1)
-            for c in T.serial(ceil_div(pairs, chunk)):
-                a, b = _load_pairs(pairing, x, places, c * chunk)
-                for i, j in T.Parallel(rows, chunk):
-                    cosines[i, j] = cos[at(entries, i, (c * chunk + j) % pairs)]
-                    sines[i, j] = sin[at(entries, i, (c * chunk + j) % pairs)]
-                for i, j in T.Parallel(rows, chunk):
-                    first, second = T.cast(a[i, j], "float32"), T.cast(b[i, j], "float32")
-                    cosine = T.cast(cosines[i, j], "float32")
-                    sine = T.cast(sines[i, j], "float32") * sign
-                    a[i, j] = first * cosine - second * sine
-                    b[i, j] = second * cosine + first * sine
-                _store_pairs(pairing, a, b, out, places, c * chunk)
-            if kept_chunks:
-                kept = alloc_rows(kept_tile, pairing.dtype)
-                for c in T.serial(kept_chunks):
-                    load_rows(x, places, 2 * pairs + c * kept.shape[1], kept)
-                    store_rows(kept, out, places, 2 * pairs + c * kept.shape[1])
+            places = locate(block, tile.shape[0], x.shape[1], x.shape[2])
+            turn_rows(pairing, (x, places), (out, places), Tables(cos, sin, sign=sign))
 
     return program
 
@@ -122,8 +172,8 @@ def rope_table_backward(pairing: Pairing) -> Any:
                 T.clear(across)
                 for head in T.serial(x.shape[2]):
                     T.fill(places[2], head)
-                    a, b = _load_pairs(pairing, x, places, c * chunk)
-                    da, db = _load_pairs(pairing, grad, places, c * chunk)
+                    a, b = load_pairs(pairing, x, places, c * chunk)
+                    da, db = load_pairs(pairing, grad, places, c * chunk)
                     for i, j in T.Parallel(rows, chunk):
                         first, second = T.cast(a[i, j], "float32"), T.cast(b[i, j], "float32")
                         dfirst, dsecond = T.cast(da[i, j], "float32"), T.cast(db[i, j], "float32")
