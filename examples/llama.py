@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import tileops
-from tileops.functional import cross_entropy
+from tileops.functional import linear_cross_entropy
 from tileops.layers import CacheStep, GatedMLP, GroupedQueryAttention, Linear, PagedKVCache, RMSNorm
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -58,8 +58,8 @@ class Block(nn.Module):
         )
 
     def forward(self, x: Tensor, step: CacheStep | None) -> Tensor:
-        x = x + self.self_attn(self.input_layernorm(x), step)
-        return x + self.mlp(self.post_attention_layernorm(x))
+        x = self.self_attn(self.input_layernorm(x), step, residual=x)
+        return self.mlp(self.post_attention_layernorm(x), residual=x)
 
 
 class Llama(nn.Module):
@@ -130,8 +130,8 @@ def train(model: Llama, tokens: Tensor, steps: int, lr: float = 1e-4) -> Iterato
     """Fit `[B, S]` tokens, and yield each step's loss."""
     optimiser = torch.optim.AdamW(model.parameters(), lr=lr)
     for _ in range(steps):
-        logits = model.lm_head(model(tokens[:, :-1]))
-        loss = cross_entropy(logits.flatten(0, 1), tokens[:, 1:].flatten())
+        hidden = model(tokens[:, :-1]).flatten(0, 1)
+        loss = linear_cross_entropy(hidden, model.lm_head.weight, tokens[:, 1:].flatten())
         loss.backward()
         optimiser.step()
         optimiser.zero_grad()

@@ -73,7 +73,7 @@ def test_training_on_kernels(on_kernels):
         return out, *torch.autograd.grad(out, [x, *module.parameters()], upstream.to(x))
 
     assert_as_exact_as_llama(results(like(llama), x), results, llama, x)
-    assert ops() == {"gemm", "rope", "attention", "attention_backward"}
+    assert ops() == {"joined_gemm", "rope_qk", "attention", "attention_backward", "gemm"}
 
 
 def poisoned_cache(x, layers=1):
@@ -97,7 +97,14 @@ def test_prefill_and_decode_on_kernels(on_kernels, serve):
         return torch.stack([*map(module, x)]).split([14, 3, 19, 4], 1)
 
     assert_as_exact_as_llama(found.split([14, 3, 19, 4], 1), results, llama, x)
-    assert ops() == {"gemm", "rope", "write_cache_", "attention", "attention_varlen"}
+    assert ops() == {
+        "joined_gemm",
+        "rope",
+        "write_rotated_",
+        "attention",
+        "attention_varlen",
+        "gemm",
+    }
 
 
 @pytest.mark.parametrize("compiled", [False, True])

@@ -53,7 +53,7 @@ def test_a_second_try_on_kernels(used_model, on_kernels, kind):
         model.serve(x, {b: 8})
     model.assert_continues(model.serve(x, {b: 8}), x)
     assert ops() >= {
-        "write_cache_",
+        "write_rotated_" if kind == "gqa" else "write_cache_",
         {"gqa": "attention", "mla": "mla_decode"}.get(kind, "sparse_mla"),
     }
 

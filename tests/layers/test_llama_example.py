@@ -87,7 +87,7 @@ def test_it_generates_the_likeliest_tokens(stock, on_kernels):
         logits = stock(torch.tensor([prompt + answer])).logits[0, -6:-1]
         # They spread over about 5, and rounding may swap two that are close.
         assert len(answer) == 5 and (logits.amax(1) - logits[range(5), answer]).max() < 0.1
-    assert ops() >= {"attention_varlen", "attention", "write_cache_", "gated_activation", "rope"}
+    assert ops() >= {"attention_varlen", "attention", "write_rotated_", "gated_gemm", "rope"}
 
 
 def test_a_sequence_stops_at_its_end_token(stock):
@@ -110,7 +110,7 @@ def test_it_trains_as_stock_does(stock, on_kernels):
         expected.append(loss.item())
     assert expected[-1] < expected[0] / 2
     assert actual == pytest.approx(expected, rel=0.05)
-    trained = ("attention", "cross_entropy", "gated_activation", "rms_norm")
+    trained = ("attention", "linear_cross_entropy", "gated_activation", "rms_norm")
     assert ops() >= {"gemm", *trained, *(f"{op}_backward" for op in trained)}
 
 

@@ -8,9 +8,12 @@ import torch
 from torch import Tensor
 
 from tileops.functional import rope
+from tileops.functional._fused import rope_qk
+from tileops.layers import _fused
 from tileops.layers._handles import ModuleWithHandle
 from tileops.layers._kv_cache import CacheStep
 from tileops.layers._linear import Linear
+from tileops.layers._plain import is_plain_tensor
 from tileops.layers._rotary import Rotary, check_rotary, check_theta, rotary_tables
 from tileops.layers._sequences import Sequences
 from tileops.layers._sizes import check_sizes
@@ -89,6 +92,7 @@ class GroupedQueryAttention(ModuleWithHandle):
         kv_start: Tensor | None = None,
         kv_len: Tensor | None = None,
         cu_seqlens: Tensor | None = None,
+        residual: Tensor | None = None,
     ) -> Tensor:
         """The result has `x`'s shape. It is differentiable unless there is a `cache`.
 
@@ -99,19 +103,25 @@ class GroupedQueryAttention(ModuleWithHandle):
             kv_start, kv_len: `[B]`; row `b`'s tokens are `kv_start[b]` up to `kv_len[b]`, and the
                 rest are padding.
             cu_seqlens: the boundaries of sequences packed into the tokens of `x`.
+            residual: added to the result, inside the last product.
         """
         sequences = Sequences(kv_start, kv_len, cu_seqlens)
         if cache is None:
-            return self._forward(x, None, rotary, sequences)
+            return self._forward(x, None, rotary, sequences, residual)
         if not isinstance(cache, CacheStep):
             raise TypeError(
                 f"cache must be what PagedKVCache.append returns, got {type(cache).__name__}"
             )
-        layer = self.layer_idx
-        return cache._visit(layer, self._handle, self._forward, x, cache, rotary, sequences)
+        arguments = (x, cache, rotary, sequences, residual)
+        return cache._visit(self.layer_idx, self._handle, self._forward, *arguments)
 
     def _forward(
-        self, x: Tensor, cache: CacheStep | None, rotary: Rotary | None, sequences: Sequences
+        self,
+        x: Tensor,
+        cache: CacheStep | None,
+        rotary: Rotary | None,
+        sequences: Sequences,
+        residual: Tensor | None,
     ) -> Tensor:
         sequences.check(x, self.hidden_size, cache)
         if rotary is not None:
@@ -120,25 +130,31 @@ class GroupedQueryAttention(ModuleWithHandle):
         sharded = is_dtensor(getattr(self.k_proj, "weight", None))
         if cache is not None and not sharded:
             self._check_cache(cache, x, self.num_kv_heads)
-        q, k, v = self.q_proj(x), self.k_proj(x), self.v_proj(x)
+        q, k, v = _fused.project(x, (self.q_proj, self.k_proj, self.v_proj))
         self._check_widths(q.shape[-1], k.shape[-1], v.shape[-1])
         if cache is not None and sharded:
             self._check_cache(cache, k, k.shape[-1] // self.head_dim)
         if rotary is None and self.rope_theta is not None:
-            rotary = rotary_tables(
-                sequences.positions(q, cache), self.head_dim, self.rope_theta, q.dtype
-            )
+            form = (self.head_dim, self.rope_theta, q.dtype)
+            if cache is None:
+                rotary = rotary_tables(sequences.positions(q, None), *form)
+            else:
+                cos, sin = cache._rotary_tables(*form)
+                rows = (*q.shape[:-1], cos.shape[-1])
+                rotary = (cos, sin) if q.dim() == 2 else (cos.view(rows), sin.view(rows))
         shape = q.shape
         q, k, v = (projected.unflatten(-1, (-1, self.head_dim)) for projected in (q, k, v))
-        if rotary is not None:
-            q, k = rope(q, *rotary), rope(k, *rotary)
         if cache is None:
+            q, k = _rotated(q, k, rotary)
             out = sequences.attend(q, k, v, **self._options)
         else:
+            if rotary is not None and cache._can_rotate(k, v, rotary):
+                q, turn = rope(q, *rotary), [t.flatten(0, -2) for t in rotary]
+            else:
+                (q, k), turn = _rotated(q, k, rotary), None
             q, k, v = q.flatten(0, -3), k.flatten(0, -3), v.flatten(0, -3)
-            out = cache._attend(self.layer_idx, q, k, v, **self._options)
-        result: Tensor = self.o_proj(out.view(shape))
-        return result
+            out = cache._attend(self.layer_idx, q, k, v, rotary=turn, **self._options)
+        return _fused.project_and_add(self.o_proj, out.view(shape), residual)
 
     def _check_cache(self, cache: CacheStep, tokens: Tensor, kv_heads: int) -> None:
         shape = (tokens.numel() // tokens.shape[-1], kv_heads, self.head_dim)
@@ -157,6 +173,14 @@ class GroupedQueryAttention(ModuleWithHandle):
         sizes = {"num_heads": self.num_heads, "num_kv_heads": self.num_kv_heads}
         shown = {**sizes, "rope_theta": self.rope_theta, **self._options}
         return ", ".join(f"{name}={value}" for name, value in shown.items() if value is not None)
+
+
+def _rotated(q: Tensor, k: Tensor, rotary: Rotary | None) -> Sequence[Tensor]:
+    if rotary is None:
+        return q, k
+    if all(map(is_plain_tensor, (q, k, *rotary))) and not any(t.requires_grad for t in rotary):
+        return rope_qk(q, k, *rotary)
+    return rope(q, *rotary), rope(k, *rotary)
 
 
 class MultiHeadAttention(GroupedQueryAttention):

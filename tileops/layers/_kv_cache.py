@@ -1,16 +1,21 @@
 """A pool of key and value pages, shared by many sequences."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, Self
 
 import torch
 from torch import Tensor
+from torch.compiler import is_compiling
 
 from tileops.functional import attention, attention_varlen
+from tileops.functional._fused import write_rotated_
 from tileops.layers._pages import PagedCache
+from tileops.layers._plain import is_plain_tensor
+from tileops.layers._rotary import Rotary, rotary_tables
 from tileops.layers._sizes import check_sizes, check_tensor
 from tileops.layers._step import Step
 from tileops_core.checks import FP8, check_count
+from tileops_core.plan import is_capturing
 
 
 class CacheStep(Step):
@@ -25,6 +30,7 @@ class CacheStep(Step):
     def __init__(self, cache: "PagedKVCache", *rest: Any) -> None:
         self.keys, self.values = cache.keys, cache.values
         self._scales = cache._scales if self.keys[0].dtype == FP8 else ()
+        self._tables: dict[tuple[int, float, torch.dtype], Rotary] = {}
         super().__init__(cache, *rest)
 
     def attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Any:
@@ -60,7 +66,35 @@ class CacheStep(Step):
                 f"got shape {list(q.shape)}"
             )
         self._check(layer, k.shape, v.shape)
-        return self._attend(layer, q, k, v, **options)
+        return self._attend(layer, q, k, v, rotary=None, **options)
+
+    def _can_rotate(self, k: Tensor, v: Tensor, rotary: Rotary) -> bool:
+        tensors = (k, v, *rotary)
+        plain = all(is_plain_tensor(each) and not each.requires_grad for each in tensors)
+        alike = k.dtype is v.dtype is self.keys[0].dtype
+        return plain and alike and all(table.shape[:-1] == k.shape[:-2] for table in rotary)
+
+    def _rotary_tables(self, dim: int, theta: float, dtype: torch.dtype) -> Rotary:
+        """For `positions`. Every layer wants the same ones, so they are kept, and `copy_` renews
+        them. Those made in a capture would hold nothing until a replay."""
+        positions = self.positions
+        if is_compiling():
+            return rotary_tables(positions, dim, theta, dtype)
+        if (form := (dim, theta, dtype)) not in self._tables:
+            if is_capturing(positions.device):
+                return rotary_tables(positions, *form)
+            with torch.inference_mode(False):
+                self._tables[form] = rotary_tables(positions, *form)
+        return self._tables[form]
+
+    def copy_(self, later: Self) -> Self:
+        super().copy_(later)
+        for form, tables in self._tables.items():
+            for table, renewed in zip(
+                tables, rotary_tables(self._places.positions, *form), strict=True
+            ):
+                table.copy_(renewed)
+        return self
 
     def _attend(
         self,
@@ -70,12 +104,17 @@ class CacheStep(Step):
         v: Tensor,
         return_lse: bool = False,
         out: Tensor | None = None,
+        rotary: Sequence[Tensor] | None = None,
         **options: Any,
     ) -> Any:
+        """With `rotary`, `k` is turned on its way into the cache."""
         places = self._places
         k_scale, v_scale = self._scales[layer] if self._scales else (None, None)
-        keys = self._store(self.keys[layer], k, k_scale)
-        values = self._store(self.values[layer], v, v_scale)
+        keys, values = self.keys[layer], self.values[layer]
+        if rotary is None:
+            keys, values = self._store(keys, k, k_scale), self._store(values, v, v_scale)
+        else:
+            write_rotated_(keys, values, k, v, places.slots, *rotary)
         options |= {"kv_len": places.kv_len, "block_table": places.block_table, "return_lse": True}
         options |= {"k_scale": k_scale, "v_scale": v_scale}
         if self._uniform:  # Equal counts can reach the decode kernels.

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from tileops.functional import gated_activation
+from tileops.layers import _fused
 from tileops.layers._linear import Linear
 from tileops.layers._sizes import check_sizes
 from tileops_core.checks import check_choice
@@ -40,8 +41,14 @@ class GatedMLP(nn.Module):
         self.up_proj: nn.Module = linear(hidden_size, intermediate_size)
         self.down_proj: nn.Module = linear(intermediate_size, hidden_size)
 
-    def forward(self, x: Tensor) -> Tensor:
-        return self.down_proj(gated_activation(self.gate_proj(x), self.up_proj(x), self.activation))
+    def forward(self, x: Tensor, *, residual: Tensor | None = None) -> Tensor:
+        """Any `residual` is added to the result, inside the last product."""
+        gate, up, down = self.gate_proj, self.up_proj, self.down_proj
+        out = _fused.mlp(x, (gate, up, down), residual, self.activation)
+        if out is None:
+            gated = gated_activation(gate(x), up(x), self.activation)
+            return _fused.project_and_add(down, gated, residual)
+        return out
 
     def extra_repr(self) -> str:
         return f"activation={self.activation}"
