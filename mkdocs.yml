@@ -57,6 +57,7 @@ nav:
       - layers.md
       - serving.md
       - transformers.md
+      - training.md
       - migrating.md
       - compile.md
       - tuning.md

@@ -28,6 +28,9 @@ FAMILIES = {
     "llama": {"tie_word_embeddings": True},
     "mistral": {"sliding_window": 5},
     "qwen3": {"attention_bias": True},
+    "phi3": {"partial_rotary_factor": 0.75},
+    "granite": {"logits_scaling": 2.0, "residual_multiplier": 0.5, "attention_multiplier": 0.1},
+    "olmoe": {"head_dim": 16, "num_experts": 2, "num_experts_per_tok": 2},
     "gemma2": {**ALTERNATING, "attn_logit_softcapping": 1.0, "query_pre_attn_scalar": 16},
     "gemma3_text": {**ALTERNATING, "query_pre_attn_scalar": 16},
     # Every expert is used, so that rounding cannot change the routing.
@@ -100,7 +103,8 @@ def tiny_model():
 
 @pytest.fixture
 def on_kernels():
-    """Inside it, each call of an attention module, or of one in `OPS`, must reach a kernel."""
+    """Inside it, each call of an attention module, or of one in `OPS`, must reach a kernel. The
+    hooks that count them leave nothing to fuse."""
 
     @contextmanager
     def check(model, backend, attention="attention", training=False):
@@ -123,7 +127,8 @@ def on_kernels():
             expected.update({f"{op}_backward": n for op, n in expected.items() if op != "gemm"})
         for served, count in calls.items():
             assert served.backend == backend and served.kernel not in ("reference", "empty")
-            found[served.op] += count
+            if not served.op.startswith(("rope_qk", "cross_entropy")):  # No module owns these.
+                found[served.op] += count
         if calls_of_moe := expected.pop("moe_backward", 0):  # That pass is made of smaller ops.
             expected["grouped_gemm_backward"] = 2 * calls_of_moe
             found = Counter({op: found[op] for op in expected})

@@ -56,7 +56,7 @@ def clear_cut_tokens(model):
 def test_float32_on_the_reference(tiny_model, tokens, family, changes):
     model = patch(tiny_model(family, **changes))
     found = report(model)
-    assert found.left.keys() == {"model.rotary_emb", "loss"}
+    assert found.left.keys() == ({"model.rotary_emb"} if family == "deepseek_v3" else set())
     assert {"moe", "moe_route"} <= set(found.replaced.values())
     expected = outcome(tiny_model(family, **changes), tokens)
     assert_close(outcome(model, tokens), expected, atol=1e-4, rtol=1e-4)

@@ -206,7 +206,7 @@ def test_it_compiles_as_one_graph(tiny_model, tokens, biased):
             compiled = torch.compile(patch(model), fullgraph=True, backend="aot_eager")
             assert_close(compiled(tokens, attention_mask=LEFT_PADDED).logits, expected, **CLOSE)
     assert "no rms_norm kernel" in report(model).left["model.norm"]
-    assert {served.op for served in calls} == {"gemm", "gated_activation"}
+    assert {served.op for served in calls} >= {"joined_gemm", "rope_qk", "gated_gemm", "gemm"}
 
 
 def test_it_compiles_inside_a_checkpoint(tiny_model):
@@ -324,8 +324,11 @@ def test_a_float32_adapter_in_a_bfloat16_model(tiny_model, tokens, order):
         with tileops.use_backend("interpreter"), record_calls() as calls:
             actual = model(tokens).logits
     assert (actual - exact).norm() <= 2 * (eager - exact).norm()
-    assert sum(n for served, n in calls.items() if served.op == "gemm") == 8
-    assert sum("lora_" in name for name in report(model).left) == 4
+    counts = [
+        sum(n for call, n in calls.items() if call.op == op) for op in ("gemm", "low_rank_gemm")
+    ]
+    assert counts == ([6, 2] if order == "before" else [8, 0])
+    assert sum("lora_" in name for name in report(model).left) == (0 if order == "before" else 4)
 
 
 def test_a_float32_router_in_a_bfloat16_model(tokens):

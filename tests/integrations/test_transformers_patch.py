@@ -15,8 +15,6 @@ from tileops import UnsupportedError, layers
 from tileops.integrations.transformers import _attention, patch, report
 from tileops_core.plan import record_calls
 
-ALWAYS_LEFT = {"model.rotary_emb", "loss"}
-
 
 def test_state_dict_and_ties_are_kept(tiny_model):
     model = tiny_model("llama")
@@ -80,7 +78,7 @@ def test_unknown_modules_are_left_and_reported(tiny_model, tokens):
     wrapped.forward = lambda x: -nn.Linear.forward(wrapped, x)
     expected = model(tokens).logits
     found = report(patch(model))
-    assert set(found.left) == {"lm_head", "model.norm", "model.layers.0.mlp.up_proj", *ALWAYS_LEFT}
+    assert set(found.left) == {"lm_head", "model.norm", "model.layers.0.mlp.up_proj"}
     assert "left in PyTorch (1): ClampedRMSNorm" in str(found)
     assert "attention, 13 gemm modules, 2 gated_activation modules, 4 rms_norm" in str(found)
     torch.testing.assert_close(model(tokens).logits, expected, atol=1e-4, rtol=1e-4)
@@ -116,7 +114,7 @@ def test_layer_norms_move(tiny_model, tokens):
         actual = patch(model)(tokens).logits
     assert sum(count for served, count in calls.items() if served.op == "layer_norm") == 5
     assert isinstance(model.model.norm, layers.LayerNorm)
-    assert report(model).left.keys() == ALWAYS_LEFT
+    assert not report(model).left
     torch.testing.assert_close(actual, expected, atol=1e-4, rtol=1e-4)
 
 
@@ -182,7 +180,7 @@ def test_report_does_not_claim_to_train_the_position_bias_of_t5(tokens):
 
 def test_report_lists_rotation_loss_and_recurrences():
     found = report(patch(tiny.tiny_model(tiny.tiny_config("qwen3_next"))))
-    assert "rotation" in found.left["model.rotary_emb"] and "loss" in found.left
+    assert "rotation" in found.left["model.rotary_emb"] and "loss" in found.replaced
     assert "recurrence" in found.left["model.layers.0.linear_attn"]
     assert "attention" not in report(patch(tiny.tiny_model(tiny.tiny_config("mamba")))).replaced
 
@@ -193,7 +191,7 @@ def test_report_does_not_take_a_container_for_a_norm(tiny_model):
 
     model = tiny_model("llama")
     model.model.norm = PreNormBlock(model.model.norm)
-    assert report(patch(model)).left.keys() == ALWAYS_LEFT
+    assert not report(patch(model)).left
 
 
 @pytest.mark.parametrize("family", ["bloom", "mpt", "roformer", "xglm", "gpt_neo"])

@@ -105,6 +105,7 @@ def calls():
     lse, rows = {"return_lse": True}, (3, 5, 7)
     kv_len, q_len = {"kv_len": torch.tensor([7, 5, 6])}, {"q_len": torch.tensor([2, 5, 4])}
     yield "gemm", wide(a=rows, b=(5, 7), bias=(5,)), {}
+    yield "gemm", wide(a=rows, b=(4, 7), residual=(3, 5, 4)), {}
     yield "gemm", wide(a=rows, b=(5, 7), bias=(5,)), {"activation": "silu"}
     yield "gemm", wide(a=(3, 7, 5), b=(3, 7, 4), bias=(4,)), {"trans_a": True, "trans_b": False}
     yield "gemm", wide(a=(1, 1), b=(1, 1), bias=(1,)), {}

@@ -13,7 +13,6 @@ HALVED = {
     ("gemm", (4, 16, 128), (192, 128)),
     ("gemm", (4, 16, 192), (128, 192)),
     ("gated_activation", (4, 16, 192), (4, 16, 192)),
-    ("rope", (4, 16, 2, 64), (16, 32)),
     ("attention_backward", (4, 16, 2, 64), (4, 16, 2, 64)),
 }
 
@@ -23,7 +22,8 @@ def check_tensor_parallel(mesh):
         training = Training(kv_heads=kv_heads)
         parallelize(training.block, mesh, local=local)
         attention = ("attention", (4, 16, 2, 64), (4, 16, kv_heads // 2, 64))
-        assert training.step() >= {attention, *HALVED}
+        rotation = ("rope_qk", *attention[1:]) if local else ("rope", attention[1], (16, 32))
+        assert training.step() >= {attention, rotation, *HALVED}
 
 
 def check_sequence_parallel(mesh):

@@ -4,9 +4,9 @@ import torch
 import torch.nn.functional as F
 
 
-def gemm(a, b, bias=None, trans_a=False, trans_b=True, activation=None):
+def gemm(a, b, bias=None, trans_a=False, trans_b=True, activation=None, residual=0):
     out = (a.mT if trans_a else a) @ (b.mT if trans_b else b) + (0 if bias is None else bias)
-    return getattr(F, activation)(out) if activation else out
+    return (getattr(F, activation)(out) if activation else out) + residual
 
 
 def rms_norm(x, weight):

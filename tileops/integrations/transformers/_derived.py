@@ -8,28 +8,37 @@ from functools import cache
 from typing import Any
 
 from torch import nn
+from transformers.activations import GELUActivation, GELUTanh, NewGELUActivation
 from transformers.models.deepseek_v3.modeling_deepseek_v3 import DeepseekV3TopkRouter
 from transformers.models.gemma2.modeling_gemma2 import Gemma2RMSNorm
 from transformers.models.gpt_oss.modeling_gpt_oss import GptOssRMSNorm
 from transformers.models.llama.modeling_llama import LlamaMLP, LlamaRMSNorm
 from transformers.models.mixtral.modeling_mixtral import MixtralExperts, MixtralTopKRouter
+from transformers.models.phi3.modeling_phi3 import Phi3MLP
 from transformers.models.qwen3_moe.modeling_qwen3_moe import Qwen3MoeTopKRouter
+from transformers.pytorch_utils import Conv1D
 
 from tileops.integrations.transformers import _feed_forward, _linear, _norms
+from tileops.integrations.transformers._rewrite import Rewritten, rewritten_members
 from tileops.integrations.transformers._style import Style
 
 _METHODS = ("forward", "_norm", "_apply_gate")
-_TORCH_MODULES: dict[type, type[Style]] = {
+# Only these very classes: a subclass, such as a quantised layer, has a purpose of its own.
+_EXACT: dict[type, type[Style]] = {
     nn.Linear: _linear.Linear,
+    Conv1D: _linear.Conv1D,
     nn.LayerNorm: _norms.LayerNorm,
     nn.RMSNorm: _norms.RMSNorm,
+    **dict.fromkeys((nn.GELU, GELUActivation, GELUTanh, NewGELUActivation), _feed_forward.Gelu),
 }
+_LORA = "peft.tuners.lora.layer", "Linear"  # By name, since PEFT need not be installed.
 _STYLES: dict[type, type[Style]] = {
-    **_TORCH_MODULES,
+    **_EXACT,
     LlamaRMSNorm: _norms.LlamaNorm,
     GptOssRMSNorm: _norms.GptOssNorm,
     Gemma2RMSNorm: _norms.GemmaNorm,
     LlamaMLP: _feed_forward.MLP,
+    Phi3MLP: _feed_forward.JoinedMLP,
     MixtralExperts: _feed_forward.Experts,
     MixtralTopKRouter: _feed_forward.MixtralRouter,
     Qwen3MoeTopKRouter: _feed_forward.QwenRouter,
@@ -42,17 +51,31 @@ def derived_class(original: type) -> type[Style] | None:
     return None if issubclass(original, Style) else _derive(original, original.forward)  # type: ignore
 
 
+def rewritten_class(original: type) -> type[Rewritten] | None:
+    """None if there is nothing to fuse in its `forward`, or if that has been done."""
+    return None if issubclass(original, Rewritten) else _rewrite(original, original.forward)  # type: ignore
+
+
 @cache
 def _derive(original: type, forward: Any) -> type[Style] | None:
+    if (original.__module__, original.__name__) == _LORA and forward.__module__ == _LORA[0]:
+        return _subclass(original.__name__, _linear.LoraLinear, original, known_forward=forward)
     code = _code(original)
     for known, style in _STYLES.items():
-        # A subclass of PyTorch's modules, such as a quantised layer, has a purpose of its own.
-        exact = known in _TORCH_MODULES
-        if code == _KNOWN_CODE[known] and (original is known or not exact):
-            members = {"original": original, "known_forward": forward, "__reduce_ex__": _reduce}
-            name = original.__name__ if exact else f"TileOPs{original.__name__}"
-            return type(name, (style, original), members)
+        if code == _KNOWN_CODE[known] and (original is known or known not in _EXACT):
+            name = original.__name__ if known in _EXACT else f"TileOPs{original.__name__}"
+            return _subclass(name, style, original, known_forward=forward)
     return None
+
+
+@cache
+def _rewrite(original: type, forward: Any) -> type[Rewritten] | None:
+    members = rewritten_members(original)
+    return members and _subclass(original.__name__, Rewritten, original, **members)  # type: ignore
+
+
+def _subclass(name: str, ours: type, original: type, **members: Any) -> Any:
+    return type(name, (ours, original), {"original": original, "__reduce_ex__": _reduce, **members})
 
 
 def _code(owner: type) -> list[tuple[Any, ...]]:
@@ -76,10 +99,10 @@ def _original_code(known: Any) -> list[tuple[Any, ...]] | None:
 _KNOWN_CODE = {known: _original_code(known) for known in _STYLES}
 
 
-def _reduce(module: Style, protocol: int) -> tuple[Any, ...]:
+def _reduce(module: Any, protocol: int) -> tuple[Any, ...]:
     """Pickle cannot find a derived class by name, so name its origin."""
     return _blank, (module.original,), module.__getstate__()
 
 
 def _blank(original: type) -> Any:
-    return object.__new__(derived_class(original) or original)
+    return object.__new__(derived_class(original) or rewritten_class(original) or original)

@@ -39,9 +39,10 @@ class Policy:
 
     strict: bool = False
     warned: set[str] = field(default_factory=set)
+    quiet: bool = False
 
     def warn(self, reason: str, stacklevel: int = 2) -> None:
-        if reason not in self.warned:
+        if reason not in self.warned and not self.quiet:
             self.warned.add(reason)
             message = f"TileOPs leaves this to the model's own code: {reason}"
             warnings.warn(message, stacklevel=stacklevel + 1)
@@ -51,7 +52,25 @@ class Policy:
 _DEFAULT_POLICY = Policy()
 
 
-def attempt(module: nn.Module, function: Callable[..., Any], *args: Any, **options: Any) -> Any:
+class Part:
+    """Stands in for a module, for work that no module owns. It never warns or raises, and keeps
+    its reason for `report`."""
+
+    def __init__(self) -> None:
+        vars(self)[POLICY] = Policy(quiet=True)
+
+
+_FUSIONS = Part()
+
+
+def offer(function: Callable[..., Any], *args: Any, **options: Any) -> Any:
+    """`attempt` for a fusion. Its modules can still run one by one, so there is nothing to say."""
+    return attempt(_FUSIONS, function, *args, **options)
+
+
+def attempt(
+    module: nn.Module | Part, function: Callable[..., Any], *args: Any, **options: Any
+) -> Any:
     """`function(*args, **options)` from `tileops.functional`, or None after `leave`."""
     for x in args:
         if type(x) not in _ORDINARY and (reason := subclass_obstacle(x)):
@@ -82,7 +101,7 @@ def subclass_obstacle(x: object) -> str | None:
     return f"it has a tensor of type {type(x).__name__}"
 
 
-def leave(module: nn.Module, reason: str) -> Any:
+def leave(module: nn.Module | Part, reason: str) -> Any:
     """Note that this call runs on the model's own code, or raise if the model is strict."""
     if getattr(module, POLICY, _DEFAULT_POLICY).strict:
         raise strict_error(f"{type(module).__name__}: {reason}")
@@ -96,11 +115,11 @@ def strict_error(reason: str) -> UnsupportedError:
     return UnsupportedError(f"TileOPs cannot serve {reason}. With strict=False it runs in PyTorch.")
 
 
-def describe(module: nn.Module, reason: str) -> str:
+def describe(module: nn.Module | Part, reason: str) -> str:
     return f"{type(module).__name__.removeprefix('TileOPs')}: {reason}"
 
 
-def _note(module: nn.Module, reason: str) -> None:
+def _note(module: nn.Module | Part, reason: str) -> None:
     if module.__dict__.get(LEFT) != reason:
         module.__dict__[LEFT] = reason
         module.__dict__.get(POLICY, _DEFAULT_POLICY).warn(describe(module, reason))
@@ -118,8 +137,14 @@ def _remembered_obstacle(
         any_autocast_enabled(),
         _get_deterministic_algorithms(),
     )
-    for x in (*args, *options.values()):
-        known += (x.dtype, x.requires_grad, x.shape[-1:]) if isinstance(x, Tensor) else (x,)
+    values = [
+        # The last size of a tensor of integers counts tokens.
+        (x.dtype, x.requires_grad, x.dim() and x.is_floating_point() and x.size(-1))
+        if isinstance(x, Tensor)
+        else x
+        for x in (*args, *options.values())
+    ]
+    known += tuple(values)
     try:
         return _verdicts[known]
     except KeyError:

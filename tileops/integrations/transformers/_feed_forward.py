@@ -1,15 +1,18 @@
-"""Transformers' gated MLPs, experts and routers, on TileOPs."""
+"""Transformers' activations, gated MLPs, experts and routers, on TileOPs."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from transformers.activations import GELUActivation, GELUTanh, NewGELUActivation, SiLUActivation
 
-from tileops.functional import gated_activation, gemm, moe, moe_route
-from tileops.integrations.transformers._fallback import attempt, leave
-from tileops.integrations.transformers._style import Style
+from tileops.functional import activation, gated_activation, gemm, moe, moe_route
+from tileops.integrations.transformers._fallback import attempt, leave, offer
+from tileops.integrations.transformers._linear import Linear, project_and_add
+from tileops.integrations.transformers._style import Style, is_bare
 from tileops.layers import GatedMLP
+from tileops.layers._fused import is_rows, run_mlp
 from tileops.layers._plain import forwards_of, has_hooks
 
 Routing = tuple[Tensor, Tensor, Tensor]
@@ -26,46 +29,111 @@ _ACTIVATIONS = {
 _FORWARDS = forwards_of(*_ACTIVATIONS)
 
 
-class _Gated(Style):
-    act_fn: nn.Module
-
+class Gated(Style):
     @staticmethod
     def obstacle(module: Any) -> str | None:
-        activation = _activation_of(module)
-        kind = type(activation)
+        function = _activation_of(module)
+        kind = _kind_of(function)
         if kind not in _ACTIVATIONS:
             return f"it has the activation {kind.__name__}"
-        if _FORWARDS[kind] is not kind.forward or "forward" in activation.__dict__:
+        if _FORWARDS[kind] is not kind.forward or "forward" in function.__dict__:
             return "its activation's forward has been replaced"
-        if has_hooks(activation):
+        if has_hooks(function):
             return "it has hooks on its activation, which a fused kernel would skip"
         return None
 
     @property
     def activation(self) -> str:
-        kind = type(_activation_of(self))
+        kind = _kind_of(_activation_of(self))
         return _ACTIVATIONS.get(kind, kind.__name__)
 
 
 def _activation_of(module: Any) -> Any:
     # Reading a submodule as an attribute costs a microsecond.
-    activation = module._modules.get("act_fn")
-    return module.act_fn if activation is None else activation
+    name = "activation_fn" if "gate_up_proj" in module._modules else "act_fn"
+    function = module._modules.get(name)
+    return getattr(module, name) if function is None else function
 
 
-class MLP(_Gated, GatedMLP):  # type: ignore[override]
+def _kind_of(function: Any) -> Any:
+    return type(function).original if isinstance(function, Gelu) else type(function)
+
+
+class _DenseMLP(Gated):
     op = "gated_activation"
 
-    def fused(self, x: Tensor) -> Tensor | None:
+    def halves(self, x: Tensor) -> Sequence[Tensor]:
+        """The gate's and the up projection's results, by calling their modules."""
+        raise NotImplementedError
+
+    def weights(self) -> Sequence[Tensor] | None:
+        """Of the three projections, if nothing needs their modules to be called."""
+        raise NotImplementedError
+
+    def plus(self, x: Tensor, residual: Tensor | None) -> Tensor | None:
         if reason := self.obstacle(self):
             return leave(self, reason)
-        gate, up = self.member("gate_proj")(x), self.member("up_proj")(x)
-        gated = attempt(self, gated_activation, gate, up, self.activation)
-        # The projections have run, hooks and all, so only the rest is left to PyTorch.
-        return self.member("down_proj")(self.act_fn(gate) * up if gated is None else gated)
+        weights, kind = self.weights() if is_rows(x) else None, self.activation
+        out = None if weights is None else run_mlp(offer, x, weights, residual, kind)
+        if out is not None:
+            return out
+        gate, up = self.halves(x)
+        gated = attempt(self, gated_activation, gate, up, kind)
+        if gated is None:  # The projections have run, hooks and all, so PyTorch does only this.
+            gated = _activation_of(self)(gate) * up
+        return project_and_add(self.member("down_proj"), gated, residual)
+
+    def _bare_weights(self, *names: str) -> list[Tensor] | None:
+        modules = [self.member(name) for name in names]
+        bare = all(is_bare(each, Linear) and each.member("bias") is None for each in modules)
+        return [each.member("weight") for each in modules] if bare else None
 
 
-class Experts(_Gated):
+class MLP(_DenseMLP, GatedMLP):  # type: ignore[override]
+    def fused(self, x: Tensor) -> Tensor | None:
+        return self.plus(x, None)
+
+    def halves(self, x: Tensor) -> Sequence[Tensor]:
+        return self.member("gate_proj")(x), self.member("up_proj")(x)
+
+    def weights(self) -> Sequence[Tensor] | None:
+        return self._bare_weights("gate_proj", "up_proj", "down_proj")
+
+
+class JoinedMLP(_DenseMLP):
+    """Phi-3's, whose first two projections are one layer."""
+
+    def fused(self, hidden_states: Tensor) -> Tensor | None:
+        return self.plus(hidden_states, None)
+
+    def halves(self, x: Tensor) -> Sequence[Tensor]:
+        return self.member("gate_up_proj")(x).chunk(2, -1)
+
+    def weights(self) -> Sequence[Tensor] | None:
+        found = self._bare_weights("gate_up_proj", "down_proj")
+        return None if found is None else (*found[0].chunk(2), found[1])
+
+
+def mlp_and_add(module: Any, x: Tensor, residual: Tensor) -> Tensor:
+    out = module.plus(x, residual) if is_bare(module, _DenseMLP) else None
+    return residual + module(x) if out is None else out
+
+
+class Gelu(Style):
+    """One that no gated MLP has taken over."""
+
+    op = "activation"
+
+    def fused(self, input: Tensor) -> Tensor | None:
+        by_tanh = getattr(self, "approximate", None) == "tanh"
+        kind = _ACTIVATIONS.get(type(self).original, "gelu_tanh" if by_tanh else "gelu")
+        out = attempt(self, activation, input, kind)
+        if out is None or input.is_contiguous():
+            return out
+        return torch.empty_like(input, dtype=out.dtype).copy_(out)  # PyTorch keeps the layout.
+
+
+class Experts(Gated):
     op = "moe"
     gate_up_proj: Tensor
     down_proj: Tensor
@@ -74,7 +142,7 @@ class Experts(_Gated):
     def obstacle(module: Any) -> str | None:
         if "_apply_gate" in module.__dict__:
             return "its gate has been replaced"
-        return _Gated.obstacle(module)
+        return Gated.obstacle(module)
 
     def fused(
         self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor

@@ -6,9 +6,10 @@ import torch
 from torch import Tensor
 
 from tileops import layers
-from tileops.functional import layer_norm, rms_norm
-from tileops.integrations.transformers._fallback import attempt, leave
-from tileops.integrations.transformers._style import Style
+from tileops.functional import add_rms_norm, layer_norm, rms_norm
+from tileops.integrations.transformers._fallback import attempt, leave, offer
+from tileops.integrations.transformers._style import Style, is_bare
+from tileops.layers._plain import is_plain_tensor
 
 _NOT_A_ROW = "it has no weight of one dimension"
 
@@ -42,43 +43,63 @@ class RMSNorm(Style, layers.RMSNorm):
         return None if out is None else out.view(x.shape)
 
 
-class _Norm(Style):
+class Norm(Style):
     op = "rms_norm"
     weight: Tensor
-    eps: float
-    variance_epsilon: float
+    offset = 0.0
+    promotes = False
+    """Whether a wider weight widens the result."""
+    eps_name = "variance_epsilon"
 
     @staticmethod
     def obstacle(module: Any) -> str | None:
         weight = getattr(module, "weight", None)
         return _NOT_A_ROW if weight is None or weight.dim() != 1 else None
 
-    def weighted(self, x: Tensor, eps: float, offset: float) -> Tensor | None:
-        """For the norms that apply their weight in float32."""
-        weight = getattr(self, "weight", None)
-        if weight is None:
-            return leave(self, _NOT_A_ROW)
+    def terms(self, x: Tensor) -> tuple[Tensor, float, float] | None:
+        """The weight, the epsilon and the weight's offset, if one op can apply them to `x`."""
+        weight: Any = self._parameters.get("weight")
+        weight = getattr(self, "weight", None) if weight is None else weight
+        if weight is None or (self.promotes and weight.dtype is not x.dtype):
+            return None
         weight = weight if weight.dtype is x.dtype else weight.float()
-        return attempt(self, rms_norm, x, weight, eps, weight_offset=offset)
+        return weight, getattr(self, self.eps_name), self.offset
+
+    def normalised(self, x: Tensor) -> Tensor | None:
+        if terms := self.terms(x):
+            return attempt(self, rms_norm, x, terms[0], terms[1], weight_offset=terms[2])
+        if not self.promotes:
+            return leave(self, _NOT_A_ROW)
+        out = attempt(self, rms_norm, x, None, getattr(self, self.eps_name))
+        return None if out is None else self.weight * out
 
 
-class LlamaNorm(_Norm):
+class GptOssNorm(Norm):
     def fused(self, hidden_states: Tensor) -> Tensor | None:
-        weight = self.member("weight")
-        if weight.dtype is hidden_states.dtype:
-            return attempt(self, rms_norm, hidden_states, weight, self.variance_epsilon)
-        out = attempt(self, rms_norm, hidden_states, None, self.variance_epsilon)
-        return None if out is None else weight * out  # Promotes, as Llama.
+        return self.normalised(hidden_states)
 
 
-class GptOssNorm(_Norm):
-    def fused(self, hidden_states: Tensor) -> Tensor | None:
-        return self.weighted(hidden_states, self.variance_epsilon, 0.0)
+class LlamaNorm(GptOssNorm):
+    promotes = True
 
 
-class GemmaNorm(_Norm):
+class GemmaNorm(Norm):
+    offset, eps_name = 1.0, "eps"
+
     def fused(self, x: Tensor) -> Tensor | None:
-        return self.weighted(x, self.eps, 1.0)
+        return self.normalised(x)
+
+
+def add_and_norm(module: Any, x: Tensor, residual: Tensor) -> tuple[Tensor, Tensor]:
+    """The norm of the sum, and the sum."""
+    if is_bare(module, Norm) and is_plain_tensor(x) and is_plain_tensor(residual):
+        alike = x.dtype is residual.dtype and x.shape == residual.shape
+        if alike and (terms := module.terms(x)):
+            both = offer(add_rms_norm, x, residual, terms[0], terms[1], weight_offset=terms[2])
+            if both is not None:
+                return both
+    total = residual + x
+    return module(total), total
 
 
 def _flat(parameter: Tensor | None) -> Tensor | None:

@@ -3,26 +3,30 @@
 from typing import Any, TypeVar
 
 from torch import nn
+from transformers import PreTrainedModel
 
 from tileops.integrations.transformers._attention import BATCHING, IMPLEMENTATION
-from tileops.integrations.transformers._derived import derived_class
-from tileops.integrations.transformers._fallback import POLICY, Policy, describe, strict_error
+from tileops.integrations.transformers._derived import derived_class, rewritten_class
+from tileops.integrations.transformers._fallback import POLICY, Part, Policy, describe, strict_error
+from tileops.integrations.transformers._loss import CausalLoss, has_known_loss
 from tileops.integrations.transformers._own_attention import PREVIOUS, attention_method
 from tileops.integrations.transformers._report import (
-    LOSS,
     NOT_PATCHED,
-    ROTATION,
+    PARTS,
     attention_obstacle,
     findings,
     modules_and_owners,
+    movable_modules,
 )
+from tileops.integrations.transformers._rewrite import Rewritten
+from tileops.integrations.transformers._rotation import ROTATION_PART
 from tileops.integrations.transformers._style import Style
 
 Model = TypeVar("Model", bound=nn.Module)
 
 
-def patch(model: Model, *, strict: bool = False) -> Model:
-    """Move a model's attention, linear layers, norms, MLPs and experts to TileOPs, and return it.
+def patch(model: Model, *, strict: bool = False, fused_loss: bool = False) -> Model:
+    """Move a model's layers, LoRA adapters, rotation and loss to TileOPs, and return the model.
 
     It works in place. Parameters, tied weights, hooks and the state dict stay as they are. A module
     or a call that TileOPs cannot serve exactly runs on the model's own code, warns once, and is
@@ -32,24 +36,41 @@ def patch(model: Model, *, strict: bool = False) -> Model:
         model: a transformers model, or any module that holds one, such as a PEFT model.
         strict: raise `UnsupportedError` instead, here or at the call. If it raises here, the model
             is unchanged.
+        fused_loss: in training mode with labels, take the loss by `linear_cross_entropy`. That
+            saves the logits' memory, and the output's `logits` is None.
     """
-    expected = (None, NOT_PATCHED, ROTATION, LOSS)
-    found = (f for f in findings(model) if f.reason not in expected)
+    found = (
+        f for f in findings(model) if f.reason not in (None, NOT_PATCHED) and f.op not in PARTS
+    )
     reasons = list(dict.fromkeys(describe(f.module, str(f.reason)) for f in found))
     if strict and reasons:
         raise strict_error("; ".join(reasons))
 
     earlier = filter(None, (vars(module).get(POLICY) for module in model.modules()))
     policy = Policy(strict, {reason for each in earlier for reason in each.warned})
-    for module in model.modules():
-        if style := derived_class(type(module)):
-            module.__class__ = style
+    for module in movable_modules(model):
+        if isinstance(module, PreTrainedModel):
+            _move_loss(module, fused_loss)
+        elif kind := derived_class(type(module)) or rewritten_class(type(module)):
+            module.__class__ = kind
+        if getattr(module, "known_rotation", None):
+            vars(module)[ROTATION_PART] = Part()
         if isinstance(module, Style) or attention_method(type(module)):
             vars(module)[POLICY] = policy
     _switch_attention(model)
     for reason in reasons:
         policy.warn(reason)
     return model
+
+
+def _move_loss(model: Any, fused: bool) -> None:
+    if not has_known_loss(model):
+        return
+    model.loss_function = CausalLoss()
+    if fused:
+        model.__class__ = rewritten_class(type(model)) or type(model)
+    elif Rewritten in type(model).__bases__:
+        model.__class__ = model.original
 
 
 def _switch_attention(model: nn.Module) -> None:

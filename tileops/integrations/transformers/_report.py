@@ -1,5 +1,6 @@
 """Say which parts of a model run on TileOPs, and why the others do not."""
 
+import inspect
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -11,14 +12,19 @@ from transformers.models.gpt_oss.modeling_gpt_oss import GptOssExperts
 
 from tileops import layers
 from tileops.integrations.transformers._attention import BATCHING, IMPLEMENTATION
-from tileops.integrations.transformers._derived import derived_class
+from tileops.integrations.transformers._derived import derived_class, rewritten_class
 from tileops.integrations.transformers._fallback import LEFT, describe, subclass_obstacle
+from tileops.integrations.transformers._feed_forward import Gated, Gelu
+from tileops.integrations.transformers._loss import CausalLoss, has_known_loss
 from tileops.integrations.transformers._own_attention import attention_method, model_obstacle
+from tileops.integrations.transformers._rewrite import Rewritten
+from tileops.integrations.transformers._rotation import ROTATION_PART
 from tileops.integrations.transformers._style import REPLACED_FORWARD, Style
 from tileops_core.specs.attention.rules import check_head_size
 
 NOT_PATCHED = "it is not patched"
-ROTATION, LOSS = "TileOPs does not take over the rotation", "TileOPs does not take over the loss"
+PARTS = _ROTATION, *_LOSSES = "rope_qk", "cross_entropy", "linear_cross_entropy"
+"""The ops for work that no module owns. Leaving that to PyTorch gives no warning or error."""
 _RECURRENCE = "its recurrence or convolution is the model's own"
 _OPS = {
     layers.Linear: "gemm",
@@ -87,7 +93,10 @@ def report(model: nn.Module) -> Report:
 
 def findings(model: nn.Module) -> Iterator[Finding]:
     """What shows without a call, for each module that is more than elementwise or a look-up."""
+    movable = set(movable_modules(model))
     for name, module, owner in modules_and_owners(model):
+        if module not in movable:
+            continue
         if _is_attention(module):
             reason = attention_obstacle(module, owner) or _call_obstacle(module)
             config = getattr(module, "config", None)
@@ -100,11 +109,46 @@ def findings(model: nn.Module) -> Iterator[Finding]:
             yield Finding(name, module, op, None)
         elif style := derived_class(type(module)):
             yield Finding(name, module, style.op, _obstacle(module, style) or NOT_PATCHED)
+        elif "Rotary" in type(module).__name__ and next(module.children(), None) is None:
+            yield Finding(name, module, _ROTATION, _rotation_obstacle(owner or model))
         elif reason := _unknown(module):
             yield Finding(name, module, None, reason)
     outermost = next(x for x in model.modules() if isinstance(x, PreTrainedModel))
     if outermost.base_model is not outermost:
-        yield Finding("loss", outermost, None, LOSS)
+        op = _LOSSES[isinstance(outermost, Rewritten)]
+        yield Finding("loss", outermost, op, _loss_obstacle(outermost))
+
+
+def movable_modules(model: nn.Module) -> list[nn.Module]:
+    """All but the activations that a gated MLP applies itself."""
+    kinds = {module: derived_class(type(module)) or type(module) for module in model.modules()}
+    gated = (module for module, kind in kinds.items() if issubclass(kind, Gated))
+    fused = {child for module in gated for child in module.children()}
+    return [m for m, kind in kinds.items() if not (issubclass(kind, Gelu) and m in fused)]
+
+
+def _rotation_obstacle(model: nn.Module) -> str | None:
+    attentions = [module for module in model.modules() if _is_attention(module)]
+    turning = [m for m in attentions if any("rot" in n or "rope" in n for n in _names_in(m))]
+    kinds = [rewritten_class(type(module)) or type(module) for module in turning]
+    if not (kinds and all(getattr(kind, "known_rotation", None) for kind in kinds)):
+        return "TileOPs does not know its rotation"
+    parts = [vars(module).get(ROTATION_PART) for module in turning]
+    return next(
+        filter(None, (vars(part).get(LEFT) if part else NOT_PATCHED for part in parts)), None
+    )
+
+
+def _names_in(module: nn.Module) -> tuple[str, ...]:
+    code = getattr(inspect.unwrap(type(module).forward), "__code__", None)
+    return code.co_names if code else ()
+
+
+def _loss_obstacle(model: Any) -> str | None:
+    if not has_known_loss(model):
+        return "TileOPs does not know its loss"
+    loss = getattr(model, "_loss_function", None)
+    return vars(loss).get(LEFT) if isinstance(loss, CausalLoss) else NOT_PATCHED
 
 
 def modules_and_owners(model: nn.Module) -> Iterator[tuple[str, nn.Module, Any]]:
@@ -171,8 +215,6 @@ def _unknown(module: nn.Module) -> str | None:
     is_leaf = next(module.children(), None) is None
     if isinstance(module, GptOssExperts):
         return "it has biases and a clamped activation, which `moe` lacks"
-    if "Rotary" in kind and is_leaf:
-        return ROTATION
     if kind.endswith(_RECURRENT_NAMES):
         return _RECURRENCE
     is_norm = "Norm" in kind and (is_leaf or bool(weights))

@@ -6,6 +6,7 @@ from typing import Any, ClassVar
 from torch import nn
 
 from tileops.integrations.transformers._fallback import leave
+from tileops.layers._plain import has_hooks, has_plain_tensors
 
 REPLACED_FORWARD = "its forward has been replaced, as by offloading or use_kernels"
 
@@ -39,3 +40,17 @@ class Style(nn.Module):
     def obstacle(module: Any) -> str | None:
         """Why a module of a recognised class cannot be served as it is now."""
         return None
+
+
+def is_bare(module: Any, style: type[Style]) -> bool:
+    """Whether calling the module would only run that style, on ordinary tensors. A fusion may then
+    stand in for it. Hooks and adapters can come at any time, so ask at every call."""
+    kind = type(module)
+    return (
+        isinstance(module, style)
+        and kind.forward is Style.forward
+        and kind.original.forward is kind.known_forward
+        and "forward" not in module.__dict__
+        and not has_hooks(module)
+        and has_plain_tensors(module)
+    )

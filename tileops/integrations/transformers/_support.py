@@ -55,7 +55,8 @@ def obstacle(
                 if kind := spec.without_gradient(named):
                     return f"{kind} has no backward pass"
                 saved = dict(zip(spec.outputs, outputs, strict=True))
-                spec.gradients(Backward(named, saved, outputs, needed, run))
+                grads = tuple(None if n in spec.for_backward else x for n, x in saved.items())
+                spec.gradients(Backward(named, saved, grads, needed, run))
         except REFUSALS as error:
             return str(error) if isinstance(error, UnsupportedError) else f"{op}: {error}"
     return None
