@@ -6,7 +6,7 @@ point. It is loaded into everyone's test runs, and does nothing unless they name
 
 import pytest
 
-_SHORT_OPTIONS = ("--backend", "--op", "--json", "--calls", "--seed")
+_SHORT_OPTIONS = ("--backend", "--op", "--json", "--calls", "--programs", "--seed")
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -18,6 +18,12 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     group.addoption("--tileops-json", metavar="FILE", help="or --json: write the results here")
     group.addoption(
         "--tileops-calls", type=int, metavar="N", help="or --calls: generate so many for each op"
+    )
+    group.addoption(
+        "--tileops-programs",
+        type=int,
+        metavar="N",
+        help="or --programs: let an op's generated calls compile only so many more",
     )
     group.addoption("--tileops-seed", type=int, default=0, help="or --seed: of generated calls")
 

@@ -1,5 +1,6 @@
 """Calls that no case lists, drawn from a seed."""
 
+import math
 from contextlib import suppress
 
 import pytest
@@ -23,15 +24,20 @@ def judge(trial: Trial) -> Judge:
 @pytest.mark.tileops_check(None)
 def test_generated(trial: Trial, judge: Judge, pytestconfig: pytest.Config) -> None:
     """By default they are few, and need no program that the op's own cases do not."""
-    count, seed = (pytestconfig.getoption(f"tileops_{name}") for name in ("calls", "seed"))
+    names = ("calls", "programs", "seed")
+    count, extra, seed = (pytestconfig.getoption(f"tileops_{name}") for name in names)
     routes, starts = [found for _, found in _small_cases(judge)], generated.starts_of(trial.spec)
     for start in starts[:_FEW]:  # A backward op's are cases of its forward's gradients.
         with suppress(NotCalledError):
             routes.append(judge.route(start.arguments(trial.device)))
     known: set[Program] = set().union(*(storms.programs_of(r.kernel, r.call) for r in routes))
+    limit = math.inf if count and extra is None else len(known) + (extra or 0)
 
     def affordable(found: Route) -> bool:
-        return count is not None or storms.programs_of(found.kernel, found.call) <= known
+        programs = storms.programs_of(found.kernel, found.call)
+        if fits := len(known | programs) <= limit:
+            known.update(programs)
+        return fits
 
     judge.search(starts, count or _FEW, seed, affordable)
     if judge.failure:
