@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from transformers import GenerationConfig
 
-from tileops._demo.random_llama import llama, random_weights
+from tileops._demo.random_model import random_weights, stock_model
 from tileops.integrations.transformers import patch
 from tileops.serving._models import RANDOM_MODELS
 from tileops_core.disk_cache import write_output
@@ -50,11 +50,11 @@ def main() -> None:
     arguments = parser.parse_args()
     device, sizes = torch.device("cuda"), RANDOM_MODELS[arguments.model]
     weights = random_weights(sizes, 1, device)
-    model = patch(llama(sizes, weights), strict=True)
+    model = patch(stock_model(sizes, weights), strict=True)
     with record_calls() as calls:
         rates = {f"patched, call {n}": tokens_per_second(model, n) for n in (1, 2)}
     if arguments.stock:
-        rates["stock"] = tokens_per_second(llama(sizes, weights), 1)
+        rates["stock"] = tokens_per_second(stock_model(sizes, weights), 1)
     kernels = sorted({f"{call.backend}: {call.kernel}" for call in calls})
     found = {"model": arguments.model, "new_tokens_per_second": rates, "kernels": kernels}
     print(text := json.dumps(provenance(device) | found, indent=1))

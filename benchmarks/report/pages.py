@@ -11,7 +11,7 @@ from tileops.cli._bench_results import Run
 from tileops_core.disk_cache import write_output
 from tileops_core.errors import CommandError
 
-from . import models, speed, support
+from . import jobs, models, speed, support
 
 ROOT = Path(__file__).resolve().parents[2]
 RESULTS = "benchmarks/results"
@@ -51,9 +51,14 @@ def _texts(root: Path) -> dict[str, str]:
     runs, matrix = speed.read_runs(root / RESULTS), support.Matrix(root / RESULTS)
     serving = speed.read_serving(root / RESULTS, runs)
     blocks = {
-        "README.md": {"speed": speed.brief(runs, serving), "support": matrix.brief()},
+        "README.md": {
+            "jobs": jobs.brief(root / RESULTS),
+            "speed": speed.brief(runs, serving),
+            "support": matrix.brief(),
+        },
         "docs/speed.md": {
             **speed.blocks(runs, serving),
+            "jobs": jobs.in_full(root / RESULTS),
             "model": speed.whole_model(root / RESULTS),
         },
         "docs/support.md": matrix.blocks(),

@@ -5,11 +5,12 @@ from collections import Counter
 from functools import wraps
 
 import pytest
+import torch
 from torch.fx.experimental.proxy_tensor import make_fx
 
-from tileops._demo import phases, random_llama
+from tileops._demo import phases, random_model
 from tileops.cli import _demo, main
-from tileops.integrations.transformers import _attention
+from tileops.integrations.transformers import _attention, _loss
 
 # As deep as the real model, since depth is what makes two bfloat16 runs differ.
 NARROW = {
@@ -84,13 +85,43 @@ def test_a_failed_phase_loses_no_other(random_demo, monkeypatch, tmp_path):
 
 def test_a_recorded_decode_step_replays(random_demo, monkeypatch):
     """As a CUDA graph does, a trace refuses host reads and freezes all that Python computes."""
-    monkeypatch.setattr(phases, "_captured", lambda step, device: make_fx(lambda: step())())
+    monkeypatch.setattr(phases, "captured", lambda step, device: make_fx(lambda: step())())
     status, _ = random_demo("--backend", "reference", "--layers", "2", "--phase", "graph_decode")
     assert status == 0
 
 
+@pytest.mark.parametrize(
+    ("job", "op"),
+    [
+        ("train", "linear_cross_entropy"),
+        ("lora", "low_rank_gemm"),
+        ("generate", "joined_gemm"),
+        ("graph_prefill", "rope_qk"),
+        ("layers_decode", "write_rotated_"),
+    ],
+)
+def test_a_job_runs_beside_its_rivals(random_demo, monkeypatch, job, op):
+    monkeypatch.setattr(torch, "compile", lambda model, **options: model)  # It takes a minute.
+    status, found = random_demo("--backend", "reference", "--layers", "1", "--job", job)
+    assert status == 0 and op in {row["op"] for row in found["kernels"]}
+    for name, result in found["jobs"].items():
+        assert name.startswith(job) and (job == "layers_decode") != (
+            "stock" in result["contenders"]
+        )
+        assert all(each["tokens_per_second"] > 0 for each in result["contenders"].values())
+
+
+def test_a_job_with_another_loss_fails(random_demo, monkeypatch):
+    monkeypatch.setattr(torch, "compile", lambda model, **options: model)
+    right = _loss.linear_cross_entropy
+    wrong = wraps(right)(lambda *tensors, **options: right(*tensors, **options) * 1.02)
+    monkeypatch.setattr(_loss, "linear_cross_entropy", wrong)
+    status, found = random_demo("--backend", "reference", "--layers", "1", "--job", "train")
+    assert (status, found["agrees"]) == (1, False)
+
+
 def test_a_model_that_cannot_fit_is_refused(monkeypatch, capsys):
-    monkeypatch.setattr(random_llama, "_free_bytes", lambda device: 8 << 30)
+    monkeypatch.setattr(random_model, "_free_bytes", lambda device: 8 << 30)
     assert main(["demo", "--random", "llama-3-8b"]) == 2
     assert "it has 8.0 GiB; lower --layers" in capsys.readouterr().err
 

@@ -7,7 +7,7 @@ from dataclasses import asdict
 import pytest
 
 import tileops_conformance
-from benchmarks.report import evidence, models, pages, speed
+from benchmarks.report import evidence, jobs, models, pages, speed
 from benchmarks.report.support import Matrix
 from tileops_core.benchmark import Result
 from tileops_core.errors import CommandError
@@ -71,6 +71,24 @@ def test_a_serving_row_stands_until_the_main_card_has_one(checkout):
     pages.write(checkout)
     page = (checkout / "docs/speed.md").read_text()
     assert "Another card" not in page and page.count("`sample` new") == 1
+
+
+@pytest.mark.parametrize(
+    ("agrees", "liger", "expected"),
+    [
+        (True, 100, "| 110 | 1.10× Liger; 2.00× stock; torch.compile did not run |  | 1.05× |"),
+        (True, 108, "1.02× Liger; 2.00× stock; torch.compile did not run |  | 1.05×, **missed** |"),
+        (False, 100, "| **failed** | torch.compile did not run |  | 1.05×, **missed** |"),
+    ],
+)
+def test_a_job_is_judged_by_its_best_rival(tmp_path, agrees, liger, expected):
+    rates = {"tileops": 110, "stock": 55, "Liger": liger}
+    contenders = {name: {"tokens_per_second": rate} for name, rate in rates.items()}
+    job = {"agrees": agrees, "contenders": contenders | {"torch.compile": {"not_run": "full"}}}
+    run = {"model": "llama-3.2-1b", "layers": 16, "card": "A card", "commit": "abc", "date": ""}
+    (tmp_path / "jobs.json").write_text(json.dumps(run | {"jobs": {"train 8x2048": job}}))
+    page = jobs.in_full(tmp_path)
+    assert expected in page and page.startswith(f"{int('missed' not in expected)} of 12 floors")
 
 
 def test_a_lost_marker_costs_no_prose(checkout):

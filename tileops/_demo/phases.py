@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from transformers import StaticCache
 
-from tileops._demo.random_llama import float32_llama, require_training_memory
+from tileops._demo.random_model import float32_model, require_training_memory
 
 _CHECKED_POSITIONS = 128
 _TRAINING_LAYERS = 4
@@ -54,7 +54,7 @@ class Phase:
 class Prefill(Phase):
     @staticmethod
     def expected(setting: Setting) -> Iterable[Tensor]:
-        return Prefill(float32_llama(setting.sizes, setting.weights), setting).results()
+        return Prefill(float32_model(setting.sizes, setting.weights), setting).results()
 
     def run(self, keep: int | Tensor = 1) -> Iterable[Tensor]:
         return self.model(self.setting.prompt, use_cache=True, logits_to_keep=keep).logits[0]
@@ -73,7 +73,7 @@ class Decode(Phase):
 
     @staticmethod
     def expected(setting: Setting) -> Iterable[Tensor]:
-        exact = float32_llama(setting.sizes, setting.weights)
+        exact = float32_model(setting.sizes, setting.weights)
         tokens = torch.cat([setting.prompt, setting.continuation], 1)
         return exact(tokens, use_cache=False, logits_to_keep=Decode.tokens(setting)).logits[0]
 
@@ -100,7 +100,7 @@ class GraphDecode(Decode):
         self.prefilled = self.prefilled_cache()
         self.token = setting.continuation[:, :1].clone()
         self.rewind()  # Allocates the cache, which must not happen in the graph.
-        self.replay = _captured(partial(Decode.step, self, self.token), self.token.device)
+        self.replay = captured(partial(Decode.step, self, self.token), self.token.device)
 
     def rewind(self) -> None:
         self.cache.reset()
@@ -127,7 +127,7 @@ class Training(Phase):
 
     @staticmethod
     def expected(setting: Setting) -> Iterable[Tensor]:
-        return Training(float32_llama(setting.sizes, setting.weights), setting).results()
+        return Training(float32_model(setting.sizes, setting.weights), setting).results()
 
     def __init__(self, model: Any, setting: Setting) -> None:
         super().__init__(model.train().requires_grad_(), setting)
@@ -149,7 +149,7 @@ PHASES: dict[str, type[Phase]] = {
 }
 
 
-def _captured(step: Callable[[], Tensor], device: torch.device) -> Callable[[], Tensor]:
+def captured(step: Callable[[], Tensor], device: torch.device) -> Callable[[], Tensor]:
     """`step` as a CUDA graph, where the device has them."""
     if device.type != "cuda":
         return step

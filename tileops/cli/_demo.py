@@ -25,6 +25,7 @@ MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PROMPT = "What is the capital of France?"
 # Named here too, since their module needs transformers and the parser must not.
 PHASES = ("prefill", "decode", "training", "graph_decode")
+JOBS = ("train", "lora", "generate", "static_generate", "graph_prefill", "layers_decode")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -40,8 +41,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         ("--prompt-tokens", "with --random: the prompt's length"),
     ):
         parser.add_argument(option, type=positive_int, metavar="N", help=meaning)
-    parser.add_argument(
+    work = parser.add_mutually_exclusive_group()
+    work.add_argument(
         "--phase", action="append", choices=PHASES, help="with --random: only this; repeatable"
+    )
+    work.add_argument(
+        "--job",
+        action="append",
+        choices=(*JOBS, "all"),
+        help="with --random: time this whole job beside its rivals, and no phase; repeatable",
     )
     add_backend_option(parser)
     add_json_option(parser)
@@ -50,8 +58,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     if arguments.random and arguments.prompt is not None:
         raise CommandError("--random has no tokenizer, so it takes --prompt-tokens and no PROMPT")
-    if not arguments.random and (arguments.layers or arguments.prompt_tokens or arguments.phase):
-        raise CommandError("--phase, --layers and --prompt-tokens need --random")
+    options = (arguments.layers, arguments.prompt_tokens, arguments.phase, arguments.job)
+    if not arguments.random and any(options):
+        raise CommandError("--job, --phase, --layers and --prompt-tokens need --random")
     if (arguments.layers or 0) > MAX_LAYERS:
         raise CommandError(f"--layers must be at most {MAX_LAYERS:,}, got {arguments.layers:,}")
     require_extra("transformers", "hf")
@@ -85,6 +94,8 @@ def _compare_random(
 
     sizes = dict(RANDOM_MODELS[arguments.random])
     sizes["num_hidden_layers"] = arguments.layers or sizes["num_hidden_layers"]
+    if arguments.job:
+        return _compare_jobs(arguments, sizes, device)
     prompt_tokens, new_tokens, repeats = (16, 2, 1) if device.type == "cpu" else (2048, 32, 5)
     return compare(
         sizes,
@@ -94,3 +105,18 @@ def _compare_random(
         repeats,
         device,
     )
+
+
+def _compare_jobs(
+    arguments: argparse.Namespace, sizes: dict[str, Any], device: torch.device
+) -> Iterable[dict[str, Any]]:
+    from tileops._demo.jobs import Lengths
+    from tileops.cli._demo_jobs import compare_jobs
+
+    usual = Lengths(2048, 512, 128, (128, 384, 640, 1100, 2048))
+    lengths = Lengths(8, 8, 2, (8,)) if device.type == "cpu" else usual
+    if given := arguments.prompt_tokens:
+        lengths = Lengths(given, given, lengths.new, (given,))
+    lengths = lengths._replace(new=arguments.new_tokens or lengths.new)
+    kinds = JOBS if "all" in arguments.job else dict.fromkeys(arguments.job)
+    return compare_jobs(sizes, kinds, lengths, device)

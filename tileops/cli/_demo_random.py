@@ -1,4 +1,4 @@
-"""Compare TileOPs with stock PyTorch on a random Llama: the results, and the speed.
+"""Compare TileOPs with stock PyTorch on a random model: the results, and the speed.
 
 Two correct bfloat16 runs of a deep model differ by several percent, so no fixed tolerance between
 them is sound. Both are measured against a float32 run, and ours may err twice as much as stock.
@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from tileops._demo.phases import PHASES, Phase, Setting
-from tileops._demo.random_llama import llama, random_weights
+from tileops._demo.random_model import random_weights, stock_model
 from tileops.cli._common import print_served, print_table, served_rows
 from tileops.integrations.transformers import patch
 from tileops_core.plan import Served, record_calls
@@ -71,8 +71,8 @@ def _measure(
     expected = kind.expected(setting)
     with record_calls() as checked_calls:
         contenders = {
-            "stock": kind(llama(setting.sizes, setting.weights), setting),
-            "tileops": kind(patch(llama(setting.sizes, setting.weights)), setting),
+            "stock": kind(stock_model(setting.sizes, setting.weights), setting),
+            "tileops": kind(patch(stock_model(setting.sizes, setting.weights)), setting),
         }
         errors = {name: _error(phase.results(), expected) for name, phase in contenders.items()}
     calls.update(checked_calls)

@@ -33,7 +33,7 @@ def read_config(model: str) -> Any:
             check_file(stored := json.loads(path.read_bytes()))
             config = AutoConfig.for_model(**stored)
         elif model.lower() in RANDOM_MODELS:
-            config = AutoConfig.for_model("llama", **RANDOM_MODELS[model.lower()])
+            config = AutoConfig.for_model(**RANDOM_MODELS[model.lower()])
         else:
             config = AutoConfig.from_pretrained(model)
         text = config.get_text_config()

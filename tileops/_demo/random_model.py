@@ -1,4 +1,4 @@
-"""A Llama with random weights, and twins that share them."""
+"""A language model with random weights, and twins that share them."""
 
 import os
 from collections.abc import Mapping
@@ -6,9 +6,8 @@ from functools import partial
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
-from transformers import LlamaConfig, LlamaForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM
 
 from tileops_core.errors import CommandError
 
@@ -27,34 +26,38 @@ def random_weights(
     _require_memory(needed, skeleton.config, tokens, device)
     generator = torch.Generator(device).manual_seed(0)
     weights = {}
-    for name, meta in skeleton.state_dict().items():
+    for name, meta in skeleton.named_parameters():
         if meta.dim() == 1:
             mean, deviation = 1.0, 0.1
-        elif "embed_tokens" in name:
+        elif "embed_tokens" in name and not skeleton.config.tie_word_embeddings:
             mean, deviation = 0.0, 1.0
         else:
-            mean, deviation = 0.0, meta.shape[1] ** -0.5 * (_QUERY_GAIN if "q_proj" in name else 1)
+            mean, deviation = 0.0, meta.shape[-1] ** -0.5 * (_QUERY_GAIN if "q_proj" in name else 1)
         weight = torch.empty(meta.shape, dtype=torch.bfloat16, device=device)
         weights[name] = weight.normal_(mean, deviation, generator=generator)
     return weights
 
 
-def llama(sizes: Mapping[str, Any], weights: Mapping[str, Tensor]) -> Any:
+def stock_model(sizes: Mapping[str, Any], weights: Mapping[str, Tensor]) -> Any:
     """A stock model that uses `weights` in place. It may have fewer layers than they do."""
     model = _skeleton(sizes)
-    model.load_state_dict({name: weights[name] for name in model.state_dict()}, assign=True)
+    own = {name: weights[name] for name, _ in model.named_parameters()}
+    model.load_state_dict(own, strict=False, assign=True)
+    model.tie_weights()
     rotary = type(model.model.rotary_emb)  # Its buffers are not in the state dict.
     model.model.rotary_emb = rotary(model.config).to(model.device)
     return model.eval().requires_grad_(False)
 
 
-def float32_llama(sizes: Mapping[str, Any], weights: Mapping[str, Tensor]) -> Any:
+def float32_model(sizes: Mapping[str, Any], weights: Mapping[str, Tensor]) -> Any:
     """The same model in float32, widening one weight at a time to save memory."""
-    model = llama(sizes, weights)
+    model = stock_model(sizes, weights)
     model.model.embed_tokens.register_forward_hook(lambda module, inputs, output: output.float())
+    model.set_experts_implementation("eager")  # The others take only 16 bits.
     for module in model.modules():
-        if isinstance(module, nn.Linear):
-            module.forward = partial(_float32_linear, module.weight)  # type: ignore[method-assign]
+        matrices = any(weight.dim() > 1 for weight in module.parameters(recurse=False))
+        if matrices and not isinstance(module, nn.Embedding):
+            module.forward = partial(_widened, module)
     return model
 
 
@@ -66,13 +69,20 @@ def require_training_memory(sizes: Mapping[str, Any], tokens: int, device: torch
     _require_memory(8 * skeleton.num_parameters() + 4 * kept, config, tokens, device)
 
 
-def _float32_linear(weight: Tensor, x: Tensor) -> Tensor:
-    return F.linear(x, weight.float())
+def _widened(module: Any, *inputs: Tensor) -> Any:
+    narrow = module._parameters
+    module._parameters = {name: x if x is None else x.float() for name, x in narrow.items()}
+    try:
+        return type(module).forward(module, *inputs)
+    finally:
+        module._parameters = narrow
 
 
 def _skeleton(sizes: Mapping[str, Any]) -> Any:
     with torch.device("meta"):
-        return LlamaForCausalLM(LlamaConfig(**sizes, attn_implementation="sdpa"))
+        return AutoModelForCausalLM.from_config(
+            AutoConfig.for_model(**sizes), attn_implementation="sdpa"
+        )
 
 
 def _activations(config: Any, tokens: int) -> int:
