@@ -1,16 +1,16 @@
 """Transformers' activations, gated MLPs, experts and routers, on TileOPs."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.compiler import assume_constant_result
 from transformers.activations import GELUActivation, GELUTanh, NewGELUActivation, SiLUActivation
 
 from tileops.functional import activation, gated_activation, gemm, moe, moe_route
 from tileops.integrations.transformers._fallback import attempt, leave, offer
 from tileops.integrations.transformers._linear import Linear, project_and_add
-from tileops.integrations.transformers._style import Style, is_bare
+from tileops.integrations.transformers._style import Style, is_bare, member
 from tileops.layers import GatedMLP
 from tileops.layers._fused import is_rows, run_mlp
 from tileops.layers._plain import forwards_of, has_hooks
@@ -29,23 +29,15 @@ _ACTIVATIONS = {
 _FORWARDS = forwards_of(*_ACTIVATIONS)
 
 
-class Gated(Style):
-    @staticmethod
-    def obstacle(module: Any) -> str | None:
-        function = _activation_of(module)
-        kind = _kind_of(function)
-        if kind not in _ACTIVATIONS:
-            return f"it has the activation {kind.__name__}"
-        if _FORWARDS[kind] is not kind.forward or "forward" in function.__dict__:
-            return "its activation's forward has been replaced"
-        if has_hooks(function):
-            return "it has hooks on its activation, which a fused kernel would skip"
-        return None
-
-    @property
-    def activation(self) -> str:
-        kind = _kind_of(_activation_of(self))
-        return _ACTIVATIONS.get(kind, kind.__name__)
+def _gate_obstacle(module: Any) -> str | None:
+    function = _activation_of(module)
+    if (kind := _kind_of(function)) not in _ACTIVATIONS:
+        return f"it has the activation {kind.__name__}"
+    if _is_replaced(kind) or "forward" in function.__dict__:
+        return "its activation's forward has been replaced"
+    if has_hooks(function):
+        return "it has hooks on its activation, which a fused kernel would skip"
+    return None
 
 
 def _activation_of(module: Any) -> Any:
@@ -55,67 +47,64 @@ def _activation_of(module: Any) -> Any:
     return getattr(module, name) if function is None else function
 
 
+def _activation_name(module: Any) -> str:
+    kind = _kind_of(_activation_of(module))
+    return _ACTIVATIONS.get(kind) or kind.__name__
+
+
 def _kind_of(function: Any) -> Any:
     return type(function).original if isinstance(function, Gelu) else type(function)
+
+
+@assume_constant_result
+def _is_replaced(kind: Any) -> bool:
+    return _FORWARDS[kind] is not kind.forward
+
+
+class Gated(Style):
+    obstacle = staticmethod(_gate_obstacle)
+    activation: Any = property(_activation_name)
 
 
 class _DenseMLP(Gated):
     op = "gated_activation"
 
-    def halves(self, x: Tensor) -> Sequence[Tensor]:
-        """The gate's and the up projection's results, by calling their modules."""
-        raise NotImplementedError
-
-    def weights(self) -> Sequence[Tensor] | None:
-        """Of the three projections, if nothing needs their modules to be called."""
-        raise NotImplementedError
-
-    def plus(self, x: Tensor, residual: Tensor | None) -> Tensor | None:
-        if reason := self.obstacle(self):
-            return leave(self, reason)
-        weights, kind = self.weights() if is_rows(x) else None, self.activation
-        out = None if weights is None else run_mlp(offer, x, weights, residual, kind)
-        if out is not None:
-            return out
-        gate, up = self.halves(x)
-        gated = attempt(self, gated_activation, gate, up, kind)
-        if gated is None:  # The projections have run, hooks and all, so PyTorch does only this.
-            gated = _activation_of(self)(gate) * up
-        return project_and_add(self.member("down_proj"), gated, residual)
-
-    def _bare_weights(self, *names: str) -> list[Tensor] | None:
-        modules = [self.member(name) for name in names]
-        bare = all(is_bare(each, Linear) and each.member("bias") is None for each in modules)
-        return [each.member("weight") for each in modules] if bare else None
-
 
 class MLP(_DenseMLP, GatedMLP):  # type: ignore[override]
     def fused(self, x: Tensor) -> Tensor | None:
-        return self.plus(x, None)
-
-    def halves(self, x: Tensor) -> Sequence[Tensor]:
-        return self.member("gate_proj")(x), self.member("up_proj")(x)
-
-    def weights(self) -> Sequence[Tensor] | None:
-        return self._bare_weights("gate_proj", "up_proj", "down_proj")
+        return _mlp(self, x, None)
 
 
 class JoinedMLP(_DenseMLP):
     """Phi-3's, whose first two projections are one layer."""
 
     def fused(self, hidden_states: Tensor) -> Tensor | None:
-        return self.plus(hidden_states, None)
+        return _mlp(self, hidden_states, None)
 
-    def halves(self, x: Tensor) -> Sequence[Tensor]:
-        return self.member("gate_up_proj")(x).chunk(2, -1)
 
-    def weights(self) -> Sequence[Tensor] | None:
-        found = self._bare_weights("gate_up_proj", "down_proj")
-        return None if found is None else (*found[0].chunk(2), found[1])
+def _mlp(module: Any, x: Tensor, residual: Tensor | None) -> Tensor | None:
+    if reason := _gate_obstacle(module):
+        return leave(module, reason)
+    joined, kind = isinstance(module, JoinedMLP), _activation_name(module)
+    names = ("gate_up_proj", "down_proj") if joined else ("gate_proj", "up_proj", "down_proj")
+    layers = [member(module, name) for name in names]
+    if is_rows(x) and all(
+        is_bare(each, Linear) and member(each, "bias") is None for each in layers
+    ):
+        weights = [member(each, "weight") for each in layers]
+        weights = [*weights[0].chunk(2), weights[1]] if joined else weights
+        out = run_mlp(offer, x, weights, residual, kind)
+        if out is not None:
+            return out
+    gate, up = layers[0](x).chunk(2, -1) if joined else (layers[0](x), layers[1](x))
+    gated = attempt(module, gated_activation, gate, up, kind)
+    if gated is None:  # The projections have run, hooks and all, so PyTorch does only this.
+        gated = _activation_of(module)(gate) * up
+    return project_and_add(layers[-1], gated, residual)
 
 
 def mlp_and_add(module: Any, x: Tensor, residual: Tensor) -> Tensor:
-    out = module.plus(x, residual) if is_bare(module, _DenseMLP) else None
+    out = _mlp(module, x, residual) if is_bare(module, _DenseMLP) else None
     return residual + module(x) if out is None else out
 
 
@@ -142,7 +131,7 @@ class Experts(Gated):
     def obstacle(module: Any) -> str | None:
         if "_apply_gate" in module.__dict__:
             return "its gate has been replaced"
-        return Gated.obstacle(module)
+        return _gate_obstacle(module)
 
     def fused(
         self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor
@@ -150,7 +139,7 @@ class Experts(Gated):
         if reason := self.obstacle(self):
             return leave(self, reason)
         tensors = hidden_states, self.gate_up_proj, self.down_proj, top_k_index, top_k_weights
-        out = attempt(self, moe, *tensors, activation=self.activation)
+        out = attempt(self, moe, *tensors, activation=_activation_name(self))
         # The cast is what transformers does under autocast.
         return None if out is None else out.to(hidden_states.dtype)
 

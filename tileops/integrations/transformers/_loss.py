@@ -12,7 +12,7 @@ from transformers.loss.loss_utils import LOSS_MAPPING, ForCausalLMLoss
 from tileops.functional import cross_entropy, linear_cross_entropy
 from tileops.integrations.transformers._fallback import Part, attempt, leave
 from tileops.integrations.transformers._linear import Linear
-from tileops.integrations.transformers._style import is_bare
+from tileops.integrations.transformers._style import is_bare, member
 from tileops.layers._plain import is_plain_tensor
 
 
@@ -69,6 +69,6 @@ def fused_loss(
         return None
     if not (is_bare(head, Linear) and is_plain_tensor(hidden) and isinstance(scale, int | float)):
         return leave(loss, "its head has hooks, an adapter or shards, so the logits are formed")
-    tensors = hidden.flatten(0, -2), head.member("weight")
-    options = {"bias": head.member("bias"), "logit_scale": scale, "softcap": cap}
+    tensors = hidden.flatten(0, -2), member(head, "weight")
+    options = {"bias": member(head, "bias"), "logit_scale": scale, "softcap": cap}
     return loss.of(linear_cross_entropy, tensors, labels, given, **options)

@@ -46,37 +46,18 @@ class RMSNorm(Style, layers.RMSNorm):
 class Norm(Style):
     op = "rms_norm"
     weight: Tensor
-    offset = 0.0
     promotes = False
     """Whether a wider weight widens the result."""
-    eps_name = "variance_epsilon"
 
     @staticmethod
     def obstacle(module: Any) -> str | None:
         weight = getattr(module, "weight", None)
         return _NOT_A_ROW if weight is None or weight.dim() != 1 else None
 
-    def terms(self, x: Tensor) -> tuple[Tensor, float, float] | None:
-        """The weight, the epsilon and the weight's offset, if one op can apply them to `x`."""
-        weight: Any = self._parameters.get("weight")
-        weight = getattr(self, "weight", None) if weight is None else weight
-        if weight is None or (self.promotes and weight.dtype is not x.dtype):
-            return None
-        weight = weight if weight.dtype is x.dtype else weight.float()
-        return weight, getattr(self, self.eps_name), self.offset
-
-    def normalised(self, x: Tensor) -> Tensor | None:
-        if terms := self.terms(x):
-            return attempt(self, rms_norm, x, terms[0], terms[1], weight_offset=terms[2])
-        if not self.promotes:
-            return leave(self, _NOT_A_ROW)
-        out = attempt(self, rms_norm, x, None, getattr(self, self.eps_name))
-        return None if out is None else self.weight * out
-
 
 class GptOssNorm(Norm):
     def fused(self, hidden_states: Tensor) -> Tensor | None:
-        return self.normalised(hidden_states)
+        return _normalised(self, hidden_states)
 
 
 class LlamaNorm(GptOssNorm):
@@ -84,17 +65,38 @@ class LlamaNorm(GptOssNorm):
 
 
 class GemmaNorm(Norm):
-    offset, eps_name = 1.0, "eps"
-
     def fused(self, x: Tensor) -> Tensor | None:
-        return self.normalised(x)
+        return _normalised(self, x)
+
+
+def terms_of(module: Norm, x: Tensor) -> tuple[Tensor, float, float] | None:
+    """The weight, the epsilon and the weight's offset, if one op can apply them to `x`."""
+    weight: Any = module._parameters.get("weight")
+    weight = getattr(module, "weight", None) if weight is None else weight
+    if weight is None or (weight.dtype is not x.dtype and module.promotes):
+        return None
+    weight = weight if weight.dtype is x.dtype else weight.float()
+    return weight, _eps_of(module), 1.0 if isinstance(module, GemmaNorm) else 0.0
+
+
+def _eps_of(module: Any) -> float:
+    return module.eps if isinstance(module, GemmaNorm) else module.variance_epsilon
+
+
+def _normalised(module: Norm, x: Tensor) -> Tensor | None:
+    if terms := terms_of(module, x):
+        return attempt(module, rms_norm, x, terms[0], terms[1], weight_offset=terms[2])
+    if not module.promotes:
+        return leave(module, _NOT_A_ROW)
+    out = attempt(module, rms_norm, x, None, _eps_of(module))
+    return None if out is None else module.weight * out
 
 
 def add_and_norm(module: Any, x: Tensor, residual: Tensor) -> tuple[Tensor, Tensor]:
     """The norm of the sum, and the sum."""
     if is_bare(module, Norm) and is_plain_tensor(x) and is_plain_tensor(residual):
         alike = x.dtype is residual.dtype and x.shape == residual.shape
-        if alike and (terms := module.terms(x)):
+        if alike and (terms := terms_of(module, x)):
             both = offer(add_rms_norm, x, residual, terms[0], terms[1], weight_offset=terms[2])
             if both is not None:
                 return both

@@ -11,7 +11,7 @@ from transformers.models.phi3 import modeling_phi3
 
 from tileops.functional._fused import rope_qk
 from tileops.integrations.transformers._fallback import Part, attempt, leave, offer
-from tileops.integrations.transformers._norms import Norm
+from tileops.integrations.transformers._norms import Norm, terms_of
 from tileops.integrations.transformers._style import is_bare
 from tileops.layers._plain import is_plain_tensor
 from tileops_core.torch_private import any_autocast_enabled
@@ -89,7 +89,7 @@ def norm_and_rotate(
     if all(is_bare(norm, Norm) for norm in norms) and not _obstacle(
         module, function, q, k, cos, sin
     ):
-        of_q, of_k = norms[0].terms(q), norms[1].terms(k)
+        of_q, of_k = terms_of(norms[0], q), terms_of(norms[1], k)
         if of_q and of_k and of_q[1:] == of_k[1:]:
             rows = (q.transpose(1, 2), k.transpose(1, 2)) if heads_first else (q, k)
             terms = (of_q[0], of_k[0], *of_q[1:])
