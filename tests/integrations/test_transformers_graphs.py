@@ -58,7 +58,8 @@ def test_the_first_call_may_be_a_compiled_generate(tiny_model, tmp_path):
 
     assert torch.equal(found, model.generate(**inputs))
     assert graphs >= 1 and skips == 0
-    assert {op for op, _, _ in calls} == {"attention", "gemm", "rms_norm", "gated_activation"}
+    fused = {"joined_gemm", "gated_gemm", "rope_qk", "add_rms_norm"}
+    assert {op for op, _, _ in calls} == {"attention", "gemm", "rms_norm", *fused}
     assert {backend for _, backend, _ in calls} == {"cuda"}
     if torch.cuda.get_device_capability()[0] == 9:
         assert {kernel for _, _, kernel in calls} >= {"hopper_gemm", "hopper_attention"}

@@ -16,8 +16,8 @@ pytestmark = pytest.mark.slow
 NAME = "HuggingFaceTB/SmolLM2-135M-Instruct"
 # The interpreter would take minutes for each step of the whole model.
 LAYERS, VOCABULARY = 2, 1024
-SENTENCE = "the first time we had a new way to use it in our work and that was good for all"
-TEXTS = [" ".join(SENTENCE.split()[i % 5 :][: 6 + 3 * (i % 4)]) for i in range(16)]
+SENTENCE = "the first time we had a new way to use it in our work and that was new for all"
+TEXTS = [" " + " ".join(SENTENCE.split()[i % 5 :][: 6 + 3 * (i % 4)]) for i in range(16)]
 
 
 @pytest.fixture(scope="module")
@@ -95,7 +95,7 @@ def test_trainer_on_the_whole_model(smollm2, tmp_path, lora):
 
 @pytest.mark.parametrize("lora", [False, True])
 def test_trainer_on_kernels(cut, tmp_path, lora):
-    expected = curve(*cut, tmp_path, lora, ours=False)
+    expected = curve(*cut, tmp_path, lora, ours=False, bf16=True)
     with tileops.use_backend("interpreter"), record_calls() as calls:
         actual = curve(*cut, tmp_path, lora, ours=True, bf16=True)
     assert reached_kernels(calls, "linear_cross_entropy", "low_rank_gemm" if lora else "gated_mlp")
@@ -109,8 +109,7 @@ def test_trls_first_steps(cut, tmp_path, kind):
 
     rows = {"text": TEXTS}
     if kind == "DPO":
-        answers = [f" {text}" for text in TEXTS]
-        rows = {"prompt": TEXTS[::-1], "chosen": answers, "rejected": answers[1:] + answers[:1]}
+        rows = {"prompt": TEXTS[::-1], "chosen": TEXTS, "rejected": TEXTS[1:] + TEXTS[:1]}
 
     def train(prepare, bf16):
         options = settings(tmp_path, max_steps=2, bf16=bf16, learning_rate=1e-5)

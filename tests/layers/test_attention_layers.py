@@ -129,7 +129,7 @@ def test_inductor_writes_into_the_pool_without_copying_it():
     cache = PagedKVCache(777, 4, 2, 16, num_layers=2)
     model = torch.compile(lambda x, step: second(first(x, step), step), fullgraph=True)
     _, (code,) = run_and_get_code(model, X, cache.append({cache.allocate(): 3}))
-    assert len(re.findall(r"write_cache_\.default\(arg\d+_1,", code)) == 4
+    assert len(re.findall(r"write_rotated_\.default\(arg\d+_1, arg\d+_1,", code)) == 2
 
 
 @pytest.mark.parametrize(

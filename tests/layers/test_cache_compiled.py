@@ -81,7 +81,8 @@ def test_inductor_serves_on_kernels(new_model, on_kernels, kind):
     model = new_model(kind, indices=[0], device=device, dtype=torch.bfloat16)
     compiled, x, a = torch.compile(model, fullgraph=True), model.tokens(22), model.cache.allocate()
     outs = [compiled(part, model.cache.append({a: len(part)})) for part in x.split([20, 1, 1])]
-    assert ops() >= {"write_cache_", "sparse_mla" if kind == "dsa" else "attention"}
+    writing = "write_rotated_" if kind == "gqa" else "write_cache_"
+    assert ops() >= {writing, "sparse_mla" if kind == "dsa" else "attention"}
     model.assert_continues(torch.cat(outs), x)
 
 

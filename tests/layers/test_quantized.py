@@ -248,7 +248,7 @@ def test_a_quantised_smollm2_still_answers(missing_toolchain, kind):
         if isinstance(module, nn.Linear):
             model.model.set_submodule(path, kind.from_linear(module))
     found = report(patch(model))
-    assert found.left.keys() == {"model.rotary_emb", "loss"}
+    assert not found.left
     assert f"210 gemm_{'fp8' if kind is FP8Linear else 'int4'}" in str(found)
     chat = [{"role": "user", "content": "What is the capital of France?"}]
     prompt = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_tensors="pt")
