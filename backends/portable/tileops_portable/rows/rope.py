@@ -133,7 +133,7 @@ class WriteRotated(_RopeKernel):
             **{name: step.read(*self.heads(self.inputs[name])) for name in "kv"},
             slots=step.read(self.inputs["slots"]),
             **self.tables(step),
-            half=self.blocks(self.inputs["k"]),
+            tiles=self.blocks(self.inputs["k"]),
         )
 
 

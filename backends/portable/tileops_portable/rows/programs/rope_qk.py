@@ -121,9 +121,9 @@ def write_rotated(pairing: Pairing, table_dtype: str, slot_dtype: str, overlaps:
 
     @T.prim_func
     def program(
-        keys: Keys, values: Values, k: K, v: V, slots: Slots, cos: Cos, sin: Sin, half: T.int32
+        keys: Keys, values: Values, k: K, v: V, slots: Slots, cos: Cos, sin: Sin, tiles: T.int32
     ) -> None:
-        with T.Kernel(2 * half, threads=pairing.tile.threads) as block:
+        with T.Kernel(2 * tiles, threads=pairing.tile.threads) as block:
             overlap.pass_through(overlaps)
             if pairing.vector > 1:
                 assume_aligned(keys, values, k, v, cos, sin)
