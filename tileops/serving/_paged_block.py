@@ -54,6 +54,7 @@ class PagedBlock(nn.Module):
             normed, _ = add_rms_norm(attention(self.norm(x), step), x, self.norm.weight)
         for mlp in self.mlps:
             mlp(normed)
+        self.mlps[0](normed, residual=x)  # As an attention layer's last product with a residual.
 
 
 def _grouped(config: Any) -> tuple[list[nn.Module], list[CacheMaker]]:

@@ -23,6 +23,8 @@ from tileops_core.plugin import Call
 from tileops_core.tuning.ahead import rehearsal
 
 _LONG_PAST = 1 << 17
+# So many rows give even a narrow model's products their largest tiles.
+_LONG_PROMPT = 4096
 
 
 def read_config(model: str) -> Any:
@@ -117,7 +119,8 @@ class Server:
     def list_calls(self, max_batch: int, max_tokens: int) -> list[Call]:
         """Enough of them to reach every program. None runs."""
         with rehearsal() as calls:
-            self.serve(steps(max_batch, max_tokens, in_between=True), "listing calls")
+            long = [(1, _LONG_PROMPT)] * (max_tokens < _LONG_PROMPT)
+            self.serve(steps(max_batch, max_tokens, in_between=True) + long, "listing calls")
             if self._block.is_latent:  # Its layers take a long past in pieces.
                 tokens = torch.zeros(1, MAX_DECODED + 1, dtype=torch.long, device=self._device)
                 self._serve_paged(tokens, 0, _LONG_PAST)

@@ -36,7 +36,10 @@ class HopperGemm(HopperKernel, TiledGemm):
         shapes = [(m, n) for m, n in self.shapes if self.variant.trans_b or n % 64 == 0 or n < 64]
         choices = [Choice(n, slices, m) for m, n in shapes for slices in self.slicings(m, n)]
         ranked = by_speed(choices, self.tiles, (self.m, self.n, self.k), self.target.processors)
-        return [choice._asdict() for choice in ranked[:_CANDIDATES]]
+        # Every tile is among them, so compiling one call's serves any number of rows.
+        firsts = {(each.block_m, each.block_n): each for each in reversed(ranked)}.values()
+        kept = {*ranked[:_CANDIDATES], *firsts}
+        return [choice._asdict() for choice in ranked if choice in kept]
 
     def slicings(self, block_m: int, block_n: int) -> list[int]:
         if self.variant.batched or not self.splits:
