@@ -57,10 +57,16 @@ def test_it_gives_the_logits_of_the_reference_with_no_fallback(toolchain):
         assert (found - right).abs().max() <= 2 * (usual - right).abs().max() < 0.2
 
     assert {served.backend for served in calls} == {"ascend-sim"}
-    kernels = Counter({served.kernel: count // len(ours) for served, count in calls.items()})
-    assert kernels >= Counter(
-        cube_attention=LAYERS, cube_gemm=7 * LAYERS + 1, vector_rms_norm=2 * LAYERS + 1
-    )
+    kernels = Counter()
+    for served, count in calls.items():
+        kernels[served.op, served.kernel] += count / len(ours)
+    expected = {
+        ("attention", "cube_attention"): LAYERS,
+        ("gemm", "cube_gemm"): LAYERS + 1,
+        ("rms_norm", "vector_rms_norm"): LAYERS + 1,
+        **{(op, "composition"): LAYERS for op in ("joined_gemm", "gated_gemm", "gemm")},
+    }
+    assert kernels >= Counter(expected) and "add_rms_norm" in {op for op, _ in kernels}
 
 
 def gradients(backend, dtype):
