@@ -49,15 +49,14 @@ def _fingerprint(run: Run) -> str:
 
 def _texts(root: Path) -> dict[str, str]:
     runs, matrix = speed.read_runs(root / RESULTS), support.Matrix(root / RESULTS)
-    serving = speed.read_serving(root / RESULTS, runs)
     blocks = {
         "README.md": {
             "jobs": jobs.brief(root / RESULTS),
-            "speed": speed.brief(runs, serving),
+            "speed": speed.brief(runs),
             "support": matrix.brief(),
         },
         "docs/speed.md": {
-            **speed.blocks(runs, serving),
+            **speed.blocks(runs),
             "jobs": jobs.in_full(root / RESULTS),
             "model": speed.whole_model(root / RESULTS),
         },

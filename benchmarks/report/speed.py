@@ -14,7 +14,7 @@ from tileops_core.specs import SPECS
 from .evidence import read_json
 from .markdown import short_commit, table, text
 
-OPERATORS, SERVING, MODEL = "*operators*.json", "*serving*.json", "*llama*.json"
+OPERATORS, MODEL = "*operators*.json", "*llama*.json"
 _HEADER = ["Work", "Time", "Rate", "Against the best peer", "Floor"]
 # By the package of an op's spec. Any other is among the rows.
 _SECTIONS = {
@@ -59,27 +59,12 @@ def merged(runs: Sequence[Run]) -> Run:
     return Run(runs[-1].header, runs[-1].peaks, [latest[key] for key in order])
 
 
-def read_serving(folder: Path, runs: Sequence[Run]) -> list[Run]:
-    """Runs on any card, cut down to the workloads that the main ones lack."""
-    known = _keys(runs)
-    found = map(read_run, sorted(folder.glob(SERVING)))
-    return [
-        Run(run.header, run.peaks, rows)
-        for run in found
-        if (rows := [row for row in run.results if (row.op, row.workload) not in known])
-    ]
-
-
-def _keys(runs: Sequence[Run]) -> set[tuple[str, str]]:
-    return {(row.op, row.workload) for run in runs for row in run.results}
-
-
 def _workloads() -> dict[tuple[str, str], Workload]:
     public = [spec for spec in SPECS.values() if spec.name in functional.__all__]
     return {(spec.name, work.name): work for spec in public for work in spec.workloads()}
 
 
-def blocks(runs: Sequence[Run], serving: Sequence[Run]) -> dict[str, str]:
+def blocks(runs: Sequence[Run]) -> dict[str, str]:
     run, sections = merged(runs), defaultdict(list)
     for row in run.results:
         family = type(SPECS[row.op]).__module__.split(".")[2] if row.op in SPECS else ""
@@ -89,15 +74,10 @@ def blocks(runs: Sequence[Run], serving: Sequence[Run]) -> dict[str, str]:
     }
     hosts = [[_name(row), _time(row), _ratio(row), _floor(row)] for row in sections["host"]]
     found["host"] = table([title for title in _HEADER if title != "Rate"], hosts)
-    found["serving"] = "\n\n".join(
-        f"On an {text(each.header['card'])} at {short_commit(each.header['commit'])}, "
-        f"{_tally(each, ())}:\n\n{table(_HEADER, map(_cells, each.results))}"
-        for each in serving
-    )
-    return found | {"runs": _runs(runs), "summary": _summary(run, serving)}
+    return found | {"runs": _runs(runs), "summary": _summary(run)}
 
 
-def brief(runs: Sequence[Run], serving: Sequence[Run] = ()) -> str:
+def brief(runs: Sequence[Run]) -> str:
     run = merged(runs)
     by_name = {(row.op, row.workload): row for row in run.results}
     rows = [
@@ -105,18 +85,13 @@ def brief(runs: Sequence[Run], serving: Sequence[Run] = ()) -> str:
         for key, label in HEADLINES.items()
         if (row := by_name.get(key))
     ]
-    tally = _tally(run, _missing([run, *serving]))
+    tally = _tally(run, _missing(run))
     lead = f"On an {text(run.header['card'])}, {tally} ([all figures](docs/speed.md)):"
-    more = (
-        f"Of [a server's steps](docs/speed.md#serving), on an {text(each.header['card'])}, "
-        f"{_tally(each, ())}."
-        for each in serving
-    )
-    return "\n\n".join([lead, table(["Work", "Rate", "Against the best peer"], rows), *more])
+    return "\n\n".join([lead, table(["Work", "Rate", "Against the best peer"], rows)])
 
 
-def _missing(runs: Sequence[Run]) -> list[tuple[str, str]]:
-    known = _keys(runs)
+def _missing(run: Run) -> list[tuple[str, str]]:
+    known = {(row.op, row.workload) for row in run.results}
     return [key for key in _workloads() if key not in known]
 
 
@@ -134,8 +109,8 @@ def _tally(run: Run, missing: Sequence[tuple[str, str]]) -> str:
     return ", ".join(filter(parts.get, parts))
 
 
-def _summary(run: Run, serving: Sequence[Run]) -> str:
-    missing = _missing([run, *serving])
+def _summary(run: Run) -> str:
+    missing = _missing(run)
     lists = {
         "Failed": [_name(row) for row in run.results if row.failure],
         "Under their floors": [_name(row) for row in run.results if row.floor_met is False],

@@ -61,18 +61,6 @@ def test_two_cards_are_never_mixed(checkout):
     assert "without a result" in speed.brief(runs)
 
 
-def test_a_serving_row_stands_until_the_main_card_has_one(checkout):
-    folder, row = checkout / pages.RESULTS, {"op": "sample", "workload": "new", "seconds": 1e-3}
-    add_run(folder, "Another card", row)
-    (folder / "a-operators.json").rename(folder / "a-serving.json")
-    pages.write(checkout)
-    assert "On an Another card at" in (checkout / "docs/speed.md").read_text()
-    add_run(folder, None, row)
-    pages.write(checkout)
-    page = (checkout / "docs/speed.md").read_text()
-    assert "Another card" not in page and page.count("`sample` new") == 1
-
-
 @pytest.mark.parametrize(
     ("agrees", "liger", "expected"),
     [
