@@ -80,7 +80,7 @@ def terms_of(module: Norm, x: Tensor) -> tuple[Tensor, float, float] | None:
 
 
 def _eps_of(module: Any) -> float:
-    return module.eps if isinstance(module, GemmaNorm) else module.variance_epsilon
+    return getattr(module, "eps" if isinstance(module, GemmaNorm) else "variance_epsilon")
 
 
 def _normalised(module: Norm, x: Tensor) -> Tensor | None:
