@@ -68,6 +68,10 @@ torch._register_device_module("mock", module)
 torch.ops.load_library(os.environ["MOCK_LIBRARY"])
 
 
+launched = set()
+"""The ops whose kernels have run."""
+
+
 class OnTheHost(Kernel):
     name = "on_the_host"
     deterministic = True
@@ -83,6 +87,7 @@ class OnTheHost(Kernel):
         compute = self._reference.launcher(call, config)
 
         def launch(*tensors):
+            launched.add(call.op)
             seen = [x if x is None else torch.ops.mock_device.on_host(x.detach()) for x in tensors]
             if FAULT == "reads_lengths":
                 seen = [x if x is None or x.is_floating_point() else x.clone() for x in seen]

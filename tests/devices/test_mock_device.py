@@ -142,7 +142,7 @@ def test_it_is_tuned_once(python):
 
 
 LLAMA = """
-import copy, sys, torch, tileops
+import copy, sys, torch, tileops, tileops_mock
 from transformers import LlamaConfig, LlamaForCausalLM
 from tileops.integrations.transformers import patch
 from tileops_core.plan import record_calls
@@ -164,7 +164,7 @@ with record_calls() as calls:
         for ours, theirs in zip(model.parameters(), stock.parameters(), strict=True):
             torch.testing.assert_close(ours.grad.cpu(), theirs.grad, atol=1e-4, rtol=1e-4)
 assert {call.backend for call in calls} == {"mock"}
-print(*{call.op for call in calls})
+print(*tileops_mock.launched)
 """
 
 
