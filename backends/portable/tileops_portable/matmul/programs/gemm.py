@@ -63,7 +63,11 @@ def multiply(
         T.copy(tiles.a_tile(layer, row, first + k, tiling.block_m), a_shared)
         T.copy(tiles.b_tile(layer, column, first + k, tiling.block_n), b_shared)
         T.gemm(
-            a_shared, b_shared, product, transpose_A=variant.trans_a, transpose_B=variant.trans_b
+            a_shared,
+            b_shared,
+            product,
+            transpose_A=variant.trans_a,
+            transpose_B=variant.trans_b,
         )
 
 
