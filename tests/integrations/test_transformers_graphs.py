@@ -5,6 +5,7 @@ import sys
 
 import pytest
 import torch
+from transformers.generation.utils import DeferredStopCheck
 
 from tileops.integrations.transformers import patch, report
 from tileops_core.plan import record_calls
@@ -63,6 +64,19 @@ def test_the_first_call_may_be_a_compiled_generate(tiny_model, tmp_path):
     assert {backend for _, backend, _ in calls} == {"cuda"}
     if torch.cuda.get_device_capability()[0] == 9:
         assert {kernel for _, _, kernel in calls} >= {"hopper_gemm", "hopper_attention"}
+
+
+def test_a_loop_that_learns_of_its_end_late_gives_the_same_tokens(tiny_model, monkeypatch):
+    untied = {"tie_word_embeddings": False}
+    inputs = clear_cut_prompts(tiny_model("llama", **untied), steps=5)
+    model, undone = tiny_model("llama", torch.bfloat16, "cuda", **untied), []
+    inputs |= {"eos_token_id": model.generate(**inputs)[:, -3].tolist(), "pad_token_id": 0}
+    expected, finish = model.generate(**inputs), DeferredStopCheck.finish
+    monkeypatch.setattr(
+        DeferredStopCheck, "finish", lambda x: undone.append(finish(x)) or undone[0]
+    )
+    found = patch(model).generate(**inputs, cache_implementation="static", disable_compile=True)
+    assert torch.equal(found, expected) and found.shape[1] < 45 and undone == [1]
 
 
 @torch.no_grad()

@@ -169,3 +169,19 @@ def test_a_trained_model_gives_the_same_tokens_and_loss(missing_toolchain):
     assert torch.equal(patch(model).generate(**options), expected)
     assert torch.equal(model.generate(**options, cache_implementation="static"), expected)
     torch.testing.assert_close(model(**on_the_right).loss, loss, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize(("hidden", "reads"), [([0], 1), ([0, 1, 2], 1), ([0, 5], 4), ([13], 4)])
+def test_a_static_step_reads_its_mask_only_if_that_has_holes(
+    tiny_model, tokens, monkeypatch, hidden, reads
+):
+    """Each read makes the host wait for the device."""
+    model, mask, found = tiny_model("llama", eos_token_id=None), torch.ones_like(tokens), []
+    mask[1, hidden] = 0
+    options = {"inputs": tokens, "attention_mask": mask, "max_new_tokens": 4, "do_sample": False}
+    options |= {"return_dict_in_generate": True, "output_logits": True}
+    expected, tolist = model.generate(**options).logits, torch.Tensor.tolist
+    monkeypatch.setattr(torch.Tensor, "tolist", lambda x: found.append(x.dtype) or tolist(x))
+    actual = patch(model).generate(**options, cache_implementation="static").logits
+    torch.testing.assert_close(actual, expected, atol=1e-4, rtol=1e-4)
+    assert found.count(torch.bool) == reads

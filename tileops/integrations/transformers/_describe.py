@@ -1,5 +1,6 @@
 """Transformers' mask hook: work out from its arguments what a mask says."""
 
+import threading
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -14,6 +15,16 @@ from tileops.integrations.transformers._mask import Mask
 from tileops.integrations.transformers._packing import bounds_of
 
 _PATTERN = "its mask has chunks, image blocks or a custom function"
+
+
+class _Generating(threading.local):
+    """What is known of the `generate` call that this thread is in."""
+
+    only_left_padded = False
+    may_overshoot = False
+
+
+GENERATING = _Generating()
 
 
 def describe_mask(
@@ -91,6 +102,12 @@ def _read_padding(mask: Mask, tokens: Tensor, end: int | Tensor) -> None:
     _, _, queries, keys = mask.shape
     counted = not isinstance(end, Tensor)
     if counted and queries == 1 and tokens[:, :end].all():  # The quickest test, for decoding.
+        return
+    if isinstance(end, Tensor) and queries == 1 and GENERATING.only_left_padded:
+        # Reading the values would make the host wait for the step before.
+        mask.tokens = tokens.clone()
+        mask.kv_len = tokens.new_zeros(len(tokens), dtype=torch.int32) + end.int()
+        mask.kv_start = mask.kv_len - tokens.sum(1, dtype=torch.int32)
         return
     index = torch.arange(keys, device=tokens.device)
     real = tokens if counted and end == keys else tokens & (index < end)

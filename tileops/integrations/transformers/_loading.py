@@ -5,7 +5,7 @@ from typing import Any
 
 from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
 
-from tileops.integrations.transformers import _batching
+from tileops.integrations.transformers import _batching, _generation
 from tileops.integrations.transformers._attention import IMPLEMENTATION, attend
 from tileops.integrations.transformers._describe import describe_mask
 from tileops.integrations.transformers._fallback import Policy
@@ -21,6 +21,7 @@ def register() -> None:
     AttentionMaskInterface.register(IMPLEMENTATION, describe_mask)
     PreTrainedModel.get_correct_attn_implementation = _choose_if_supported
     _batching.register()
+    _generation.register()
 
 
 @wraps(_choose)
