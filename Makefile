@@ -73,8 +73,10 @@ docs: $(VENV)/.docs
 report: $(VENV)/.dev
 	$(BIN)/python -m benchmarks.report $(wildcard $(RESULTS)/*.json $(RESULTS)/*.xml)
 
-wheels: $(BIN)/pip
+# BUNDLES="sm_80 sm_90" adds the standard bundle of compiled kernels for each.
+wheels: $(BIN)/pip $(if $(BUNDLES),$(VENV)/.dev)
 	TILEOPS_RELEASE=1 $(BIN)/pip wheel --no-deps --wheel-dir dist $(PROJECTS:%=%/)
+	for arch in $(BUNDLES); do $(BIN)/tileops build --arch $$arch --out dist || exit; done
 
 $(RESULTS):
 	mkdir -p $@

@@ -61,6 +61,7 @@ nav:
       - migrating.md
       - compile.md
       - tuning.md
+      - bundles.md
       - distributed.md
       - cli.md
   - Backends:

@@ -11,10 +11,10 @@ from tileops_core.checks import (
     check_shape,
 )
 from tileops_core.devices import Abilities
-from tileops_core.disk_cache import cache_dir, cached_build
-from tileops_core.errors import BackendUnavailableError, UnsupportedError
+from tileops_core.disk_cache import cache_dir, cached_build, digest, is_cached
+from tileops_core.errors import BackendUnavailableError, MissingProgramError, UnsupportedError
 from tileops_core.forks import no_fork
-from tileops_core.plans import CACHE_LENGTH_STEP
+from tileops_core.plans import CACHE_LENGTH_STEP, describe_tensors_with
 from tileops_core.plugin import (
     INTERFACE_VERSION,
     Backend,
@@ -27,7 +27,7 @@ from tileops_core.plugin import (
     hookimpl,
 )
 from tileops_core.spec import Backward, Output, Spec
-from tileops_core.steps.executor import Loaded
+from tileops_core.steps.executor import Loaded, Placed
 from tileops_core.steps.recipe import Loader, Recipe, Recipes
 from tileops_core.steps.steps import Program, Steps, programs_in
 from tileops_core.steps.views import View
@@ -52,7 +52,9 @@ __all__ = [
     "Launcher",
     "Loaded",
     "Loader",
+    "MissingProgramError",
     "Output",
+    "Placed",
     "Profile",
     "Program",
     "Recipe",
@@ -69,7 +71,10 @@ __all__ = [
     "check_number",
     "check_same_dtype",
     "check_shape",
+    "describe_tensors_with",
+    "digest",
     "hookimpl",
+    "is_cached",
     "no_fork",
     "out_of_range",
     "programs_in",

@@ -120,7 +120,7 @@ class TileOpsFunction(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, plan: Plan, context: Context, *tensors: Tensor | None) -> Tensors:
-        outputs = plan(tensors)
+        outputs = plan.run(tensors)
         save(ctx, context, tensors, outputs, ctx.needs_input_grad[2:])
         return outputs
 
@@ -145,4 +145,5 @@ class TransformableFunction(torch.autograd.Function):
     backward = staticmethod(TileOpsFunction.backward)
 
 
-record: Callable[..., tuple[Tensor, ...]] = TileOpsFunction.apply
+# `Function.apply` would first look for transforms, as the operator has already done.
+record: Callable[..., Any] = super(torch.autograd.Function, TileOpsFunction).apply  # type: ignore

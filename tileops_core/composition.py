@@ -58,11 +58,11 @@ class Composition(Kernel):
 
         def run(op: str, **arguments: Any) -> tuple[Tensor, ...]:
             self.parts.append(part := find(op, arguments))
-            outputs = tuple(map(_stand_in, part.call.outputs.values()))
+            outputs = tuple(map(TensorMeta.stand_in, part.call.outputs.values()))
             made.extend(outputs)
             return outputs
 
-        inputs = {name: _stand_in(meta) for name, meta in call.tensors.items()}
+        inputs = {name: meta.stand_in() for name, meta in call.tensors.items()}
         results = self._compose(run, inputs, call)
         places = {id(result): index for index, result in enumerate(results)}
         self._places = [places.get(id(output)) for output in made]
@@ -98,8 +98,3 @@ class Composition(Kernel):
             self._compose(run, dict(zip(names, tensors, strict=False)), call)
 
         return launch
-
-
-def _stand_in(meta: TensorMeta) -> Tensor:
-    whole = torch.empty_strided(meta.shape, meta.stride, dtype=meta.dtype, device="meta")
-    return whole if meta.aligned else whole.as_strided(meta.shape, meta.stride, 1)

@@ -29,7 +29,7 @@ def into(out: Tensor, op: Operator, tensors: Tensors, options: Options) -> tuple
                 raise ValueError(f"out overlaps {name}, which would be overwritten as it is read")
     if plan is not None and out.device == given[0][1].device and plan.takes_as_first_output(out):
         torch.autograd.graph.increment_version(out)
-        return plan(tensors, [out, *plan.allocate_outputs(skip=1)])
+        return plan.run(tensors, (out, *plan.allocate_outputs(skip=1)))
     if not is_compiling():
         _check(out, op.spec.validate(op.autocast(tensors), options)[0], given[0])
     result, *others = op(tensors, options)

@@ -66,6 +66,7 @@ def cached_build(
     load: Callable[[Path], Loaded],
     *,
     exact_key: Callable[[], str] | None = None,
+    counted: bool = True,
 ) -> Loaded:
     """Load the file cached under `key`; `build(path)` writes it if it is missing or damaged.
 
@@ -75,6 +76,7 @@ def cached_build(
     Args:
         exact_key: gives a key that is slower to find, but changes only when the content would.
             It is called only for a new `key`, so that an edit elsewhere rebuilds nothing.
+        counted: whether it is a kernel, for `cache_info`.
     """
     with _building:
         entry = kernels_dir() / digest(key.encode())
@@ -85,13 +87,19 @@ def cached_build(
                 held.enter_context(_locked(entry))
                 path = _find_intact(entry, suffix)
             if path:
-                count_event("disk_hits")
+                _events["disk_hits"] += counted
                 return load(path)
             built = held.enter_context(_scratch_folder()) / (entry.name + suffix)
             build(built)
-            count_event("compiles")
+            _events["compiles"] += counted
             _store(entry, built.read_bytes(), suffix)
             return load(built)
+
+
+def is_cached(key: str, suffix: str) -> bool:
+    """Whether `cached_build`, with some `exact_key`, would find the file without calling that."""
+    link = _find_intact(kernels_dir() / digest(key.encode()), LINK_SUFFIX)
+    return bool(link and _find_intact(kernels_dir() / link.read_text(), suffix))
 
 
 def _follow(entry: Path, exact_key: Callable[[], str]) -> Path:
@@ -120,6 +128,7 @@ def _store(entry: Path, content: bytes, suffix: str) -> None:
 
 
 def digest(content: bytes) -> str:
+    """The name that the cache gives that content."""
     return hashlib.sha256(content).hexdigest()[:32]
 
 

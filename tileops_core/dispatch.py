@@ -7,11 +7,11 @@ from torch import Tensor
 from torch.autograd import forward_ad
 from torch.compiler import is_compiling
 
-from tileops_core import autograd, torch_library
+from tileops_core import autograd, plans, torch_library
 from tileops_core.errors import UnsupportedError
 from tileops_core.forks import ProcessLock, no_fork
 from tileops_core.plan import Plan
-from tileops_core.plans import Key, Plans, growing_key
+from tileops_core.plans import PLAIN_TYPES, Key, Plans, growing_key
 from tileops_core.plugin import Config
 from tileops_core.registry import registry
 from tileops_core.routing import Route, describe_call, route
@@ -32,7 +32,6 @@ from tileops_core.torch_private import (
 )
 from tileops_core.tuning.choice import choose_config
 
-_PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 _AUTOCAST_DTYPES = (torch.float16, torch.bfloat16, torch.float32)
 
 
@@ -69,37 +68,35 @@ class Operator:
             return self._registered(tensors, options, selection)
         if FORWARD_AD[LEVEL] >= 0:
             self._refuse_tangents(tensors)
-        intercepted = (
-            dispatch_mode_count() or function_mode_enabled() or functorch_active() or jit_tracing()
-        )
-        requires_grad = False
-        for tensor in tensors:
-            if tensor is None:
-                continue
-            if type(tensor) not in _PLAIN_TYPES:
-                intercepted = True
-            elif tensor.requires_grad:
-                requires_grad = True
-        if intercepted:
-            self.spec.validate(tensors, options)
-            if functorch_active():
-                return self.run_transformable(tensors, options, selection)
-            return self._registered(tensors, options, selection)
-        plan = self._plan(tensors, options, selection)
-        if requires_grad and torch.is_grad_enabled():
+        if dispatch_mode_count() or function_mode_enabled() or functorch_active() or jit_tracing():
+            return self._intercepted(tensors, options, selection)
+        described = plans.describe(tensors)
+        if described is None and not _are_plain(tensors):
+            return self._intercepted(tensors, options, selection)
+        try:  # The usual case of `_plan`, without the cost of calling it.
+            plan = self.plans.get((described, options, selection, deterministic_algorithms()))
+        except TypeError:
+            plan = None
+        plan = plan or self._plan(tensors, options, selection)
+        if (described or plans.layouts(tensors))[0] and torch.is_grad_enabled():
             context = autograd.Context(self.spec, options, selection, run_by_name)
             return autograd.record(plan, context, *tensors)
-        return plan(tensors)
+        return plan.run(tensors)
+
+    def _intercepted(
+        self, tensors: Tensors, options: Options, selection: Selection
+    ) -> tuple[Tensor, ...]:
+        self.spec.validate(tensors, options)
+        if functorch_active():
+            return self.run_transformable(tensors, options, selection)
+        return self._registered(tensors, options, selection)
 
     def plain_plan(self, tensors: Tensors, options: Options) -> Plan | None:
         """For a caller that needs no gradients. None if PyTorch must see the call."""
         modes = dispatch_mode_count() or function_mode_enabled() or functorch_active()
         if modes or jit_tracing() or any_autocast_enabled() or FORWARD_AD[LEVEL] >= 0:
             return None
-        for tensor in tensors:
-            if tensor is not None and type(tensor) not in _PLAIN_TYPES:
-                return None
-        return self._plan(tensors, options, current_selection())
+        return self._plan(tensors, options, current_selection()) if _are_plain(tensors) else None
 
     def run_transformable(
         self, tensors: Tensors, options: Options, selection: Selection
@@ -110,32 +107,35 @@ class Operator:
     def _launch(
         self, tensors: Tensors, options: Options, selection: Selection
     ) -> tuple[Tensor, ...]:
-        return self._plan(tensors, options, selection)(tensors)
+        return self._plan(tensors, options, selection).run(tensors)
 
     def _plan(self, tensors: Tensors, options: Options, selection: Selection) -> Plan:
-        key: Key = (selection, options, deterministic_algorithms())
+        settings = (options, selection, deterministic_algorithms())
         try:
-            for t in tensors:
-                if t is None:
-                    key += (None,)
-                else:
-                    key += (t.shape, t.stride(), t.dtype, t.device, t.data_ptr() % 16 == 0)
-            plan = self.plans.get(key)
+            key: Key = (plans.describe(tensors) or plans.layouts(tensors), *settings)
+            if plan := self.plans.get(key):
+                return plan
+            shared_key = growing_key(self.spec, tensors, settings)
         except (TypeError, RuntimeError):
             self.spec.validate(tensors, options)  # Names the argument that made no key.
             raise
-        return plan or self._new_plan(tensors, options, selection, key)
+        if shared_key and (plan := self.plans.get(shared_key)):
+            self.plans.add(key, plan)
+            return plan
+        return self._new_plan(tensors, options, selection, key, shared_key)
 
-    def _new_plan(self, tensors: Tensors, options: Options, selection: Selection, key: Key) -> Plan:
+    def _new_plan(
+        self,
+        tensors: Tensors,
+        options: Options,
+        selection: Selection,
+        key: Key,
+        shared_key: Key | None,
+    ) -> Plan:
         spec = self.spec
         with no_fork():  # A first call imports kernels, and parts of PyTorch.
-            outputs = spec.validate(tensors, options)
-            shared_key = growing_key(spec, tensors, key[:3])
-            if shared_key and (plan := self.plans.get(shared_key)):
-                self.plans.add(key, plan)
-                return plan
-            chosen = route(spec, describe_call(spec, tensors, options, outputs), selection)
-        config = choose_config(spec, chosen, tensors)
+            chosen = route(spec, describe_call(spec, tensors, options), selection)
+        config = choose_config(spec, chosen, tensors, self.plans.clear)
         plan = Plan(spec, chosen, config)
         if config is not None:
             self.plans.add(key, plan)
@@ -183,8 +183,8 @@ class InPlaceOperator(Operator):
                 a, b = tensors[source], tensors[target]
                 if (
                     a is not None
-                    and type(a) in _PLAIN_TYPES
-                    and type(b) in _PLAIN_TYPES
+                    and type(a) in PLAIN_TYPES
+                    and type(b) in PLAIN_TYPES
                     and is_alias_of(a, b)
                 ):
                     tensors = (*tensors[:source], a.clone(), *tensors[source + 1 :])
@@ -193,6 +193,10 @@ class InPlaceOperator(Operator):
     def _targets(self, tensors: Tensors) -> list[Tensor]:
         written = [tensors[index] for index in self._written]  # No `:=`, which Dynamo cannot trace.
         return [tensor for tensor in written if tensor is not None]
+
+
+def _are_plain(tensors: Tensors) -> bool:
+    return all(tensor is None or type(tensor) in PLAIN_TYPES for tensor in tensors)
 
 
 def _serves_similar_lengths(chosen: Route, config: Config) -> bool:

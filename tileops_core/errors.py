@@ -11,3 +11,8 @@ class UnsupportedError(NotImplementedError):
 
 class CommandError(Exception):
     """A command's refusal, which is printed without a traceback."""
+
+
+class MissingProgramError(BackendUnavailableError):
+    """No bundle has a program, and it cannot be compiled. A `Loader` raises it with the program's
+    name, the architecture and the reason, and the core adds the command that builds it."""

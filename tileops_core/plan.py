@@ -3,13 +3,14 @@
 import os
 import warnings
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from tileops_core.allocation import allocator
 from tileops_core.bounds import assert_on_device
 from tileops_core.plugin import Call, Config, Launcher
 from tileops_core.registry import device_of
@@ -22,6 +23,9 @@ class Served(NamedTuple):
     backend: str
     kernel: str
 
+
+REHEARSAL = "rehearsal"
+"""The name of a kernel that only lists its calls."""
 
 _recorders: list[Counter[Served]] = []
 _warned_fallbacks: set[tuple[str, str]] = set()
@@ -53,31 +57,34 @@ class Plan:
         self.launch = _taking(launch, taken, len(names))
         """Takes all of the op's tensors, and then its outputs."""
         self._outputs = [(out.shape, out.stride, out.dtype) for out in call.outputs.values()]
-        self._device = call.device
-        self._has_values = _has_values_to_check(spec, call)
+        self._allocators = [allocator(*output, call.device) for output in self._outputs]
+        self._device, self._recorders = call.device, [] if kernel.name == REHEARSAL else _recorders
+        self._has_values = kernel.name != REHEARSAL and _has_values_to_check(spec, call)
         self._kernel_asserts = kernel.asserts_bounds and call.device.type != "cpu"
         self._device_asserts = self._has_values and device_of(call.device).has.assertions
 
-    def __call__(self, tensors: Tensors, outputs: list[Tensor] | None = None) -> tuple[Tensor, ...]:
+    def run(self, tensors: Tensors, outputs: Sequence[Tensor] | None = None) -> tuple[Tensor, ...]:
         if self._has_values:
             strict = os.environ.get("TILEOPS_CHECK") == "1"
             if strict or not self._kernel_asserts:
                 self._check_values(tensors, strict)
-        outputs = outputs or self.allocate_outputs()
-        self.launch(*tensors, *outputs)
-        for counts in _recorders:
+        results: tuple[Tensor, ...] = ()
+        if outputs is None:
+            for allocate in self._allocators:  # A comprehension would cost a call of its own.
+                results += (allocate(),)
+        else:
+            results = tuple(outputs)
+        self.launch(*(tensors + results))
+        for counts in self._recorders:
             counts[self._served] += 1
-        return tuple(outputs)
+        return results
 
     def takes_as_first_output(self, out: Tensor) -> bool:
         """Kernels are promised outputs that are laid out as they were described, and aligned."""
         return (out.shape, out.stride(), out.dtype) == self._outputs[0] and out.data_ptr() % 16 == 0
 
     def allocate_outputs(self, skip: int = 0) -> list[Tensor]:
-        outputs = []
-        for shape, stride, dtype in self._outputs[skip:] if skip else self._outputs:
-            outputs.append(torch.empty_strided(shape, stride, dtype=dtype, device=self._device))
-        return outputs
+        return [allocate() for allocate in self._allocators[skip:]]
 
     def _check_values(self, tensors: Tensors, strict: bool) -> None:
         """On the host where the device cannot assert, or where the user has asked for it."""
@@ -106,7 +113,7 @@ def is_capturing(device: torch.device) -> bool:
 def _taking(launch: Launcher, taken: list[int], inputs: int) -> Launcher:
     if taken == list(range(inputs)):
         return launch
-    return lambda *given: launch(*[given[index] for index in taken], *given[inputs:])
+    return lambda *given: launch(*map(given.__getitem__, taken), *given[inputs:])
 
 
 def _warn_of_fallback(route: Route) -> None:

@@ -29,6 +29,11 @@ class TensorMeta(NamedTuple):
     aligned: bool = True
     """Whether the first element lies on a 16-byte boundary."""
 
+    def stand_in(self) -> torch.Tensor:
+        """A tensor like it, with no data."""
+        whole = torch.empty_strided(self.shape, self.stride, dtype=self.dtype, device="meta")
+        return whole if self.aligned else whole.as_strided(self.shape, self.stride, 1)
+
 
 @dataclass(frozen=True, kw_only=True)
 class Call:
@@ -131,7 +136,9 @@ class Backend:
     """Gives the `Loader` that builds a `Recipe`'s programs. An extension may use its base's."""
     cross_target: Callable[[str], Any] = lambda arch: None
     """A `Loader` that compiles for the named architecture with no device, for `tileops check
-    --arch`; None for a name that is not this backend's."""
+    --arch` and `tileops build`; None for a name that is not this backend's."""
+    bundles: Callable[[], Sequence[str]] = lambda: ()
+    """Describe the installed bundles of its compiled kernels, for `tileops info`."""
 
 
 class Hooks:

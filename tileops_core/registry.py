@@ -52,6 +52,7 @@ class Registry:
         self.backends: dict[str, Backend] = {}
         self.refusals: list[str] = []
         """Why each plugin did not load."""
+        self._held: dict[str, Backend] = {}
         self._canonical: dict[str, str] = {}
         self._origins: dict[str, str] = {}
         self._absent: list[BackendInfo] = []
@@ -140,6 +141,15 @@ class Registry:
         self._canonical.update(dict.fromkeys(names, backend.name))
         self._origins.update(dict.fromkeys(names, origin))
 
+    @contextmanager
+    def holding(self, backend: Backend) -> Iterator[None]:
+        """Let it be selected inside the block. It is never listed, or chosen by `auto`."""
+        self._held[backend.name] = backend
+        try:
+            yield
+        finally:
+            del self._held[backend.name]
+
     def reason(self, backend: Backend) -> str | None:
         """Why the backend cannot run. Each probe runs once in a process."""
         base = self._base(backend)
@@ -178,6 +188,8 @@ class Registry:
         if not isinstance(name, str):
             raise TypeError(f"a backend name must be a str, got {type(name).__name__}")
         wanted = name.strip().lower()
+        if wanted in self._held:
+            return self._held[wanted]
         if wanted in self._canonical:
             if clash := self._clashes.pop(wanted, None):  # The caller may mean the other one.
                 warnings.warn(clash, stacklevel=1)

@@ -1,6 +1,6 @@
 """Choose the kernel for a call. Nothing here compiles or launches."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -44,11 +44,9 @@ class Route:
         return self.kernel
 
 
-def describe_call(
-    spec: Spec, tensors: Tensors, options: Options, outputs: Sequence[Output] | None = None
-) -> Call:
-    """Reduce a call to metadata. It is validated, unless the `outputs` of that are given."""
-    outputs = spec.validate(tensors, options) if outputs is None else outputs
+def describe_call(spec: Spec, tensors: Tensors, options: Options) -> Call:
+    """Validate a call, and reduce it to metadata."""
+    outputs = spec.validate(tensors, options)
     given = {n: t for n, t in zip(spec.tensor_names, tensors, strict=True) if t is not None}
     named_options = dict(zip(spec.option_names, options, strict=True))
     return Call(
@@ -80,14 +78,14 @@ def _output_meta(output: Output) -> TensorMeta:
 def route(spec: Spec, call: Call, selection: Selection) -> Route:
     name, fallback = selection
     try:
-        chosen = _route_on(_backend(name, call.device), spec, call)
+        chosen = route_on(_backend(name, call.device), spec, call)
     except BackendUnavailableError as error:
         if fallback is None:
             raise
         chosen = Route(call, name, None, {name: str(error)})
     if chosen.kernel is not None or fallback is None:
         return chosen
-    second = _route_on(_backend(fallback, call.device), spec, call)
+    second = route_on(_backend(fallback, call.device), spec, call)
     declined = {**chosen.declined, **second.declined}
     return Route(call, second.backend, second.kernel, declined, fell_back_from=chosen.backend)
 
@@ -108,7 +106,7 @@ def has_data(call: Call) -> bool:
     return all(0 not in meta.shape for meta in call.tensors.values())
 
 
-def _route_on(backend: Backend, spec: Spec, call: Call) -> Route:
+def route_on(backend: Backend, spec: Spec, call: Call) -> Route:
     if call.device.type == "meta" or not has_data(call):
         # There is no data to work on, so no kernel has to handle the case.
         return Route(call, backend.name, ReferenceKernel(spec, EMPTY_KERNEL), {})
@@ -132,7 +130,7 @@ def _part(backend: Backend, whole: Call, op: str, arguments: Mapping[str, Any]) 
     spec = SPECS[op]
     call = describe_call(spec, *spec.split(arguments))
     call = replace(call, device=whole.device, deterministic=whole.deterministic)
-    found = _route_on(backend, spec, call)
+    found = route_on(backend, spec, call)
     return Part(spec, call, found.kernel, found.declined)
 
 

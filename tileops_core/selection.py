@@ -12,12 +12,20 @@ Selection = tuple[str, str | None]
 
 # The variable is resolved at the first call, so that a typo cannot break `import tileops`.
 _process: Selection = (os.environ.get("TILEOPS_BACKEND", "").strip().lower() or "auto", None)
-# Not a ContextVar: torch.compile(fullgraph=True) cannot read one.
-_thread = threading.local()
+
+
+class _Thread(threading.local):
+    """Not a ContextVar: torch.compile(fullgraph=True) cannot read one."""
+
+    def __init__(self) -> None:
+        self.selection: Selection | None = None
+
+
+_thread = _Thread()
 
 
 def current_selection() -> Selection:
-    return getattr(_thread, "selection", None) or _process
+    return _thread.selection or _process
 
 
 def _canonical(name: str) -> str:
@@ -47,7 +55,7 @@ def get_backend() -> str:
 @contextmanager
 def use_backend(name: str, *, fallback: str | None = None) -> Iterator[None]:
     """Choose the backend for this thread, inside a `with` block."""
-    previous = getattr(_thread, "selection", None)
+    previous = _thread.selection
     _thread.selection = _select(name, fallback)
     try:
         yield

@@ -75,6 +75,8 @@ class Spec:
     """The tensors whose leading dimensions are only more rows. Tuning counts them as one."""
     kv_cache: tuple[str, ...] = ()
     """The tensors whose second dimension grows while decoding. No output's shape depends on it."""
+    spans_cache: tuple[str, ...] = ()
+    """The tensors whose last dimension may be that length."""
     may_be_plain: tuple[str, ...] = ()
     """Descriptions of the batch, which every rank builds alike, and so need not be DTensors."""
     as_given: tuple[str, ...] = ()

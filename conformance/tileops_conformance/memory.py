@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 from torch.multiprocessing.reductions import StorageWeakRef
 
+from tileops_core import torch_private
 from tileops_core.devices import storage_bytes
 from tileops_core.plugin import Call
 
@@ -21,6 +22,7 @@ _ALLOCATORS = (
     (torch, "empty_like"),
     (torch, "empty_strided"),
     (Tensor, "new_empty"),
+    (torch_private, "empty_on_current_gpu"),
 )
 
 

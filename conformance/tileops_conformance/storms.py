@@ -75,7 +75,7 @@ def _storm(judge: Judge, calls: Iterator[Named], what: str) -> Failure | None:
             continue
         judge.announce(Failure("storm", "", f"the {what}"))
         if not programs_of(route.kernel, route.call):
-            Plan(judge.spec, route)(judge.spec.split(arguments)[0])
+            Plan(judge.spec, route).run(judge.spec.split(arguments)[0])
         if (later := sweep.note(route)) > MAX_LATER_PROGRAMS:
             return Failure("storm", f"{count} {what} build {later} more programs than the first")
     return None

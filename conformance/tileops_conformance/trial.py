@@ -97,7 +97,7 @@ class Trial:
         """As `run`, in one configuration. It may change nothing but its outputs and targets."""
         given = self.expendable(arguments)
         with unchanged(arguments), guarded(chosen.call) as outputs, poisoned_allocations():
-            Plan(self.spec, chosen, config)(self.spec.split(given)[0], outputs)
+            Plan(self.spec, chosen, config).run(self.spec.split(given)[0], outputs)
         return outputs or [given[name] for name in self.spec.mutates]
 
     def reference(self, arguments: Named) -> Outputs:

@@ -18,7 +18,7 @@ from tileops_core.dispatch import OPERATORS
 from tileops_core.plan import record_calls
 from tileops_core.registry import registry
 from tileops_core.specs import SPECS
-from tileops_cuda.probe import missing_nvcc
+from tileops_cuda.toolkit import missing_nvcc
 
 PYTORCH = """
 import os, time, torch

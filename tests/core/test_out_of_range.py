@@ -89,10 +89,10 @@ def test_host_and_kernel_refuse_just_the_pages_that_a_query_sees(queries, length
     tensors, options = spec.split(arguments)
     plan = Plan(spec, route(spec, describe_call(spec, tensors, options), ("interpreter", None)))
     if entry not in seen:
-        plan(tensors)
+        plan.run(tensors)
         return
     with pytest.raises(ValueError, match="block_table"):
-        plan(tensors)
+        plan.run(tensors)
     with pytest.raises(RuntimeError, match=r"tileops\.attention: block_table"):
         plan.launch(*tensors, *plan.allocate_outputs())
 

@@ -201,5 +201,5 @@ def test_a_full_table_of_plans_loses_only_its_oldest(monkeypatch):
     dispatch.OPERATORS["rms_norm"].plans.clear()
     for rows in range(1, 20):
         rms_norm(torch.ones(rows, 8))
-        kept = [key[3][0] for key in dispatch.OPERATORS["rms_norm"].plans]
+        kept = [key[0][1][0][0] for key in dispatch.OPERATORS["rms_norm"].plans]
         assert kept == [*range(1, rows + 1)][-4:]

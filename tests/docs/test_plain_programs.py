@@ -7,8 +7,8 @@ import torch
 import torch.nn.functional as F
 
 from tileops.backend import Program
-from tileops_cuda.probe import missing_nvcc
 from tileops_cuda.target import CudaTarget, target_of
+from tileops_cuda.toolkit import missing_nvcc
 from tileops_hip.probe import missing_host_tools
 from tileops_hip.target import EMULATED
 from tileops_portable.interpreter import INTERPRETER

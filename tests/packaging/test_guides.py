@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from tileops_cuda.probe import missing_nvcc
+from tileops_cuda.toolkit import missing_nvcc
 
 pytestmark = pytest.mark.slow
 DOCS = Path(__file__).parents[2] / "docs"

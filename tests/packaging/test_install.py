@@ -4,12 +4,14 @@ import json
 import platform
 import shutil
 import subprocess
+from contextlib import contextmanager
 
 import pytest
 
 pytestmark = pytest.mark.slow
 
 CUDA = {"tileops", "tileops_portable", "tileops_cuda"}
+PINS = ("tilelang==0.1.12", "apache-tvm-ffi==0.1.11")
 USE = """
 import sys, torch, tileops
 from tileops.ops import GemmOp
@@ -44,12 +46,35 @@ def test_an_extra_from_a_clone_and_uninstalled_alone(environment, clone, extra, 
     assert absent in environment.run("tileops", "info")
 
 
+@contextmanager
+def beside_a_servers_pins(environment):
+    """Their records hide the versions that the environment borrows."""
+    records = []
+    for name, version in (pin.split("==") for pin in PINS):
+        records.append(environment.site / f"{name.replace('-', '_')}-{version}.dist-info")
+        records[-1].mkdir()
+        text = f"Metadata-Version: 2.1\nName: {name}\nVersion: {version}\n"
+        (records[-1] / "METADATA").write_text(text)
+    yield
+    assert environment.installed() == CUDA
+    for record in records:
+        shutil.rmtree(record)
+
+
+def test_the_runtime_from_a_clone_beside_another_tilelang(environment, clone):
+    with beside_a_servers_pins(environment):
+        environment.install(f"{clone}[cuda-runtime]", *PINS)
+        assert "TileLang 0.1.12 is installed" in environment.run("tileops", "info")
+
+
 def test_release_wheels(environment, clone, tmp_path):
     wheels = tmp_path / "wheels"
     projects = [clone, *clone.glob("backends/*/")]
     options = ["--no-deps", "--no-build-isolation", "--wheel-dir", wheels]
     environment.pip("wheel", *options, *projects, TILEOPS_RELEASE="1")
     shutil.rmtree(clone)
+    with beside_a_servers_pins(environment):
+        environment.install("--find-links", wheels, "tileops[cuda-runtime]==0.1.0+tl", *PINS)
     environment.install("--find-links", wheels, "tileops[cuda]==0.1.0+tl")
     assert environment.installed() == CUDA
     environment.run("python", "-c", USE)
@@ -65,6 +90,8 @@ def test_a_git_url_takes_backends_from_the_same_commit(environment, clone):
     git("commit", "--quiet", "-m", "Wanted")
     wanted = git("rev-parse", "HEAD")
     git("commit", "--quiet", "--allow-empty", "-m", "Later")
+    with beside_a_servers_pins(environment):
+        environment.install(f"tileops[cuda-runtime] @ git+file://localhost{clone}@{wanted}", *PINS)
     environment.install(f"tileops[cuda] @ git+file://localhost{clone}@{wanted}")
     assert environment.installed() == CUDA
     assert {environment.origin(name)["vcs_info"]["commit_id"] for name in CUDA} == {wanted}

@@ -6,6 +6,7 @@ import torch
 
 from tileops_core.dispatch import OPERATORS
 from tileops_core.tuning import store
+from tileops_core.tuning.background import BACKGROUND
 
 
 @pytest.fixture(scope="module")
@@ -19,6 +20,8 @@ def forget():
     """Leaves this process knowing only what a new one would."""
 
     def forget():
+        BACKGROUND.finish()
+        BACKGROUND.clear()
         store._tunings_under.cache_clear()
         for operator in OPERATORS.values():
             operator.plans.clear()

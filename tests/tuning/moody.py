@@ -3,11 +3,14 @@
 import os
 import time
 
-from tileops.backend import Backend, Kernel, cached_build, hookimpl
+from tileops.backend import Backend, Kernel, cache_dir, cached_build, hookimpl
 from tileops_core.reference import ReferenceKernel
 from tileops_core.specs import SPECS
 
 PLAIN, BEST_FIRST, FAULTY, HANGING, SLOW_TO_BUILD = 1e-6, 2e-6, 3e-6, 4e-6, 5e-6
+HELD_BACK, NEVER_BUILT = 6e-6, 7e-6
+GATE = "gate"
+"""While the cache has a file of this name, those two do not finish building."""
 FAULTS = ("wrong", "one_wrong", "idle", "crashes", "raises", "unbuildable")
 launched = []
 
@@ -34,6 +37,8 @@ class MoodyNorm(Kernel):
             FAULTY: _configs(("slow", 0.05), *((fault, 0) for fault in FAULTS), ("fair", 0.02)),
             HANGING: _configs(("slow", 0.03), ("hangs", 1000)),
             SLOW_TO_BUILD: _configs(("slow", 0.03), ("laborious", 0)),
+            HELD_BACK: _configs(("slow", 0.03), ("held", 0)),
+            NEVER_BUILT: _configs(("slow", 0.03), ("held for good", 0)),
         }[call.options["eps"]]
 
     def launcher(self, call, config):
@@ -59,6 +64,8 @@ class MoodyNorm(Kernel):
 
 def _build(path, mood):
     time.sleep(2 * (mood == "laborious"))
+    while mood.startswith("held") and (cache_dir() / GATE).exists():
+        time.sleep(0.05)
     path.write_text(mood)
 
 

@@ -17,19 +17,24 @@ from tileops.cli import main
 from tileops.functional import add_rms_norm, rms_norm, topk_indices, write_cache_
 from tileops_core.plan import record_calls
 from tileops_core.tuning import search
+from tileops_core.tuning.background import BACKGROUND
 
 pytestmark = pytest.mark.slow
 
 
 @pytest.fixture
 def run(moody):
-    """Makes a checked call, and says which candidate served it and how many tunings it took."""
+    """Makes a checked call, and says which candidate served it and how many tunings it took. If it
+    has started work in the background, it is made again after that."""
 
-    def run(eps=moody.PLAIN, rows=5, backend="moody", x=None):
+    def run(eps=moody.PLAIN, rows=5, backend="moody", x=None, patient=True):
         x = torch.randn(rows, 64) if x is None else x
         before = tileops.cache_info().tunings
         with tileops.use_backend(backend):
             torch.testing.assert_close(rms_norm(x, eps=eps), F.rms_norm(x, [64], eps=eps))
+            if patient and BACKGROUND:
+                BACKGROUND.finish()
+                torch.testing.assert_close(rms_norm(x, eps=eps), F.rms_norm(x, [64], eps=eps))
         return moody.launched[-1], tileops.cache_info().tunings - before
 
     return run
@@ -44,12 +49,41 @@ def test_an_unknown_device_is_tuned_once_for_similar_sizes(run):
     with record_calls() as served:
         found = [run(rows=rows) for rows in (5, 5, 8, 9)]
     assert found == [("quick", 1), ("quick", 0), ("quick", 0), ("quick", 1)]
-    assert sum(served.values()) == 4
+    assert sum(served.values()) == 6
+
+
+def test_no_call_waits_for_a_candidate_to_compile_and_the_winner_takes_over(run, moody, tunings):
+    gate, compiles = tunings.with_name(moody.GATE), tileops.cache_info().compiles
+    gate.touch()
+    try:
+        found = [run(moody.HELD_BACK, rows, patient=False) for rows in (5, 5, 6, 5)]
+        assert found == [("slow", 0)] * 4 and not any(each.done() for each in BACKGROUND.values())
+    finally:
+        gate.unlink()
+    BACKGROUND.finish()
+    found = [run(moody.HELD_BACK, rows, patient=False) for rows in (5, 6)]
+    assert found == [("held", 1), ("held", 0)]
+    assert tileops.cache_info().compiles - compiles <= 1  # The default, at most.
+
+
+def test_a_process_ends_without_waiting_for_its_candidates(moody, tunings):
+    (gate := tunings.with_name(moody.GATE)).touch()
+    script = (
+        "import torch, tileops\n"
+        "tileops.set_backend('moody')\n"
+        f"tileops.functional.rms_norm(torch.randn(6, 64), eps={moody.NEVER_BUILT})"
+    )
+    try:
+        subprocess.run([sys.executable, "-c", script], check=True, timeout=60)
+    finally:
+        gate.unlink()
 
 
 def test_a_compositions_part_is_tuned_as_its_own_op(moody, run):
     x, residual = torch.randn(2, 5, 64)
     with tileops.use_backend("moody"):
+        add_rms_norm(x, residual, None, eps=moody.PLAIN)
+        BACKGROUND.finish()
         out, _ = add_rms_norm(x, residual, None, eps=moody.PLAIN)
     torch.testing.assert_close(out, F.rms_norm(x + residual, [64], eps=moody.PLAIN))
     assert moody.launched[-1] == "quick" and run() == ("quick", 0)
@@ -173,10 +207,12 @@ def test_a_tuning_cut_short_is_finished_on_request(run, moody, forget):
 
 def test_an_in_place_op_runs_once(moody):
     pool, before = torch.zeros(2, 4, 2, 8), tileops.cache_info().tunings
-    with tileops.use_backend("moody"):
-        write_cache_(pool[:, :, 1], torch.ones(2, 8), torch.tensor([1, 6]))
+    for _ in range(2):  # One starts the tuning, and one ends it.
+        with tileops.use_backend("moody"):
+            write_cache_(pool[:, :, 1], torch.ones(2, 8), torch.tensor([1, 6]))
+        BACKGROUND.finish()
     expected = torch.zeros_like(pool)
-    expected[0, 1, 1] = expected[1, 2, 1] = 1
+    expected[0, 1, 1] = expected[1, 2, 1] = 2
     assert torch.equal(pool, expected)
     assert tileops.cache_info().tunings == before + 1
 

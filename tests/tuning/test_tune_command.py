@@ -52,7 +52,7 @@ def test_it_tunes_once(tmp_path, capsys, changes):
 
 def listed_calls(folder, **changes):
     config = read_config(saved(folder, **changes))
-    return Server(config, torch.bfloat16, torch.device("cpu"), [16]).list_calls(1, 1)
+    return Server(config, torch.bfloat16, torch.device("cpu"), [16]).list_calls([(1, 1)])
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import torch
 
 from tileops import BackendUnavailableError, UnsupportedError, __version__
-from tileops.cli import _bench, _cache, _check, _conformance, _demo, _info, _spec, _tune
+from tileops.cli import _bench, _build, _cache, _check, _conformance, _demo, _info, _spec, _tune
 from tileops.cli._common import printable
 from tileops_core.errors import CommandError
 
@@ -21,6 +21,7 @@ _COMMANDS = {
     "conformance": _conformance,
     "bench": _bench,
     "tune": _tune,
+    "build": _build,
     "cache": _cache,
 }
 

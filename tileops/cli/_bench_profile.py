@@ -7,12 +7,12 @@ import torch
 from tileops.cli._common import print_table
 from tileops_core.benchmark import DTYPE, Job
 from tileops_core.cases import Inputs
+from tileops_core.compiling.listing import rehearsal
 from tileops_core.dispatch import OPERATORS
 from tileops_core.errors import CommandError
 from tileops_core.plugin import Profile
 from tileops_core.routing import Route, route
 from tileops_core.specs import SPECS
-from tileops_core.tuning.ahead import rehearsal
 from tileops_core.tuning.choice import stored_config
 
 

@@ -18,6 +18,7 @@ from tileops.cli._common import (
     write_json,
 )
 from tileops_core.benchmark import Result
+from tileops_core.compiling.listing import cross_target
 from tileops_core.errors import CommandError
 from tileops_core.plugin import Backend
 from tileops_core.provenance import provenance
@@ -49,7 +50,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     require_extra("hypothesis", "conformance")
-    from tileops_conformance.check import cost, worker
+    from tileops_conformance.check import worker
     from tileops_conformance.check.verdict import Request
 
     if not arguments.file.is_file():
@@ -57,7 +58,7 @@ def run(arguments: argparse.Namespace) -> int:
     if same_file(arguments.file, arguments.json):
         raise CommandError(f"--json would overwrite {arguments.file}, which is the kernel")
     if arguments.arch is not None:
-        cost.target_for(arguments.arch)
+        cross_target(arguments.arch)
     backend = _backend(arguments.backend)
     asked = {name: getattr(arguments, name) for name in Request._fields}
     asked["backend"] = backend.name

@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 
+from tileops.serving._models import MOST_TOKENS, PAGE_SIZE
 from tileops_core.disk_cache import is_stream, write_output
 from tileops_core.dispatch import find_operator
 from tileops_core.errors import CommandError
@@ -42,6 +43,23 @@ def add_backend_option(parser: argparse._ActionsContainer) -> None:
     parser.add_argument(
         "--backend", metavar="NAME", help="default: $TILEOPS_BACKEND, or the best one present"
     )
+
+
+def add_serving_options(parser: argparse.ArgumentParser) -> None:
+    dtypes = ("bfloat16", "float16")
+    parser.add_argument("--dtype", choices=dtypes, help="default: the model's, or else bfloat16")
+    parser.add_argument(
+        "--page-size",
+        type=positive_int,
+        action="append",
+        metavar="N",
+        help=f"of the paged cache; may be repeated; default: {PAGE_SIZE}",
+    )
+
+
+def check_token_counts(options: str, *counts: int) -> None:
+    if max(counts, default=0) > MOST_TOKENS:
+        raise CommandError(f"{options} go up to {MOST_TOKENS:,}")
 
 
 def add_json_option(parser: argparse.ArgumentParser) -> None:

@@ -3,8 +3,9 @@
 import argparse
 
 from tileops import list_backends
-from tileops.cli._common import print_table
+from tileops.cli._common import print_table, printable
 from tileops_core.provenance import versions
+from tileops_core.registry import registry
 from tileops_core.selection import current_selection
 from tileops_core.specs import OWN_OPS, SPECS
 
@@ -22,6 +23,9 @@ def run(arguments: argparse.Namespace) -> int:
         detail = backend.reason or "; ".join(backend.devices)
         rows.append((backend.name + aliases, "yes" if backend.available else "no", detail))
     print_table(rows)
+    bundles = (line for backend in registry().backends.values() for line in backend.bundles())
+    for line in dict.fromkeys(bundles):
+        print(printable(f"\nbundle {line}", keep="\n"))
     if of_plugins := [name for name in SPECS if name not in OWN_OPS]:
         print(f"\nops of plugins: {', '.join(of_plugins)}")
     return 0

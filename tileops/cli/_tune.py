@@ -3,11 +3,11 @@
 import argparse
 import time
 
-import torch
-
 from tileops import autotune, cache_info, use_backend
 from tileops.cli._common import (
     add_backend_option,
+    add_serving_options,
+    check_token_counts,
     choose_backend,
     device_for,
     positive_int,
@@ -18,10 +18,6 @@ from tileops.serving._models import RANDOM_MODELS
 from tileops_core.disk_cache import cache_dir, is_writable
 from tileops_core.errors import CommandError
 
-_DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16}
-_PAGE_SIZE = 16
-_MOST_TOKENS = 1 << 20
-
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
@@ -30,7 +26,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help=f"a config.json, its folder, a Hugging Face name, or {', '.join(RANDOM_MODELS)}",
     )
     add_backend_option(parser)
-    parser.add_argument("--dtype", choices=_DTYPES, help="default: the model's, or else bfloat16")
+    add_serving_options(parser)
     for option, default, meaning in (
         ("--max-batch", 64, "the most sequences in a step"),
         ("--max-tokens", 8192, "the most tokens in a step that is tuned"),
@@ -43,20 +39,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
             metavar="N",
             help=f"{meaning}; default: {default}",
         )
-    parser.add_argument(
-        "--page-size",
-        type=positive_int,
-        action="append",
-        metavar="N",
-        help=f"of the paged cache; may be repeated; default: {_PAGE_SIZE}",
-    )
 
 
 def run(arguments: argparse.Namespace) -> int:
-    pages = arguments.page_size or [_PAGE_SIZE]
     limits = arguments.max_batch, arguments.max_tokens
-    if max(*limits, *pages) > _MOST_TOKENS:
-        raise CommandError(f"--max-batch, --max-tokens and --page-size go up to {_MOST_TOKENS:,}")
+    options = "--max-batch, --max-tokens and --page-size"
+    check_token_counts(options, *limits, *(arguments.page_size or ()))
     require_extra("transformers", "hf")
     from tileops.serving import _server
     from tileops_core.tuning import ahead
@@ -68,10 +56,10 @@ def run(arguments: argparse.Namespace) -> int:
         raise CommandError(f"cannot write in {cache_dir()}; set TILEOPS_CACHE_DIR to a folder")
     start, before = time.monotonic(), cache_info().tunings
     config = _server.read_config(arguments.model)
-    dtype = _DTYPES.get(arguments.dtype or str(config.dtype).removeprefix("torch."), torch.bfloat16)
+    dtype = _server.dtype_of(config, arguments.dtype)
     try:
-        server = _server.Server(config, dtype, device_for(backend), pages)
-        calls = server.list_calls(*limits)
+        server = _server.Server(config, dtype, device_for(backend), arguments.page_size)
+        calls = server.list_calls(_server.steps(*limits, in_between=True))
     except (RuntimeError, TypeError, ValueError) as error:  # No kernel has run yet.
         raise CommandError(f"cannot serve this model: {error}") from error
     failures = ahead.build_all(calls, backend.name, arguments.budget)

@@ -3,6 +3,8 @@
 from typing import Any
 
 MAX_LAYERS = 1000
+PAGE_SIZE = 16
+MOST_TOKENS = 1 << 20
 RANDOM_MODELS: dict[str, dict[str, Any]] = {
     "llama-3-8b": {
         "model_type": "llama",

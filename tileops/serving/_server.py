@@ -12,15 +12,15 @@ from tqdm import tqdm
 from transformers import AutoConfig, AutoModelForCausalLM, DynamicCache, StaticCache
 
 from tileops import use_backend
-from tileops.integrations.transformers import patch
+from tileops.integrations.transformers import _twin, patch
 from tileops.layers._step import MAX_DECODED
 from tileops.serving._model_config import check_architecture, check_file, check_numbers
-from tileops.serving._models import RANDOM_MODELS
+from tileops.serving._models import PAGE_SIZE, RANDOM_MODELS
 from tileops.serving._paged_block import PagedBlock
 from tileops.serving._quantisation import Quantisation
+from tileops_core.compiling.listing import rehearsal
 from tileops_core.errors import CommandError
 from tileops_core.plugin import Call
-from tileops_core.tuning.ahead import rehearsal
 
 _LONG_PAST = 1 << 17
 # So many rows give even a narrow model's products their largest tiles.
@@ -48,21 +48,15 @@ def read_config(model: str) -> Any:
 
 
 def _with_fewest_layers(config: Any) -> Any:
-    """Up to the first layer of each kind."""
     with torch.device("meta"):
         decoder = AutoModelForCausalLM.from_config(deepcopy(config)).get_decoder()
     check_architecture(config, decoder)
-    layers = decoder.layers
-    types = getattr(config, "layer_types", None) or [None] * len(layers)
-    kinds = [
-        (kind, [weight.shape for weight in layer.parameters()])
-        for kind, layer in zip(types, layers, strict=True)
-    ]
-    count = config.num_hidden_layers = 1 + max(map(kinds.index, kinds))
-    for name, value in vars(config).items():
-        if name.endswith("layer_types") and value:
-            setattr(config, name, value[:count])
-    return config
+    return _twin.with_fewest_layers(config, decoder.layers)
+
+
+def dtype_of(config: Any, named: str | None) -> torch.dtype:
+    name = named or str(config.dtype).removeprefix("torch.")
+    return torch.float16 if name == "float16" else torch.bfloat16
 
 
 def steps(max_batch: int, max_tokens: int, in_between: bool) -> list[tuple[int, int]]:
@@ -84,14 +78,20 @@ class Server:
     """A patched Hugging Face model, and its sizes in `tileops.layers` on a paged cache."""
 
     def __init__(
-        self, config: Any, dtype: torch.dtype, device: torch.device, page_sizes: Sequence[int]
+        self,
+        config: Any,
+        dtype: torch.dtype,
+        device: torch.device,
+        page_sizes: Sequence[int] | None,
+        rehearsing: bool = False,
     ) -> None:
-        self._config, self._device, self._page_sizes = config, device, page_sizes
+        self._config, self._device, self._page_sizes = config, device, page_sizes or [PAGE_SIZE]
         fields = getattr(config, "quantization_config", None)
         try:
             quantisation = Quantisation(fields) if fields else None
             with device, use_backend("reference"):  # Making weights is no part of serving.
-                self._model = patch(AutoModelForCausalLM.from_config(config, dtype=dtype)).eval()
+                make = _twin.twin_of if rehearsing else AutoModelForCausalLM.from_config
+                self._model = patch(make(config, dtype=dtype)).eval()
                 self._block = PagedBlock(self._model)
                 if quantisation:
                     dense = deepcopy(self._block.mlps[0])  # Checkpoints leave some layers so.
@@ -110,28 +110,23 @@ class Server:
                 if self._block.is_sparse:  # Patched attention takes no indices.
                     self._model.lm_head(self._model.get_input_embeddings()(tokens[:, -1]))
                 else:
-                    self._serve_patched(tokens, shortfall, DynamicCache(config=self._config))
+                    _twin.generate(
+                        self._model, tokens, shortfall, DynamicCache(config=self._config)
+                    )
                     static = StaticCache(self._config, max_cache_len=length + 2)
-                    self._serve_patched(tokens, shortfall, static)
+                    _twin.generate(self._model, tokens, shortfall, static)
                 self._serve_paged(tokens, shortfall)
 
     @torch.no_grad()
-    def list_calls(self, max_batch: int, max_tokens: int) -> list[Call]:
-        """Enough of them to reach every program. None runs."""
+    def list_calls(self, steps: Sequence[tuple[int, int]]) -> list[Call]:
+        """Those of the steps, and enough others to reach every program. None runs."""
         with rehearsal() as calls:
-            long = [(1, _LONG_PROMPT)] * (max_tokens < _LONG_PROMPT)
-            self.serve(steps(max_batch, max_tokens, in_between=True) + long, "listing calls")
+            long = [(1, _LONG_PROMPT)] * all(length < _LONG_PROMPT for _, length in steps)
+            self.serve([*steps, *long], "listing calls")
             if self._block.is_latent:  # Its layers take a long past in pieces.
                 tokens = torch.zeros(1, MAX_DECODED + 1, dtype=torch.long, device=self._device)
                 self._serve_paged(tokens, 0, _LONG_PAST)
         return calls
-
-    def _serve_patched(self, tokens: torch.Tensor, padding: int, cache: Any) -> None:
-        batch, length = tokens.shape
-        mask = tokens.new_ones(batch, length + 1)
-        mask[0, :padding] = 0
-        for new, seen in ((tokens, mask[:, :-1]), (tokens[:, -1:], mask)):
-            self._model(new, attention_mask=seen, past_key_values=cache, logits_to_keep=1)
 
     def _serve_paged(self, tokens: torch.Tensor, shortfall: int, past: int = 0) -> None:
         batch, length = tokens.shape

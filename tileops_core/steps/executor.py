@@ -6,10 +6,11 @@ so calls with the same kinds of step share one compiled text.
 
 from collections.abc import Callable, Sequence
 from functools import cache
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 
+from tileops_core.allocation import allocator
 from tileops_core.plugin import Launcher
 from tileops_core.steps.steps import Copy, Launch, Program, Steps
 from tileops_core.steps.views import Base, View
@@ -21,6 +22,16 @@ class Loaded(NamedTuple):
     function: Launcher
     parameters: Sequence[str] | None = None
     """Their names in order, or None if it takes them by keyword."""
+    binds: bool = False
+    """Whether `function` is instead called once, with a list of the arguments in which each tensor
+    is `Placed`, and gives the launch. Views then cost no host time."""
+
+
+class Placed(NamedTuple):
+    """A view of the tensor that a bound launch gets in that place."""
+
+    place: int
+    view: View
 
 
 def make_launcher(
@@ -54,14 +65,19 @@ class _Source:
         self._lines: list[str] = []
 
     def launch(self, step: Launch, loaded: Loaded) -> None:
-        texts = {name: self._value(value) for name, value in step.arguments.items()}
+        function, given = loaded.function, step.arguments
         if loaded.parameters is None:
-            arguments = [f"{name}={text}" for name, text in texts.items()]
+            arguments = [f"{name}={self._value(value)}" for name, value in given.items()]
+        elif unknown := [name for name in given if name not in loaded.parameters]:
+            raise TypeError(f"{step.program.name} has no parameter {', '.join(unknown)}")
+        elif loaded.binds:
+            bases = [*dict.fromkeys(view.base for view in step.views)]
+            values = map(given.get, loaded.parameters)
+            placed = [Placed(bases.index(x.base), x) if isinstance(x, View) else x for x in values]
+            function, arguments = cast(Launcher, function(placed)), [*map(self._tensor, bases)]
         else:
-            arguments = [texts.pop(name, "None") for name in loaded.parameters]
-            if texts:
-                raise TypeError(f"{step.program.name} has no parameter {', '.join(texts)}")
-        self._lines.append(f"{self._value(loaded.function)}({', '.join(arguments)})")
+            arguments = [self._value(given.get(name)) for name in loaded.parameters]
+        self._lines.append(f"{self._value(function)}({', '.join(arguments)})")
 
     def copy(self, step: Copy) -> None:
         to = self._view(step.to)
@@ -119,15 +135,14 @@ class _Source:
         if 0 in shape:  # Only such a one may be kept: memory in a plan would break CUDA graphs.
             return self._value(torch.empty_strided(shape, stride, dtype=dtype, device=self._device))
         self._tensors[key] = name = f"t{len(self._tensors)}"
-        form = map(self._value, (shape, stride, dtype, self._device))
         self._lines.append(
-            "{} = torch.empty_strided({}, {}, dtype={}, device={})".format(name, *form)
+            f"{name} = {self._value(allocator(shape, stride, dtype, self._device))}()"
         )
         return name
 
 
 @cache
 def _compiled(text: str) -> Callable[..., Launcher]:
-    names: dict[str, Any] = {"torch": torch}
+    names: dict[str, Any] = {}
     exec(compile(text, "<tileops launcher>", "exec"), names)
     return names["bind"]

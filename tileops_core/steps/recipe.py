@@ -1,11 +1,15 @@
 """Kernels that describe their steps, and leave it to the executor to run them."""
 
+import shlex
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar, Protocol, TypeGuard
 
 import torch
 
+from tileops_core.compiling.calls import call_text
+from tileops_core.compiling.queue import prepare
+from tileops_core.errors import BackendUnavailableError, MissingProgramError
 from tileops_core.forks import no_fork
 from tileops_core.plugin import Call, Config, Kernel, Launcher, Profile, TensorMeta
 from tileops_core.specs import SPECS
@@ -66,7 +70,8 @@ class Recipe(ABC):
         """Add the steps that fill the outputs."""
 
     def default_steps(self, step: Steps) -> None:
-        self.steps(self.configs()[0], step)
+        for config in self.configs()[: None if step.every_config else 1]:
+            self.steps(config, step)
 
     def rounds_cache_length(self) -> bool:
         """Whether all that it decides is the same for each length of the KV cache that rounds up
@@ -106,16 +111,25 @@ class RecipeKernel(Kernel):
     def has_rule_for(self, device: torch.device) -> bool:
         return self.target_of(device).has_rules()
 
-    def steps(self, call: Call, config: Config) -> Steps:
-        steps = Steps()
+    def steps(self, call: Call, config: Config, every_config: bool = False) -> Steps:
+        steps = Steps(every_config)
         self._for(call).steps(config, steps)
         return steps
 
     def launcher(self, call: Call, config: Config) -> Launcher:
         inputs = [name for name in self.arguments if name in self.spec.tensor_names]
-        steps, load = self.steps(call, config), self.target_of(call.device).load
-        with no_fork():
-            return make_launcher(steps, inputs, [*call.outputs], call.device, load)
+        steps, target = self.steps(call, config), self.target_of(call.device)
+        prepare(target, steps.programs, call)
+        try:
+            with no_fork():
+                return make_launcher(steps, inputs, [*call.outputs], call.device, target.load)
+        except MissingProgramError as error:
+            name, arch, reason = error.args
+            raise BackendUnavailableError(
+                f"no installed bundle has the {name} program that this {call.op} call needs, and "
+                f"it cannot be compiled here: {reason}. To add it, install the wheel from\n"
+                f"  tileops build --arch {arch} --out . --call {shlex.quote(call_text(call))}"
+            ) from None
 
     def profile(self, call: Call, config: Config) -> Sequence[Profile]:
         programs, target = self.steps(call, config).programs, self.target_of(call.device)

@@ -55,7 +55,10 @@ class Copy(NamedTuple):
 class Steps:
     """A kernel fills it in order."""
 
-    def __init__(self) -> None:
+    def __init__(self, every_config: bool = False) -> None:
+        self.every_config = every_config
+        """Whether they are only to list programs, which must serve any size. A kernel that another
+        runs then adds the steps of each of its configurations."""
         self.items: list[Launch | Copy] = []
         self._scratch: dict[str, Base] = {}
         self._copies_back: dict[Base, Copy] = {}

@@ -1,64 +1,17 @@
-"""Compile ahead of time: list a program's calls without running them, then build them at once."""
+"""Build every configuration of some calls, in workers that have the device."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
-from itertools import count
-
-from torch import Tensor
+from collections.abc import Iterable, Sequence
 
 from tileops_core.composition import Composition
-from tileops_core.plugin import INTERFACE_VERSION, Backend, Call, Config, Kernel, Launcher
-from tileops_core.registry import registry
+from tileops_core.plugin import Call
 from tileops_core.routing import route
-from tileops_core.selection import use_backend
-from tileops_core.spec import Spec
 from tileops_core.specs import SPECS
 from tileops_core.tuning.pool import POOL, Worker
 from tileops_core.tuning.progress import Progress
 from tileops_core.tuning.worker import Job
 
 _MOST_WORKERS = 16
-_REHEARSALS = count()  # Plans are kept by backend name, and a kept plan lists nothing.
-
-
-class _Listing(Kernel):
-    name = "listing"
-    deterministic = True
-
-    def __init__(self, spec: Spec, calls: list[Call]) -> None:
-        self.arguments = tuple(spec.parameters)
-        self._inputs, self._calls = len(spec.tensor_names), calls
-
-    def launcher(self, call: Call, config: Config) -> Launcher:
-        self._calls.append(call)
-        # A finite score would make `topk_indices` check a page that its sequence may not have.
-        blank = float("-inf") if call.op == "index_scores" else 0
-
-        def launch(*tensors: Tensor) -> None:
-            for out in tensors[self._inputs :]:
-                out.fill_(blank)
-
-        return launch
-
-
-@contextmanager
-def rehearsal() -> Iterator[list[Call]]:
-    """Inside the block, every op gives zeros (or -inf for scores) and its call is listed."""
-    calls: list[Call] = []
-    name = f"rehearsal-{next(_REHEARSALS)}"
-    kernels = {op: [_Listing(spec, calls)] for op, spec in SPECS.items()}
-    registry().add(
-        Backend(
-            name=name,
-            interface_version=INTERFACE_VERSION,
-            device_type=None,
-            kernels=kernels,
-            auto=False,
-        )
-    )
-    with use_backend(name):
-        yield calls
 
 
 def build_all(calls: Iterable[Call], backend: str, seconds: float) -> list[str]:

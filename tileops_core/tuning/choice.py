@@ -1,7 +1,7 @@
 """Decide a call's configuration: the user's tuning, else the kernel's rule, else a new tuning."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from tileops_core.composition import Composition
 from tileops_core.disk_cache import count_event
@@ -21,12 +21,18 @@ requested_budgets: list[float] = []
 _searching = ProcessLock()
 
 
-def choose_config(spec: Spec, route: Route, tensors: Tensors) -> Config | None:
-    """None means the default for now: the call awaits a tuning, which a graph must not capture."""
+def choose_config(
+    spec: Spec, route: Route, tensors: Tensors, ask_again: Callable[[], None]
+) -> Config | None:
+    """None means the default for now: the call awaits a tuning, which a graph must not capture.
+
+    Unless the user has asked for tuning, no call waits for candidates to compile. It gets the
+    default, and another thread calls `ask_again` once they are ready.
+    """
     call, kernel = route.call, route.require_kernel()
     if isinstance(kernel, Composition):  # Each part is tuned as a call of its own op.
         kernel.choose = lambda part, given: choose_config(
-            part.spec, Route(part.call, route.backend, part.kernel, part.declined), given
+            part.spec, Route(part.call, route.backend, part.kernel, part.declined), given, ask_again
         )
     configs = kernel.configs(call)
     if len(configs) == 1 or call.deterministic:
@@ -37,13 +43,18 @@ def choose_config(spec: Spec, route: Route, tensors: Tensors) -> Config | None:
         if is_capturing(call.device):
             return None
         with no_fork():  # Imported here, since it brings a progress bar and starts processes.
-            from tileops_core.tuning.search import search
+            from tileops_core.tuning.search import search, search_when_ready
 
         with _searching:
             tuning = tunings.reread(problem)  # Another thread or process may have just tuned it.
             if _wants_search(route, problem, tuning, tunings):
-                budget = max(requested_budgets[:], default=DEFAULT_BUDGET)
-                if found := search(spec, route, tensors, configs, budget):
+                if budgets := requested_budgets[:]:
+                    found = search(spec, route, tensors, configs, max(budgets))
+                else:
+                    found = search_when_ready(
+                        spec, route, tensors, configs, DEFAULT_BUDGET, ask_again
+                    )
+                if found:
                     tunings.add(tuning := found)
                     count_event("tunings")
     return _tuned(configs, tuning)

@@ -5,13 +5,13 @@ import os
 import pickle
 import signal
 import subprocess
-import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from multiprocessing.pool import ThreadPool
 from typing import TypeVar
 
+from tileops_core.compiling.queue import start_python
 from tileops_core.tuning.worker import Job
 
 TIMED_OUT = "it did not finish in time"
@@ -40,7 +40,7 @@ class Worker:
             request = pickle.dumps((job, min(seconds, _LONGEST_JOB)))
         except (pickle.PicklingError, AttributeError, TypeError) as error:
             return f"it cannot be sent to another process: {error}"
-        process = self._process = self._process or _start()
+        process = self._process = self._process or start_python(_SERVE, {"TILEOPS_AUTOTUNE": "0"})
         assert process.stdin and process.stdout
         try:
             process.stdin.write(request)
@@ -64,19 +64,6 @@ class Worker:
                 os.killpg(process.pid, signal.SIGKILL)  # With any compiler that it has started.
 
 
-def _start() -> subprocess.Popen[bytes]:
-    # Not multiprocessing: a fork cannot use the device, and a spawn runs the user's script again.
-    search_path = os.pathsep.join(map(os.path.abspath, sys.path))
-    return subprocess.Popen(
-        [sys.executable, "-P", "-c", _SERVE],
-        stdin=subprocess.PIPE,
-        stdout=subprocess.PIPE,
-        stderr=subprocess.DEVNULL,
-        env={**os.environ, "PYTHONPATH": search_path, "TILEOPS_AUTOTUNE": "0"},
-        start_new_session=True,
-    )
-
-
 class Pool:
     def __init__(self) -> None:
         self._workers: list[Worker] = []
@@ -88,7 +75,8 @@ class Pool:
     ) -> Iterator[Result]:
         """`work(worker, item)` for each item, side by side, with the results in order."""
         count = min(len(items), len(os.sched_getaffinity(0)), most)
-        with self._in_use, ThreadPoolExecutor(max(count, 1)) as threads:
+        # Its threads are daemons, so that a process can end in the middle of a search.
+        with self._in_use, ThreadPool(max(count, 1)) as threads:
             if self._closer is not None:
                 self._closer.cancel()
             self._workers += [Worker() for _ in range(count - len(self._workers))]
@@ -102,7 +90,7 @@ class Pool:
                     idle.append(worker)
 
             try:
-                yield from threads.map(on_a_worker, items)
+                yield from threads.imap(on_a_worker, items)
             except BaseException:  # Or an interrupt would wait for the compilers.
                 self.close()
                 raise
@@ -112,11 +100,15 @@ class Pool:
 
     def close(self) -> None:
         with self._in_use:
-            while self._workers:
-                self._workers.pop().close()
+            self.abandon()
+
+    def abandon(self) -> None:
+        """Even while another thread uses them."""
+        while self._workers:
+            self._workers.pop().close()
 
 
 POOL = Pool()
-atexit.register(POOL.close)
+atexit.register(POOL.abandon)
 # A child must not talk to its parent's workers.
 os.register_at_fork(after_in_child=lambda: Pool.__init__(POOL))

@@ -33,6 +33,7 @@ class Job(NamedTuple):
 def serve() -> None:
     answers = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)  # Compilers print.
+    os.nice(5)  # The user's job may be running.
     signal.signal(signal.SIGALRM, signal.SIG_DFL)  # Ends the process even inside a hung launch.
     registry()  # A job's op and its device may be a plugin's.
     with suppress(EOFError):

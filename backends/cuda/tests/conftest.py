@@ -1,17 +1,19 @@
 """Compile the CUDA kernels for cards that are not here."""
 
+import io
 import os
 import subprocess
+import sys
 from dataclasses import dataclass, field
-from functools import partial
 from importlib import metadata
 from pathlib import Path
 
 import pytest
 
-from tileops.backend import cached_build
-from tileops_cuda.probe import missing_nvcc
+from tileops.backend import Loaded
+from tileops_cuda.runtime import library
 from tileops_cuda.target import CudaTarget
+from tileops_cuda.toolkit import include_folder, missing_nvcc
 
 
 @pytest.fixture(scope="session")
@@ -48,29 +50,35 @@ def compiling_target(nvcc, monkeypatch):
     """Makes a target that keeps each program's cubin, and launches nothing."""
     from tilelang.cache.cuda_binary_cache import CUDABinaryCache
 
-    from tileops_cuda.compiler import CudaCompiler
-
-    compiled = []
     monkeypatch.setattr(CUDABinaryCache, "load", lambda *_: None)
-    monkeypatch.setattr(CUDABinaryCache, "save", lambda key, form, binary: compiled.append(binary))
-
-    class CubinCompiler(CudaCompiler):
-        def build(self, traced, path):
-            self.compile(traced)
-            path.write_bytes(compiled.pop())
-
-        def load(self, program):
-            traced = self.trace(program)
-            build = partial(self.build, traced)
-            cubin = cached_build(self.program_key(traced), ".cubin", build, Path.read_bytes)
-            self.target.binaries.append(cubin)
-            return lambda *arguments: None
 
     @dataclass(frozen=True)
     class Compiling(CudaTarget):
-        binaries: list = field(default_factory=list)
+        binaries: list = field(default_factory=list, compare=False)
 
-        def compiler(self):
-            return CubinCompiler(self)
+        def load(self, program):
+            card = CudaTarget(self.processors, self.shared_bytes, self.capability)
+            self.binaries.append(library.read(io.BytesIO(card.build(program)))[1])
+            return Loaded(lambda **arguments: None)
 
     return Compiling
+
+
+@pytest.fixture(scope="session")
+def with_mock_driver(nvcc, tmp_path_factory):
+    """Runs a script in a process whose libcuda.so.1 is `mock_driver.c`, and gives what it prints.
+
+    There the backend `mock` is `cuda` on an H100, but for CPU tensors.
+    """
+    folder, here = tmp_path_factory.mktemp("driver"), Path(__file__).parent
+    options = ["-xc", "-shared", "-fPIC", f"-I{include_folder()}", "-o", folder / "libcuda.so.1"]
+    subprocess.check_call(["g++", *options, here / "mock_driver.c"])
+
+    def run(script, **variables):
+        command = [sys.executable, "-c", (here / "mock_backend.py").read_text() + script]
+        settings = os.environ | {"LD_LIBRARY_PATH": str(folder)} | variables
+        done = subprocess.run(command, env=settings, capture_output=True, text=True)
+        assert done.returncode == 0, done.stderr
+        return done.stdout
+
+    return run

@@ -31,9 +31,9 @@ def fill(out, value):
         out[i] = value * 1.0
 """
 BACKEND = """
-from tileops_cuda.compiler import CudaCompiler
+from tileops_cuda.target import CudaTarget
 
-class ToyCompiler(CudaCompiler):
+class ToyTarget(CudaTarget):
     pass
 """
 FORMULA = """
@@ -50,19 +50,19 @@ class Add(ElementwiseOperator):
     formula = staticmethod(lambda math, a, b: [combine(a, b)])
 
 call = describe_call(SPECS["add"], (torch.ones(8), torch.ones(8)), ())
-kernel = RecipeKernel("add", Add, lambda device: CudaTarget(108, 99 << 10, (8, 0)))
-kernel.launcher(call, kernel.configs(call)[0])
+target = CudaTarget(108, 99 << 10, (8, 0))
+kernel = RecipeKernel("add", Add, lambda device: target)
+target.build(*kernel.steps(call, kernel.configs(call)[0]).programs)
 print(tileops.cache_info().compiles)
 """
 LOAD = """
 import tileops
 from tileops.backend import Program
-from tileops_cuda.target import CudaTarget
-from toys import ToyCompiler
+from toys import ToyTarget
 
 for name in ("first", "second", "alone"):
     before = tileops.cache_info().compiles
-    ToyCompiler(CudaTarget(108, 99 << 10, (8, 0))).load(Program(f"toys.{name}:{name}", ()))
+    ToyTarget(108, 99 << 10, (8, 0)).build(Program(f"toys.{name}:{name}", ()))
     if tileops.cache_info().compiles > before:
         print("compiled", name)
 """

@@ -1,5 +1,6 @@
 """Every kernel compiles, within its card's shared memory and to the instructions it is meant to."""
 
+import os
 import re
 
 import pytest
@@ -7,6 +8,7 @@ import torch
 
 import tileops
 from tileops_core.cases import Inputs
+from tileops_core.costs import costs
 from tileops_core.routing import decline_reason, describe_call
 from tileops_core.specs import SPECS
 from tileops_core.specs.latent.inputs import decode
@@ -79,6 +81,52 @@ def test_portable_kernel_keeps_to_ampere_instructions(
         assert ("QMMA" if arch == "sm_89" else "HMMA") in code
         load = "LDG" if name in THROUGH_REGISTERS else "LDGSTS"
         assert re.search(rf"{load}\.\S*128", code), "tiles do not load in whole vectors"
+
+
+# An A100, an RTX 3090 and 4090, a B200, and an RTX 5090.
+OTHER_CARDS = {
+    "sm_80": (108, 163 << 10, (8, 0)),
+    "sm_86": (82, 99 << 10, (8, 6)),
+    "sm_89": ADA,
+    "sm_100": (148, 227 << 10, (10, 0)),
+    "sm_120": (170, 99 << 10, (12, 0)),
+}
+SPREAD = [
+    ("gemm", "tiled_gemm", "sm_86"),
+    ("gemm_int4", "mma_gemm_int4", "sm_89"),
+    ("rms_norm", AMPERE["rms_norm"][0].name, "sm_100"),
+    ("gemm", "tiled_gemm", "sm_100"),
+    ("gemm_fp8", "tiled_gemm_fp8", "sm_120"),
+    ("attention", "flash_attention", "sm_120"),
+]
+EVERYWHERE = [(op, name, arch) for op, name in PORTABLE for arch in OTHER_CARDS]
+
+
+def largest_accepted_call(kernel, op):
+    """A workload's, since large calls get the tiles that need the most shared memory."""
+    spec = SPECS[op]
+    for cost in sorted(costs(spec), key=lambda cost: -cost.roofline.flops):
+        given = {n: x.to("meta") if torch.is_tensor(x) else x for n, x in cost.arguments.items()}
+        call = describe_call(spec, *spec.split(given))
+        if decline_reason(kernel, spec, call) is None:
+            return call
+    return first_accepted_call(kernel, op)
+
+
+@pytest.mark.parametrize(
+    ("op", "name", "arch"), EVERYWHERE if os.environ.get("TILEOPS_EVERY_ARCH") else SPREAD
+)
+def test_a_default_compiles_and_fits_on_other_cards(
+    op, name, arch, compiling_target, disassemble, note_compilation
+):
+    target = compiling_target(*OTHER_CARDS[arch])
+    if name == "tiled_gemm_fp8" and target.fp8_operands() is None:
+        pytest.skip("the card has no FP8")
+    note_compilation("cuda", arch, op)
+    call = largest_accepted_call(make_kernel(op, name, target), op)
+    code = "".join(map(disassemble, compile_default(op, name, target, call)))
+    assert f"code for {arch}" in code
+    assert not re.search(r"\b(LDG|STG)\S*\.256", code), "rows are aligned to only 16 bytes"
 
 
 def test_a_card_without_fp8_says_so(compiling_target):

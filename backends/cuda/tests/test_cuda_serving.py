@@ -11,12 +11,12 @@ import torch
 
 from tileops import layers
 from tileops.backend import Backend
-from tileops.serving._server import Server, read_config
+from tileops.serving._server import Server, read_config, steps
+from tileops_core.compiling.listing import rehearsal
 from tileops_core.registry import registry
 from tileops_core.routing import route
 from tileops_core.specs import SPECS
 from tileops_core.steps.recipe import RecipeKernel
-from tileops_core.tuning.ahead import rehearsal
 from tileops_cuda.kernels import EVERY
 from tileops_cuda.target import CudaTarget
 
@@ -71,7 +71,7 @@ def test_the_sizes_that_are_tuned_reach_every_program(capability, programs_on):
     config = read_config("llama-3-8b")
     config.update(NARROW | {"num_hidden_layers": 1})
     server, programs = server_of(config), programs_on(capability)
-    tuned = programs(server.list_calls(64, 256))
+    tuned = programs(server.list_calls(steps(64, 256, in_between=True)))
     draw, batches = random.Random(0), [*range(1, 65)] * 2
     with rehearsal() as calls:
         server.serve([(batch, round((4000 / batch) ** draw.random())) for batch in batches], "")
@@ -144,7 +144,7 @@ def test_a_server_made_of_the_layers_needs_no_other_program(model, programs_on, 
     fields, servers = MODELS[model]
     (tmp_path / "config.json").write_text(json.dumps(NARROW | fields))
     programs = programs_on(HOPPER)
-    tuned = programs(server_of(read_config(str(tmp_path))).list_calls(32, 512))
+    tuned = programs(server_of(read_config(str(tmp_path))).list_calls(steps(32, 512, True)))
     for make in servers:
         parts = [part.bfloat16() for part in make()]
         with rehearsal() as calls:

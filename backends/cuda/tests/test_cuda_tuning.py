@@ -13,6 +13,7 @@ import tileops
 from tileops.functional import attention, gemm
 from tileops.serving._server import Server, read_config  # noqa: F401  For the new process.
 from tileops_core.timing import device_seconds
+from tileops_core.tuning.background import BACKGROUND
 
 pytestmark = pytest.mark.slow
 PRODUCTS = [(4096, 4096, 4096), (128, 7168, 16384), (16, 14336, 4096)]
@@ -60,6 +61,8 @@ def test_tuning_reaches_the_shipped_speed_without_the_rules(install_plugin, empt
     install_plugin(Path(__file__).with_name("unruly.py"))
     ratios, before = {}, tileops.cache_info().tunings
     for name, call in calls():
+        on("unruly", call)
+        BACKGROUND.finish()
         seconds = device_seconds(
             {name: partial(on, name, call) for name in ("cuda", "unruly")}, torch.device("cuda")
         )

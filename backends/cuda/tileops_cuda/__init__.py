@@ -2,7 +2,7 @@
 
 from tileops.backend import Backend, hookimpl
 from tileops_cuda.kernels import AMPERE, EVERY
-from tileops_cuda.probe import describe_devices, missing_requirement
+from tileops_cuda.probe import describe_bundles, describe_devices, missing_requirement
 from tileops_cuda.target import ampere_target_of, cross_target, target_of
 
 __version__ = "0.1.0+tl"
@@ -19,6 +19,7 @@ def tileops_backends() -> list[Backend]:
             kernels=kernels,
             probe=missing_requirement,
             devices=describe_devices,
+            bundles=describe_bundles,
             auto=name == "cuda",
             target_of=target,
             cross_target=cross_target,

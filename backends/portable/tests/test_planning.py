@@ -101,21 +101,29 @@ GROWTH = {
 
 
 @pytest.mark.parametrize("grow", GROWTH.values(), ids=GROWTH)
-def test_a_growing_cache_is_planned_once_in_32_steps(planned, grow):
-    q, keys, values = torch.randn(2, 1, 4, 32).half(), *torch.randn(2, 2, 70, 2, 32).half()
-    for length in range(1, 71):
+def test_a_growing_cache_is_planned_once_in_128_steps(planned, grow):
+    q, keys, values = torch.randn(2, 1, 4, 32).half(), *torch.randn(2, 2, 260, 2, 32).half()
+    for length in (*range(1, 36), *range(120, 135), *range(250, 261)):
         k, v = grow(keys, length), grow(values, length)
         assert_attention(functional.attention(q, k, v, causal=True), q, k, v)
-    assert [call.tensors["k"].shape[1] for call in planned] == [1, 33, 65]
+    assert [call.tensors["k"].shape[1] for call in planned] == [1, 129, 257]
 
 
 def test_so_is_a_latent_cache(planned):
-    q, cache = torch.randn(1, 1, 4, 64).half(), torch.randn(1, 40, 64).half()
-    for length in range(28, 41):
+    q, cache = torch.randn(1, 1, 4, 64).half(), torch.randn(1, 136, 64).half()
+    for length in range(124, 137):
         k = cache[:, :length]
         out = functional.mla_decode(q, k, torch.tensor([length]), scale=0.1, v_dim=32)
         assert_attention(out, q, k[:, :, None], k[:, :, None, :32], scale=0.1)
-    assert [call.tensors["cache"].shape[1] for call in planned] == [28, 33]
+    assert [call.tensors["cache"].shape[1] for call in planned] == [124, 129]
+
+
+def test_a_bias_must_fit_each_length_of_a_shared_plan(planned, monkeypatch):
+    monkeypatch.setattr(dispatch, "_serves_similar_lengths", lambda *_: True)
+    q, k, bias = torch.randn(1, 1, 2, 32).half(), torch.randn(1, 11, 1, 32).half(), torch.zeros(10)
+    functional.attention(q, k[:, :10], k[:, :10], bias=bias)
+    with pytest.raises(ValueError, match="bias"):
+        functional.attention(q, k, k, bias=bias)
 
 
 def test_a_shared_plan_still_checks_the_call_and_suits_only_plain_caches(planned):

@@ -30,7 +30,7 @@ def test_any_count_of_workers_covers_every_key_once(seed):
     call = describe_call(spec, tensors, options)
     config = {**kernel.configs(call)[0], "workers": draw.choice([1, 2, 7, 33, 200])}
 
-    out, lse = Plan(spec, Route(call, "interpreter", kernel, {}), config)(tensors)
+    out, lse = Plan(spec, Route(call, "interpreter", kernel, {}), config).run(tensors)
 
     means = [v[b, :length, 0].double().sum(0) / max(length, 1) for b, length in enumerate(lengths)]
     torch.testing.assert_close(lse[:, 0, 0].exp(), kv_len.float())

@@ -59,7 +59,7 @@ def test_one_program_serves_each_value_of_an_option(recipe, target, missing_tool
     for eps in (0.25, 0.5, 1):
         tensors, options = spec.split({"x": x, "eps": eps})
         call = describe_call(spec, tensors, options)
-        (out,) = Plan(spec, Route(call, "test", kernel, {}))(tensors)
+        (out,) = Plan(spec, Route(call, "test", kernel, {})).run(tensors)
         torch.testing.assert_close(out, EXPECTED[recipe](x.double(), eps).float())
         programs.update(kernel.steps(call, kernel.configs(call)[0]).programs)
     assert len(programs) == 1

@@ -1,5 +1,7 @@
 """Tile programs that any GPU can run, the glue to TileLang, and the `interpreter` backend."""
 
+from functools import cache
+from importlib import metadata
 from importlib.util import find_spec
 
 from tileops.backend import Backend, hookimpl
@@ -9,10 +11,18 @@ from tileops_portable.kernels import PORTABLE
 __version__ = "0.1.0+tl"
 
 
+TILELANG = "0.1.16"
+
+
+@cache
 def missing_tilelang() -> str | None:
-    """Why TileLang cannot be imported, found without importing it."""
+    """Why TileLang cannot be used, found without importing it."""
+    remedy = f"run pip install tilelang=={TILELANG}"
     if find_spec("tilelang") is None:
-        return "TileLang is not installed; run pip install tilelang==0.1.16"
+        return f"TileLang is not installed; {remedy}"
+    found = next((each.version for each in metadata.distributions(name="tilelang")), "unknown")
+    if found.partition("+")[0] != TILELANG:
+        return f"TileLang {found} is installed, and the programs need {TILELANG}; {remedy}"
     return None
 
 

@@ -1,11 +1,9 @@
 """The glue to TileLang: compile a tile program, cache it on disk, and load it."""
 
-import hashlib
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache
-from importlib import import_module
 from pathlib import Path
 from typing import Any
 
@@ -13,8 +11,9 @@ import tilelang
 import torch
 import tvm_ffi
 
-from tileops.backend import Launcher, Profile, Program, UnsupportedError, cached_build, no_fork
+from tileops.backend import Launcher, Profile, Program, UnsupportedError
 from tileops_portable.authoring.target import PARSING, resolve
+from tileops_portable.building import built
 
 
 @dataclass(frozen=True)
@@ -57,7 +56,7 @@ class Compiler(ABC):
         return _on_device(self.target.device_index, self.library(program)[program.name])
 
     def library(self, program: Program) -> Any:
-        return _library(self, program)
+        return _library(self.target, program)
 
     def profile(self, program: Program) -> Sequence[Profile]:
         """A cached library has none of the compiler's reports, so this compiles again."""
@@ -118,34 +117,5 @@ def _on_device(index: int | None, function: Launcher) -> Launcher:
 
 
 @cache
-@no_fork()
-def _library(compiler: Compiler, program: Program) -> Any:
-    """A binary is keyed on its traced program. An index from the source saves tracing it again,
-    but not for a plugin's program or formula, which may draw on any file."""
-    traced = cache(lambda: compiler.trace(program))
-
-    def key() -> str:
-        return compiler.program_key(traced())
-
-    def build(path: Path) -> None:
-        compiler.build(traced(), path)
-
-    formulas = (value.__module__ for _, value in program.static if callable(value))
-    packages = _packages([__package__, program.path, *formulas])
-    if not packages <= _packages(base.__module__ for base in type(compiler).__mro__):
-        return cached_build(key(), ".so", build, tvm_ffi.load_module)
-    index = repr((program, [*map(_source_digest, sorted(packages))], compiler.build_key()))
-    return cached_build(index, ".so", build, tvm_ffi.load_module, exact_key=key)
-
-
-def _packages(modules: Iterable[str]) -> set[str]:
-    return {module.partition(":")[0].partition(".")[0] for module in modules}
-
-
-@cache
-def _source_digest(package: str) -> str:
-    """Programs share macros across files, so any edit to the package makes a new key."""
-    digest = hashlib.sha256()
-    for path in sorted(Path(import_module(package).__path__[0]).rglob("*.py")):
-        digest.update(path.read_bytes())
-    return digest.hexdigest()
+def _library(target: Any, program: Program) -> Any:
+    return built(target, program, tvm_ffi.load_module)

@@ -9,29 +9,22 @@ from tileops._get_op import workload_function
 from tileops_conformance.check.verdict import Function, Speed
 from tileops_conformance.generated import forward_of
 from tileops_core import benchmark
+from tileops_core.compiling.listing import cross_target
 from tileops_core.costs import costs
-from tileops_core.errors import CommandError
 from tileops_core.plugin import Backend, Call, Kernel
 from tileops_core.registry import registry
 from tileops_core.routing import decline_reason, describe_call
 from tileops_core.spec import Spec
 from tileops_core.specs import SPECS
-from tileops_core.steps.recipe import Loader, RecipeKernel
+from tileops_core.steps.recipe import RecipeKernel
 
 _CHECKED = "checked"
-
-
-def target_for(arch: str) -> Loader:
-    for backend in registry().backends.values():
-        if found := backend.cross_target(arch):
-            return found
-    raise CommandError(f"no installed backend compiles for {arch!r}; cuda's names are as sm_90")
 
 
 def functions(spec: Spec, kernel: Kernel, served: list[Call], arch: str | None) -> list[Function]:
     """Those of the first workload that the kernel takes, or else of a call that it served."""
     if arch is not None and isinstance(kernel, RecipeKernel):
-        target = target_for(arch)
+        _, target = cross_target(arch)
         kernel = RecipeKernel(spec.name, kernel.recipe, lambda device: target)
     for call in (*_workload_calls(spec, served[0].device).values(), *served):
         if not decline_reason(kernel, spec, call):

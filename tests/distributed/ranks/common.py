@@ -24,7 +24,7 @@ from tileops_core.plan import Plan, record_calls
 @contextmanager
 def launches():
     """Collects `(op, the shapes of its first two tensors)` from the calls that reach kernels."""
-    seen, launch = set(), Plan.__call__
+    seen, launch = set(), Plan.run
 
     def recording(plan, tensors):
         with record_calls() as served:

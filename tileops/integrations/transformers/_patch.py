@@ -1,5 +1,6 @@
 """Move a model's modules to TileOPs."""
 
+from functools import partial
 from typing import Any, TypeVar
 
 from torch import nn
@@ -8,6 +9,7 @@ from transformers import PreTrainedModel
 from tileops.integrations.transformers._attention import BATCHING, IMPLEMENTATION
 from tileops.integrations.transformers._derived import derived_class, rewritten_class
 from tileops.integrations.transformers._fallback import POLICY, Part, Policy, describe, strict_error
+from tileops.integrations.transformers._forecast import foresee
 from tileops.integrations.transformers._loss import CausalLoss, has_known_loss
 from tileops.integrations.transformers._own_attention import PREVIOUS, attention_method
 from tileops.integrations.transformers._report import (
@@ -39,6 +41,12 @@ def patch(model: Model, *, strict: bool = False, fused_loss: bool = False) -> Mo
         fused_loss: in training mode with labels, take the loss by `linear_cross_entropy`. That
             saves the logits' memory, and the output's `logits` is None.
     """
+    _move(model, fused_loss, strict)
+    foresee(model, partial(_move, quiet=True))
+    return model
+
+
+def _move(model: Model, fused_loss: bool, strict: bool = False, quiet: bool = False) -> Model:
     found = (
         f for f in findings(model) if f.reason not in (None, NOT_PATCHED) and f.op not in PARTS
     )
@@ -47,7 +55,7 @@ def patch(model: Model, *, strict: bool = False, fused_loss: bool = False) -> Mo
         raise strict_error("; ".join(reasons))
 
     earlier = filter(None, (vars(module).get(POLICY) for module in model.modules()))
-    policy = Policy(strict, {reason for each in earlier for reason in each.warned})
+    policy = Policy(strict, {reason for each in earlier for reason in each.warned}, quiet)
     for module in movable_modules(model):
         if isinstance(module, PreTrainedModel):
             _move_loss(module, fused_loss)
@@ -59,7 +67,7 @@ def patch(model: Model, *, strict: bool = False, fused_loss: bool = False) -> Mo
             vars(module)[POLICY] = policy
     _switch_attention(model)
     for reason in reasons:
-        policy.warn(reason)
+        policy.warn(reason, stacklevel=3)
     return model
 
 

@@ -36,6 +36,7 @@ class Attention(AttentionSpec):
     added = ("bias", *rules.SCALES)
     constants = ("bias",)
     kv_cache = ("k", "v")
+    spans_cache = ("bias",)
     checked = (*_LENGTHS, "block_table")
     may_be_plain = (*checked, "bias")
 

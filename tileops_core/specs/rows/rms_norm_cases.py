@@ -133,7 +133,7 @@ def rms_norm_workloads() -> Iterator[Workload]:
     yield Workload("16384x4096", rows(16384, 4096), peers, floor=0.95)
     yield Workload("backward 16384x4096", rows(16384, 4096), peers, floor=0.95, backward=True)
     yield Workload("262144x128", rows(262144, 128), peers)
-    yield Workload("host", rows(16, 4096), {"PyTorch": _torch_rms_norm}, floor=0.6, host=True)
+    yield Workload("host", rows(16, 4096), {"PyTorch": _torch_rms_norm}, floor=0.9, host=True)
 
 
 def _torch_rms_norm(x: Tensor, weight: Tensor) -> Tensor:

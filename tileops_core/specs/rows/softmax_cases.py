@@ -118,7 +118,7 @@ def softmax_workloads() -> Iterator[Workload]:
     yield Workload("16384x4096", sizes(16384, 4096), peers, 0.88, "copy")
     yield Workload("1024x131072", sizes(1024, 131072), peers, 0.78, "copy")
     yield Workload("backward 16384x4096", sizes(16384, 4096), peers, 0.95, backward=True)
-    yield Workload("host", sizes(16, 4096), eager, host=True)
+    yield Workload("host", sizes(16, 4096), eager, floor=0.9, host=True)
 
 
 def _torch_softmax(x: Tensor, dim: int) -> Tensor:

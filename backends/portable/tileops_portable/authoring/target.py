@@ -51,9 +51,13 @@ class Target:
     def compiler(self) -> Any:
         return resolve(self.compiler_class)(self)
 
+    def build_key(self) -> object:
+        """All that decides a binary, apart from its program and the source of this package."""
+        return self.compiler().build_key()
+
     def load(self, program: Program) -> Loaded:
         """Make a program callable on torch tensors, building it at most once."""
-        return Loaded(self.compiler().load(program), _parameters(program.path))
+        return Loaded(self.compiler().load(program), parameters_of(program.path))
 
     def profile(self, program: Program) -> Sequence[Profile]:
         return self.compiler().profile(program)
@@ -66,7 +70,7 @@ def resolve(path: str) -> Any:
 
 
 @cache
-def _parameters(path: str) -> tuple[str, ...]:
+def parameters_of(path: str) -> tuple[str, ...]:
     """Those of the function `program` inside a factory. Tracing would tell too, but is slow."""
     inner = resolve(path).__code__.co_consts
     (code,) = (found for found in inner if getattr(found, "co_name", None) == "program")

@@ -1,0 +1,1 @@
+"""Launch compiled programs with the NVIDIA driver alone. Nothing here imports TileLang."""

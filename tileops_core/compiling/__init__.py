@@ -1,0 +1,1 @@
+"""Compile programs before they are needed, and side by side."""
