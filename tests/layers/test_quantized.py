@@ -9,11 +9,14 @@ from safetensors.torch import load, save
 from torch import nn
 from torch.testing import assert_close
 from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
+import tileops
 from tileops.functional import gemm_sparse24
 from tileops.integrations.transformers import patch, report
-from tileops.layers import FP8Linear, Int4Linear, MoE
-from tileops.quant import Sparse24Weight
+from tileops.layers import FP8Linear, Int4Linear, MoE, _frozen
+from tileops.quant import MXFP4Weight, Sparse24Weight
+from tileops_core.plan import record_calls
 
 K, N, GROUP = 256, 192, 128
 FP8 = torch.float8_e4m3fn
@@ -32,6 +35,10 @@ def from_checkpoint(kind):
         codes, scales = (64 * torch.randn(N, K)).to(FP8), (0.5 + torch.rand(2, 2)) / 1024
         dense = codes.float() * scales.kron(torch.ones(128, 128))[:N]
         return FP8Linear.from_checkpoint(codes, scales, bias), dense
+    if kind == "fp8 rows":
+        codes, scales = (64 * torch.randn(N, K)).to(FP8), (0.5 + torch.rand(N, 1)) / 1024
+        layer = FP8Linear.from_checkpoint(codes, scales, bias, per_channel=True)
+        return layer, codes.float() * scales
     codes, zeros = torch.randint(16, (K, N)), torch.randint(1, 16, (K // GROUP, N))
     scales = ((0.5 + torch.rand(K // GROUP, N)) / 64).half()
     groups = (torch.randperm(K) if kind == "shuffled gptq" else torch.arange(K)) // GROUP
@@ -48,7 +55,7 @@ def distance(actual, expected):
     return (actual.float().cpu() - expected).norm() / expected.norm()
 
 
-@pytest.mark.parametrize("kind", ["fp8", "gptq", "shuffled gptq", "awq"])
+@pytest.mark.parametrize("kind", ["fp8", "fp8 rows", "gptq", "shuffled gptq", "awq"])
 def test_a_checkpoint_on_kernels(on_kernels, kind):
     device, ops = on_kernels
     layer, dense = from_checkpoint(kind)
@@ -59,7 +66,7 @@ def test_a_checkpoint_on_kernels(on_kernels, kind):
     actual = layer.to(device, torch.bfloat16)(x.to(device, torch.bfloat16))
     assert actual.dtype == torch.bfloat16 and actual.shape == expected.shape
     assert distance(actual, expected) < 2**-7
-    assert ops() == ({"quantize_fp8", "gemm_fp8"} if kind == "fp8" else {"gemm_int4"})
+    assert ops() == ({"quantize_fp8", "gemm_fp8"} if "fp8" in kind else {"gemm_int4"})
 
 
 # e4m3 errs by 2.7% in each factor, and 16 steps over a uniform range by 1 / 15.
@@ -227,12 +234,92 @@ def test_it_compiles_as_one_graph(kind):
         assert_close(compiled(x), layer(x))
 
 
-def test_int4_passes_gradients_and_fp8_refuses():
-    (layer, dense), x = from_checkpoint("gptq"), torch.randn(4, K, requires_grad=True)
+@pytest.mark.parametrize("compiled", [False, True])
+@pytest.mark.parametrize("kind", ["gptq", "fp8", "fp8 rows"])
+def test_gradients_are_a_dense_layers(kind, compiled):
+    (layer, dense), x = from_checkpoint(kind), torch.randn(4, K, requires_grad=True)
     grad = torch.randn(4, N)
-    assert_close(torch.autograd.grad(layer(x), [x, layer.bias], grad), (grad @ dense, grad.sum(0)))
-    with pytest.raises(NotImplementedError, match="fp8"):
-        from_checkpoint("fp8")[0](x).backward(grad)
+    run = torch.compile(layer, fullgraph=True, backend="aot_eager") if compiled else layer
+    assert_close(torch.autograd.grad(run(x), [x, layer.bias], grad), (grad @ dense, grad.sum(0)))
+    assert_close(layer.dequantize(), dense)
+
+
+@pytest.mark.parametrize(("n", "k"), [(1, 8), (130, 100), (100, 300)])
+def test_fp8_blocks_at_the_edges_are_dequantised(n, k):
+    codes, scales = torch.randn(n, k).to(FP8), torch.rand(-(-n // 128), -(-k // 128))
+    expected = codes.float() * scales.kron(torch.ones(128, 128))[:n, :k]
+    assert torch.equal(FP8Linear.from_checkpoint(codes, scales).dequantize(), expected)
+
+
+def test_a_backward_pass_keeps_its_forward_passs_backend():
+    (layer, dense), x = from_checkpoint("fp8"), torch.randn(4, K).bfloat16().requires_grad_()
+    with tileops.use_backend("interpreter"):
+        out = layer(x)
+    with record_calls() as calls:
+        out.sum().backward()
+    assert [(call.op, call.backend) for call in calls] == [("gemm", "interpreter")]
+    assert distance(x.grad, dense.sum(0).expand(4, K)) < 2**-7
+
+
+def fp8_experts(device="cpu", dtype=torch.float32):
+    """Five experts, and plain PyTorch for their dequantised weights."""
+    experts = MoE(128, 128, 5, 2, device=device, dtype=dtype).quantize_fp8_().experts.cpu()
+    first, second = (
+        getattr(experts, name).float()
+        * getattr(experts, f"{name}_scale_inv").kron(torch.ones(1, 128, 128))
+        for name in ("gate_up_proj", "down_proj")
+    )
+
+    def dense(x, ids, weights):
+        gate, up = torch.einsum("th,tjih->tji", x, first[ids]).chunk(2, -1)
+        return torch.einsum("tji,tjhi,tj->th", F.silu(gate) * up, second[ids], weights * (ids >= 0))
+
+    return experts, dense
+
+
+def expert_gradients(run, device="cpu", dtype=torch.float32):
+    torch.manual_seed(1)
+    x, grad = torch.randn(2, 6, 128).bfloat16().to(device, dtype)
+    ids = torch.tensor([[0, 1], [4, 2], [3, -1], [4, 0], [2, 2], [1, 3]], device=device)
+    leaves = x.requires_grad_(), torch.rand(6, 2).to(device).requires_grad_()
+    return torch.autograd.grad(run(leaves[0], ids, leaves[1]), leaves, grad)
+
+
+@pytest.mark.parametrize("at_a_time", [2, 5])
+def test_fp8_experts_pass_on_dense_experts_gradients(on_kernels, monkeypatch, at_a_time):
+    monkeypatch.setattr(_frozen, "_MOST_EXPANDED", at_a_time * 3 * 128 * 128)
+    device, ops = on_kernels
+    experts, dense = fp8_experts(device, torch.bfloat16)
+    found = expert_gradients(experts.to(device), device, torch.bfloat16)
+    assert all(distance(*pair) < 2**-6 for pair in zip(found, expert_gradients(dense), strict=True))
+    assert ops() >= {"moe", "grouped_gemm"}
+
+
+def test_fp8_experts_train_in_one_graph():
+    experts, dense = fp8_experts()
+    compiled = torch.compile(experts, fullgraph=True, backend="aot_eager")
+    assert_close(expert_gradients(compiled), expert_gradients(dense))
+
+
+def test_mxfp4_codes_and_scales():
+    values = [0, 0.5, 1, 1.5, 2, 3, 4, 6]
+    values += [-value for value in values]
+    blocks = torch.arange(256, dtype=torch.uint8).view(2, 4, 2, 16)
+    scales = torch.tensor([127, 0, 254, 255, 130, 1, 120, 127] * 2, dtype=torch.uint8).view(2, 4, 2)
+    powers = [torch.nan if b == 255 else 2.0 ** (b - 127) for b in scales.flatten().tolist()]
+    expected = [values[b >> shift & 15] * powers[b // 16] for b in range(256) for shift in (0, 4)]
+    expected = torch.tensor(expected, dtype=torch.float64).view(2, 4, 64)
+    weight, exactly = MXFP4Weight.from_checkpoint(blocks, scales), {"rtol": 0, "atol": 0}
+    assert weight.shape == expected.shape and expected[0, 0, 46] == 6 * 2.0**-127
+    for dtype in (torch.float64, torch.float32, torch.bfloat16, torch.float16):
+        assert_close(weight.dequantize(dtype), expected.to(dtype), equal_nan=True, **exactly)
+
+
+def test_mxfp4_is_read_as_transformers_reads_gpt_oss():
+    blocks = torch.randint(256, (2, 8, 3, 16), dtype=torch.uint8)
+    scales = torch.randint(110, 140, (2, 8, 3), dtype=torch.uint8)
+    dense = MXFP4Weight.from_checkpoint(blocks, scales).dequantize()
+    assert torch.equal(dense, convert_moe_packed_tensors(blocks, scales).mT)
 
 
 @pytest.mark.slow
@@ -259,7 +346,7 @@ def load_changed(**tensors):
     Int4Linear(K, N).load_state_dict(Int4Linear(K, N).state_dict() | tensors)
 
 
-CODES = torch.zeros(N, K, dtype=FP8)
+CODES, BYTES = torch.zeros(N, K, dtype=FP8), torch.zeros(4, 2, 16, dtype=torch.uint8)
 DENSE, WIDER = nn.Linear(K, N).state_dict(), Int4Linear(2 * K, N).state_dict()
 BAD_CALLS = [
     (lambda: FP8Linear.from_checkpoint(CODES, torch.ones(N, 1)), ValueError, r"shape \[2, 2\]"),
@@ -267,6 +354,10 @@ BAD_CALLS = [
     (lambda: FP8Linear(K, N).load_state_dict(DENSE, strict=False), TypeError, "then quantise"),
     (lambda: FP8Linear(K, N)(torch.ones(2, K // 2)), ValueError, "must end in 256"),
     (lambda: FP8Linear.from_linear(nn.ReLU()), TypeError, "torch.nn.Linear, got ReLU"),
+    (lambda: Int4Linear.from_linear(FP8Linear(K, N)), TypeError, "quantised already"),
+    (lambda: MXFP4Weight.from_checkpoint(BYTES[0], BYTES[0]), ValueError, "K / 32, 16"),
+    (lambda: MXFP4Weight.from_checkpoint(BYTES, BYTES[0]), ValueError, "one for each 16 bytes"),
+    (lambda: MXFP4Weight.from_checkpoint(BYTES, torch.ones(4, 2)), TypeError, "scales must have"),
     (lambda: Int4Linear(K, N, group_size=24), ValueError, "group_size"),
     (lambda: Int4Linear(K, N).load_state_dict(WIDER), RuntimeError, "size mismatch"),
     (lambda: load_changed(layout=torch.empty(99, N, K, GROUP, 0)), ValueError, "version"),

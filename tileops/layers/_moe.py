@@ -9,10 +9,12 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from tileops.functional import gemm, moe, moe_route, quantize_fp8
+from tileops.layers import _frozen
 from tileops.layers._fixed import FixedBuffers, refuse_codes
+from tileops.layers._frozen import BLOCK
 from tileops.layers._mlp import GatedMLP
 from tileops.layers._plain import forwards_of, has_own_ops, is_plain
-from tileops.layers._quantized import BLOCK, BlockScaled, FP8Linear, scale_shape
+from tileops.layers._quantized import BlockScaled, FP8Linear, QuantizedLinear, scale_shape
 from tileops.layers._sizes import check_sizes, check_width
 from tileops_core.checks import FP8, check_choice, check_count, check_flag
 from tileops_core.dispatch import OPERATORS
@@ -103,10 +105,11 @@ class Experts(BlockScaled):
                 _initialise(getattr(self, name))
 
     def forward(self, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
-        scales = (self.gate_up_proj_scale_inv, self.down_proj_scale_inv) if self.fp8 else None
         matrices = self.gate_up_proj, self.down_proj
-        fp8: dict[str, Any] = {"w_scales": scales, "pow2_scale": self.fp8 and self.pow2_scale}
-        return moe(x, *matrices, ids, weights, activation=self.activation, **fp8)
+        if not self.fp8:
+            return moe(x, *matrices, ids, weights, activation=self.activation)
+        held = *matrices, self.gate_up_proj_scale_inv, self.down_proj_scale_inv
+        return _frozen.experts(x, ids, weights, held, self.activation, self.pow2_scale)
 
     def quantize_(self) -> None:
         # Both before either is replaced, so that an error leaves the layer whole.
@@ -140,7 +143,7 @@ class MoE(nn.Module):
         scoring, renormalize, scale, groups, top_groups: as in `tileops.functional.moe_route`.
             With `"sigmoid"`, the float32 buffer `gate.e_score_correction_bias` is its `bias`.
         num_shared_experts: how many more experts take every token.
-        fp8: make empty FP8 experts, shared ones too, for `load_state_dict`. For inference.
+        fp8: make empty FP8 experts, shared ones too, for `load_state_dict`. They are frozen.
         pow2_scale: as in `FP8Linear`, for all experts once they are in FP8.
     """
 
@@ -223,7 +226,8 @@ class MoE(nn.Module):
 
     def _shared_linears(self) -> list[tuple[str, nn.Linear]]:
         children = () if self.shared_experts is None else self.shared_experts.named_children()
-        return [(name, child) for name, child in children if isinstance(child, nn.Linear)]
+        linears = [(name, child) for name, child in children if isinstance(child, nn.Linear)]
+        return [(name, child) for name, child in linears if not isinstance(child, QuantizedLinear)]
 
 
 def _parameter(*shape: int, **factory: Any) -> nn.Parameter:

@@ -6,8 +6,10 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
-from tileops.functional import gemm_fp8, gemm_int4, quantize_fp8
+from tileops.functional import gemm_int4, quantize_fp8
+from tileops.layers import _frozen
 from tileops.layers._fixed import FixedBuffers
+from tileops.layers._frozen import BLOCK
 from tileops.layers._sizes import check_sizes, check_width
 from tileops.quant import Int4Weight
 from tileops.quant._int4 import check_layout
@@ -22,12 +24,11 @@ from tileops_core.checks import (
 )
 from tileops_core.specs.int4 import packing
 
-BLOCK = (128, 128)
 _INT4_BUFFERS = ("codes", "scales", "layout", "order")
 
 
-def scale_shape(rows: int, columns: int) -> tuple[int, int]:
-    return -(-rows // BLOCK[0]), -(-columns // BLOCK[1])
+def scale_shape(rows: int, columns: int, per_channel: bool = False) -> tuple[int, int]:
+    return (rows, 1) if per_channel else (-(-rows // BLOCK[0]), -(-columns // BLOCK[1]))
 
 
 def float_scales(name: str, scales: Tensor) -> Tensor:
@@ -47,13 +48,36 @@ class BlockScaled(FixedBuffers):
         super()._load_from_state_dict({**state, **decoded}, prefix, *rest)
 
 
-class _QuantizedLinear(FixedBuffers):
-    bias: Tensor | None
+class QuantizedLinear(FixedBuffers, nn.Linear):
+    """It is a `torch.nn.Linear` so that PEFT finds and wraps it."""
+
+    weight: Any
+    bias: Any
+    sharded = False
+    """Whether `tileops.parallel` has left it one rank's part."""
+    compute_dtype = None
+    """PEFT casts adapters to this if it is there, and else to the dtype of the codes."""
 
     def __init__(self, in_features: int, out_features: int) -> None:
-        super().__init__()
+        nn.Module.__init__(self)  # `nn.Linear`'s would make a dense weight.
         check_sizes(in_features=in_features, out_features=out_features)
         self.in_features, self.out_features = in_features, out_features
+
+    def forward(self, x: Tensor) -> Tensor:
+        check_width(x, self.in_features)
+        return self._product(x, self.bias)
+
+    def dequantize(self, dtype: torch.dtype = torch.float32) -> Tensor:
+        """The dense `[out_features, in_features]` weight."""
+        raise NotImplementedError
+
+    @property
+    def W_q(self) -> Any:  # noqa: N802
+        """Only where this is there does PEFT call `dequantize`, as DoRA must for its norms."""
+        return self.weight
+
+    def _product(self, x: Tensor, bias: Tensor | None) -> Tensor:
+        raise NotImplementedError
 
     def reset_parameters(self) -> None:
         """Make zeros, as the constructor does."""
@@ -71,22 +95,24 @@ class _QuantizedLinear(FixedBuffers):
         self.register_parameter("bias", None if bias is None else nn.Parameter(bias.detach()))
 
 
-class FP8Linear(_QuantizedLinear, BlockScaled):
-    """A linear layer for inference, with DeepSeek-V3's FP8 weights and state dict.
+class FP8Linear(QuantizedLinear, BlockScaled):
+    """A linear layer with frozen FP8 weights, and DeepSeek-V3's state dict.
 
     `weight` is e4m3, and `weight_scale_inv` holds a float32 factor for each 128×128 block. A call
     quantises its input in blocks of 1×128. The constructor takes `torch.nn.Linear`'s arguments and
     makes zeros, for `load_state_dict`; `dtype` is the bias's. Scales load from floats, and from
-    e8m0 as `float8_e8m0fnu` or `uint8`.
+    e8m0 as `float8_e8m0fnu` or `uint8`. Its input and bias get a dense layer's gradients.
 
     Args:
         pow2_scale: round the input's scales up to powers of two, as a configuration with
             `scale_fmt="ue8m0"` asks. It is no part of the state dict.
+        per_channel: `weight_scale_inv` is `[out_features, 1]`, and each token has one scale.
     """
 
     weight: Tensor
     weight_scale_inv: Tensor
     pow2_scale: bool = False
+    per_channel: bool = False
 
     def __init__(
         self,
@@ -97,22 +123,27 @@ class FP8Linear(_QuantizedLinear, BlockScaled):
         dtype: torch.dtype | None = None,
         *,
         pow2_scale: bool = False,
+        per_channel: bool = False,
     ) -> None:
         super().__init__(in_features, out_features)
         check_flag("pow2_scale", pow2_scale)
-        self.pow2_scale = pow2_scale
+        check_flag("per_channel", per_channel)
+        self.pow2_scale, self.per_channel = pow2_scale, per_channel
         shape = (out_features, in_features)
         self.register_buffer("weight", torch.zeros(shape, dtype=FP8, device=device))
-        scales = torch.ones(scale_shape(*shape), dtype=torch.float32, device=device)
+        scales = torch.ones(scale_shape(*shape, per_channel), dtype=torch.float32, device=device)
         self.register_buffer("weight_scale_inv", scales)
         self._set_bias(torch.zeros(out_features, dtype=dtype, device=device) if bias else None)
 
     @classmethod
-    def from_linear(cls, linear: nn.Linear, *, pow2_scale: bool = False) -> Self:
+    def from_linear(
+        cls, linear: nn.Linear, *, pow2_scale: bool = False, per_channel: bool = False
+    ) -> Self:
         """Quantise a layer's weight, on the active backend. The layer stays as it is."""
         weight, bias = _parts(linear)
-        codes, scales = quantize_fp8(weight, BLOCK, pow2_scale=pow2_scale)
-        return cls.from_checkpoint(codes, scales, bias, pow2_scale=pow2_scale)
+        block = (1, linear.in_features) if per_channel else BLOCK
+        tensors = *quantize_fp8(weight, block, pow2_scale=pow2_scale), bias
+        return cls.from_checkpoint(*tensors, pow2_scale=pow2_scale, per_channel=per_channel)
 
     @classmethod
     def from_checkpoint(
@@ -122,13 +153,15 @@ class FP8Linear(_QuantizedLinear, BlockScaled):
         bias: Tensor | None = None,
         *,
         pow2_scale: bool = False,
+        per_channel: bool = False,
     ) -> Self:
         """Use a checkpoint's tensors of these names, without copying them."""
         check_dtype("weight", weight, (FP8,))
         check_axes("weight", weight, ("out_features", "in_features"))
-        blocks = scale_shape(*weight.shape)
-        check_shape("weight_scale_inv", weight_scale_inv, blocks, "one for each 128×128 block")
-        layer = cls(weight.shape[1], weight.shape[0], device="meta", pow2_scale=pow2_scale)
+        n, k = weight.shape
+        meaning = "one for each row" if per_channel else "one for each 128×128 block"
+        check_shape("weight_scale_inv", weight_scale_inv, scale_shape(n, k, per_channel), meaning)
+        layer = cls(k, n, device="meta", pow2_scale=pow2_scale, per_channel=per_channel)
         layer.weight = weight.detach()
         layer.weight_scale_inv = float_scales("weight_scale_inv", weight_scale_inv)
         layer._set_bias(bias)
@@ -139,19 +172,22 @@ class FP8Linear(_QuantizedLinear, BlockScaled):
         self.weight.zero_()
         self.weight_scale_inv.fill_(1)
 
-    def forward(self, x: Tensor) -> Tensor:
-        check_width(x, self.in_features)
+    def dequantize(self, dtype: torch.dtype = torch.float32) -> Tensor:
+        return _frozen.dequantize(self.weight, self.weight_scale_inv, dtype)
+
+    def _product(self, x: Tensor, bias: Tensor | None) -> Tensor:
         device = x.device.type
         lowered = device != "meta" and torch.is_autocast_enabled(device)
         dtype = torch.get_autocast_dtype(device) if lowered else x.dtype
-        codes, scales = quantize_fp8(x.reshape(-1, self.in_features), pow2_scale=self.pow2_scale)
-        out = gemm_fp8(codes, self.weight, scales, self.weight_scale_inv, out_dtype=dtype)
-        if self.bias is not None:
-            out = out + self.bias.to(dtype)
+        rows = x.reshape(-1, self.in_features)
+        span = self.in_features if self.per_channel else BLOCK[1]
+        out = _frozen.linear(rows, self.weight, self.weight_scale_inv, span, self.pow2_scale, dtype)
+        if bias is not None:
+            out = out + bias.to(dtype)
         return out.view(*x.shape[:-1], self.out_features)
 
 
-class Int4Linear(_QuantizedLinear):
+class Int4Linear(QuantizedLinear):
     """A linear layer with a frozen `tileops.quant.Int4Weight`. Its input and bias get gradients.
 
     The state dict holds TileOPs's packing, with the packing's version, and loading one takes over
@@ -238,12 +274,14 @@ class Int4Linear(_QuantizedLinear):
         self.order = None
 
     @property
-    def weight(self) -> Int4Weight:
+    def weight(self) -> Int4Weight:  # type: ignore[override]
         return Int4Weight(self.codes, self.scales, self.order, self.layout)
 
-    def forward(self, x: Tensor) -> Tensor:
-        check_width(x, self.in_features)
-        return gemm_int4(x, self.weight, self.bias)
+    def dequantize(self, dtype: torch.dtype = torch.float32) -> Tensor:
+        return self.weight.dequantize(dtype)
+
+    def _product(self, x: Tensor, bias: Tensor | None) -> Tensor:
+        return gemm_int4(x, self.weight, bias)
 
     def extra_repr(self) -> str:
         return f"{super().extra_repr()}, group_size={self.weight.group_size}"
@@ -313,4 +351,6 @@ def _check_order(name: str, order: Tensor) -> None:
 def _parts(linear: nn.Linear) -> tuple[Tensor, Tensor | None]:
     if not isinstance(linear, nn.Linear):
         raise TypeError(f"linear must be a torch.nn.Linear, got {type(linear).__name__}")
+    if isinstance(linear, QuantizedLinear):
+        raise TypeError(f"linear is quantised already: it is an {type(linear).__name__}")
     return linear.weight.detach(), None if linear.bias is None else linear.bias.detach().clone()

@@ -39,11 +39,11 @@ class Int4Weight:
             group_size: a multiple of 16, or -1 for one group in each row. The last group may
                 be shorter.
         """
-        _check_tensors(w=w)
+        check_tensors(w=w)
         check_dtype("w", w, FLOATS)
         check_axes("w", w, ("N", "K"))
         n, k = w.shape
-        group_size = _columns_in_group(group_size, k)
+        group_size = columns_in_group(group_size, k)
         padded = torch.nn.functional.pad(w.detach().float(), (0, -k % group_size))
         groups = padded.reshape(n, padded.shape[1] // group_size, group_size)
         # The range takes in 0, so that the zero point is a code.
@@ -87,7 +87,7 @@ class Int4Weight:
             )
         check_flag("carry", carry)
         _check_checkpoint(qweight, qzeros, scales, ("K / 8", "N"))
-        (groups, n), k = scales.shape, 8 * qweight.shape[0]
+        n, k = scales.shape[1], 8 * qweight.shape[0]
         check_shape("qweight", qweight, (k // 8, n), "K / 8, and N as in scales")
         values = packing.nibbles(qweight.T).flatten(1)
         if version == 2:
@@ -96,15 +96,9 @@ class Int4Weight:
             zeros = packing.nibbles(qzeros.long() + 0x11111111).flatten(1)
         else:
             zeros = (packing.nibbles(qzeros).flatten(1) + 1) & 15
-        if g_idx is None:
-            size = _checkpoint_group_size(group_size, k, groups)
-            return cls._pack(values, scales, zeros, None, size, scales.dtype)
-        _check_tensors(qweight=qweight, g_idx=g_idx)
-        order, size = _sort_into_groups(g_idx, k, groups)
-        if group_size is not None and _columns_in_group(group_size, k) != size:
-            raise ValueError(f"group_size is {group_size}, but g_idx has groups of {size}")
-        values = values if order is None else values[:, order]
-        return cls._pack(values, scales, zeros, order, size, scales.dtype)
+        if g_idx is not None:
+            check_tensors(qweight=qweight, g_idx=g_idx)
+        return cls._from_codes(values, scales, zeros, g_idx, group_size)
 
     @classmethod
     def from_awq(
@@ -119,13 +113,32 @@ class Int4Weight:
             group_size: as in `from_gptq`.
         """
         _check_checkpoint(qweight, qzeros, scales, ("K", "N / 8"))
-        (groups, n), k = scales.shape, qweight.shape[0]
+        n, k = scales.shape[1], qweight.shape[0]
         check_shape("qweight", qweight, (k, n // 8), "K, and N / 8 as in qzeros")
         values, zeros = (
             packing.nibbles(words)[..., _AWQ_NIBBLES].flatten(1) for words in (qweight, qzeros)
         )
-        size = _checkpoint_group_size(group_size, k, groups)
-        return cls._pack(values.T, scales, zeros, None, size, scales.dtype)
+        return cls._from_codes(values.T, scales, zeros, None, group_size)
+
+    @classmethod
+    def _from_codes(
+        cls,
+        values: Tensor,
+        scales: Tensor,
+        zeros: Tensor,
+        g_idx: Tensor | None,
+        group_size: int | None,
+    ) -> Self:
+        """From a checkpoint's codes `[N, K]`, and its scales and zero points `[groups, N]`."""
+        k, groups = values.shape[1], scales.shape[0]
+        if g_idx is None:
+            size = _checkpoint_group_size(group_size, k, groups)
+            return cls._pack(values, scales, zeros, None, size, scales.dtype)
+        order, size = _sort_into_groups(g_idx, k, groups)
+        if group_size is not None and columns_in_group(group_size, k) != size:
+            raise ValueError(f"group_size is {group_size}, but g_idx has groups of {size}")
+        values = values if order is None else values[:, order]
+        return cls._pack(values, scales, zeros, order, size, scales.dtype)
 
     @classmethod
     def _pack(
@@ -178,11 +191,16 @@ class Int4Weight:
     def device(self) -> torch.device:
         return self._codes.device
 
+    @property
+    def dtype(self) -> torch.dtype:
+        """That of the weights or scales it came from. A product may have any other."""
+        return self._layout.dtype
+
     def dequantize(self, dtype: torch.dtype | None = None) -> Tensor:
-        """The `[N, K]` matrix, by default in the dtype of the weights or scales it came from."""
+        """The `[N, K]` matrix, by default in the weight's own dtype."""
         if dtype not in (None, *FLOATS):
             raise TypeError(f"dtype must be None or one of {FLOATS}, got {dtype!r}")
-        return packing.dequantize(**self._arguments(), dtype=dtype or self._layout.dtype)
+        return packing.dequantize(**self._arguments(), dtype=dtype or self.dtype)
 
     def to(self, device: torch.device | str | int) -> Self:
         """The same weight on another device."""
@@ -205,7 +223,7 @@ def check_layout(layout: Tensor) -> None:
         )
 
 
-def _check_tensors(**tensors: Tensor) -> None:
+def check_tensors(**tensors: Tensor) -> None:
     first = next(iter(tensors))
     for name, tensor in tensors.items():
         if not isinstance(tensor, Tensor):
@@ -220,7 +238,7 @@ def _check_tensors(**tensors: Tensor) -> None:
 def _check_checkpoint(
     qweight: Tensor, qzeros: Tensor, scales: Tensor, qweight_axes: tuple[str, str]
 ) -> None:
-    _check_tensors(qweight=qweight, qzeros=qzeros, scales=scales)
+    check_tensors(qweight=qweight, qzeros=qzeros, scales=scales)
     check_dtype("qweight", qweight, [torch.int32])
     check_dtype("qzeros", qzeros, [torch.int32])
     check_dtype("scales", scales, FLOATS)
@@ -230,7 +248,7 @@ def _check_checkpoint(
     check_shape("scales", scales, shape, "groups and N, for qzeros of [groups, N / 8]")
 
 
-def _columns_in_group(group_size: int, k: int) -> int:
+def columns_in_group(group_size: int, k: int) -> int:
     """At most K, which -1 stands for."""
     if group_size == -1:
         return max(k, 1)
@@ -240,7 +258,7 @@ def _columns_in_group(group_size: int, k: int) -> int:
 
 def _checkpoint_group_size(given: int | None, k: int, groups: int) -> int:
     if given is not None:
-        size = _columns_in_group(given, k)
+        size = columns_in_group(given, k)
         if (needed := -(-k // size)) != groups:
             raise ValueError(
                 f"K = {k} in groups of {size} needs {needed} rows of scales, got {groups}"
