@@ -31,7 +31,7 @@ def launches():
             outputs = launch(plan, tensors)
         (call,) = served
         assert call.backend == "interpreter" and call.kernel not in ("reference", "empty")
-        seen.add((call.op, *(tuple(x.shape) for x in tensors[:2])))
+        seen.add((call.op, *(tuple(x.shape) for x in tensors[:2] if x is not None)))
         return outputs
 
     with patch.object(Plan, "__call__", recording):

@@ -1,0 +1,132 @@
+"""`tileops.parallel` on two ranks, against the same layers in one process."""
+
+from copy import deepcopy
+from functools import partial
+
+import pytest
+import torch
+from common import Block, assert_near, chunk, launches
+from torch import nn
+from torch.distributed.tensor import Shard
+from torch.distributed.tensor.parallel import parallelize_module
+from transformers import AutoConfig, AutoModelForCausalLM
+
+import tileops
+from tileops.integrations.transformers import patch
+from tileops.layers import FP8Linear, Int4Linear, MoE, PagedKVCache
+from tileops.parallel import ColwiseParallel, ExpertParallel, RowwiseParallel
+
+
+def shuffled(linear):
+    n, k = linear.weight.shape
+    words = partial(torch.randint, -(2**31), 2**31, dtype=torch.int32)
+    tensors = words((k // 8, n)), words((k // 64, n // 8)), torch.rand(k // 64, n) / 64
+    return Int4Linear.from_gptq(*tensors, torch.randperm(k) // 64, linear.bias.data, version=2)
+
+
+def uneven(n, k):
+    """Rows and blocks differ in size, so that a scale from another rank's part shows."""
+    linear = nn.Linear(k, n, dtype=torch.bfloat16)
+    linear.weight.data *= torch.linspace(1, 3, n)[:, None] * torch.linspace(1, 3, k)
+    nn.init.normal_(linear.bias)
+    return linear
+
+
+def results(module, x, grad):
+    x = x.clone().requires_grad_()
+    out = module(x)
+    out.backward(grad)
+    return {"out": out, "dx": x.grad} | {name: p.grad for name, p in module.named_parameters()}
+
+
+def compare(whole, mesh, plan, width, tolerance=0.01):
+    """Only the first rank's copy has the weights, as PyTorch's styles allow."""
+    split, (x, grad) = deepcopy(whole), torch.randn(2, 2, 4, width).bfloat16()
+    if mesh.get_local_rank():
+        for name, tensor in split.state_dict().items():
+            if not name.endswith("order") and not name.startswith("gate."):
+                tensor.zero_()
+    with tileops.use_backend("reference"):
+        expected = results(whole, x, grad)
+    with launches() as seen:
+        found = results(parallelize_module(split, mesh, plan), x, grad)
+    for name, tensor in expected.items():
+        assert_near(found[name], tensor.detach().double(), name, tolerance)
+    return {(op, second) for op, _, second in (each for each in seen if len(each) == 3)}
+
+
+def check_linear_layers(mesh):
+    plan = {"0": ColwiseParallel(), "1": RowwiseParallel()}
+    int4, fp8 = {("gemm_int4", (12, 256)), ("gemm_int4", (8, 384))}, {("gemm_fp8", (128, 128))}
+    for convert, width, halved, tolerance in (
+        (Int4Linear.from_linear, 384, int4, 0.01),  # The cut goes through a group.
+        (partial(Int4Linear.from_linear, group_size=-1), 384, int4, 0.01),
+        (shuffled, 384, int4, 0.01),
+        (FP8Linear.from_linear, 256, fp8, 0.02),
+        # Each rank rounds its part of a token by a scale of its own.
+        (partial(FP8Linear.from_linear, per_channel=True), 256, fp8, 0.04),
+    ):
+        with tileops.use_backend("reference"):
+            whole = nn.Sequential(convert(uneven(width, 128)), convert(uneven(128, width)))
+        assert compare(whole, mesh, plan, 128, tolerance) >= halved
+
+
+@torch.no_grad()
+def check_a_block_decodes_with_its_sequence_split(mesh):
+    whole, x = Block(), torch.randn(1, 16, 128).bfloat16()
+    for name in ("attention.k_proj", "attention.v_proj", "attention.o_proj", "mlp.up_proj"):
+        whole.set_submodule(name, Int4Linear.from_linear(whole.get_submodule(name)))
+    columns, rows = (
+        ColwiseParallel(input_layouts=Shard(1)),
+        RowwiseParallel(output_layouts=Shard(1)),
+    )
+    plan = {"attention.[qkv]_proj": columns, "attention.o_proj": rows}
+    plan |= {"mlp.[gu]*_proj": columns, "mlp.down_proj": rows}
+    block, cache = deepcopy(whole), PagedKVCache(4, 16, 1, 64, dtype=torch.bfloat16)
+    out = parallelize_module(block, mesh, plan)(
+        chunk(mesh, 1)(x), cache.append({cache.allocate(): 16})
+    )
+    with tileops.use_backend("reference"):
+        assert_near(out, chunk(mesh, 1)(whole(x)).double(), "the block")
+
+
+def check_experts(mesh):
+    for fp8 in (False, True):
+        whole = MoE(128, 128, 4, 2, dtype=torch.bfloat16)
+        whole = whole.quantize_fp8_() if fp8 else whole
+        seen = compare(whole, mesh, {"experts": ExpertParallel()}, 128, 0.04 if fp8 else 0.02)
+        assert ("moe", (2, 256, 128)) in seen
+
+
+@torch.no_grad()
+def check_a_patched_model(mesh):
+    sizes = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "vocab_size": 96}
+    config = AutoConfig.for_model("mixtral", **sizes, initializer_range=0.25, head_dim=8)
+    stock, tokens = AutoModelForCausalLM.from_config(config), torch.randint(96, (2, 8))
+    plan = {"mlp.experts": ExpertParallel(), "self_attn.o_proj": RowwiseParallel()}
+    plan["self_attn.[qkv]_proj"] = ColwiseParallel()
+    with pytest.raises(TypeError, match="does not run on `moe`"):
+        parallelize_module(stock.model.layers[0], mesh, plan)
+    model = patch(deepcopy(stock))
+    block = model.model.layers[0]
+    for name, dense in stock.model.layers[0].self_attn.named_children():
+        setattr(block.self_attn, name, Int4Linear.from_linear(dense))
+        dense.weight.copy_(getattr(block.self_attn, name).dequantize())
+    parallelize_module(block, mesh, plan)
+    with tileops.use_backend("reference"):
+        assert_near(model(tokens).logits, stock(tokens).logits.double(), "logits", 1e-5)
+        assert model.generate(tokens, max_new_tokens=2).equal(
+            stock.generate(tokens, max_new_tokens=2)
+        )
+        with pytest.raises(ValueError, match="ids"):
+            block.mlp.experts(torch.ones(1, 32), torch.tensor([[9]]), torch.ones(1, 1))
+
+
+def check_sizes_that_do_not_divide(mesh):
+    for layer, style, message in (
+        (FP8Linear(128, 384), ColwiseParallel(), "out_features must be a multiple of 256"),
+        (Int4Linear(48, 16), RowwiseParallel(), "in_features must be a multiple of 32"),
+        (MoE(8, 8, 3, 1).experts, ExpertParallel(), "experts must be a multiple of 2"),
+    ):
+        with pytest.raises(ValueError, match=message):
+            parallelize_module(layer, mesh, style)
