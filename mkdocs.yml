@@ -57,6 +57,7 @@ nav:
       - layers.md
       - serving.md
       - transformers.md
+      - checkpoints.md
       - training.md
       - migrating.md
       - compile.md

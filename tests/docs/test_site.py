@@ -22,7 +22,10 @@ def site(tmp_path_factory):
 
 @pytest.mark.parametrize(
     "module",
-    ["", ".functional", ".ops", ".layers", ".quant", ".backend", ".integrations.transformers"],
+    [
+        *("", ".functional", ".ops", ".layers", ".quant", ".parallel"),
+        *(".backend", ".integrations.transformers"),
+    ],
 )
 def test_every_public_name_has_one_entry(site, module):
     module = importlib.import_module(f"tileops{module}")

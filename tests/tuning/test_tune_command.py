@@ -96,8 +96,8 @@ def test_each_kind_of_layer_is_kept(tmp_path, changes, layers):
     ("changes", "backend", "message"),
     [
         ({"model_type": "lama"}, "interpreter", "cannot use the configuration.*lama"),
-        ({"quantization_config": {"bits": 4}}, "interpreter", "must be fp8 in blocks.*'bits': 4"),
-        ({"quantization_config": AWQ | {"bits": 8}}, "interpreter", "awq of 4 bits.*'bits': 8"),
+        ({"quantization_config": {"bits": 4}}, "interpreter", "quant_method must be 'fp8' or"),
+        ({"quantization_config": AWQ | {"bits": 8}}, "interpreter", "bits must be 4, got 8"),
         ({"quantization_config": AWQ | {"group_size": 0}}, "interpreter", "group_size.*got 0"),
         ({"model_type": "mixtral", "quantization_config": AWQ}, "interpreter", "none for awq"),
         ({"quantization_config": FP8 | {"scale_fmt": "e4m3"}}, "interpreter", "scale_fmt must be"),

@@ -3,10 +3,10 @@
 from typing import Any
 
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer, TextStreamer
+from transformers import AutoTokenizer, TextStreamer
 
 from tileops.cli._common import print_served, printable, served_rows
-from tileops.integrations.transformers import patch, report
+from tileops.integrations.transformers import from_pretrained, report
 from tileops_core.errors import CommandError
 from tileops_core.plan import record_calls
 
@@ -22,14 +22,14 @@ def generate(
     if not prompt:
         raise CommandError("PROMPT is empty")
     try:
-        model = AutoModelForCausalLM.from_pretrained(name, dtype=dtype)
+        model = from_pretrained(name, dtype=dtype)
         tokenizer = AutoTokenizer.from_pretrained(name)
     except (OSError, ValueError) as error:
         raise CommandError(
             f"cannot load the model {name!r}: {error}\n"
             "Give --model a folder, or use --random llama-3-8b, which needs no download."
         ) from error
-    model = patch(model.to(device))
+    model = model.to(device)
     if tokenizer.chat_template:
         chat = [{"role": "user", "content": prompt}]
         inputs = tokenizer.apply_chat_template(

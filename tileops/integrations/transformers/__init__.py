@@ -2,8 +2,9 @@
 
 from tileops.integrations.transformers._loading import register as _register
 from tileops.integrations.transformers._patch import patch
+from tileops.integrations.transformers._pretrained import from_pretrained
 from tileops.integrations.transformers._report import report
 
-__all__ = ["patch", "report"]
+__all__ = ["from_pretrained", "patch", "report"]
 
 _register()

@@ -20,6 +20,7 @@ from tileops.integrations.transformers._own_attention import attention_method, m
 from tileops.integrations.transformers._rewrite import Rewritten
 from tileops.integrations.transformers._rotation import ROTATION_PART
 from tileops.integrations.transformers._style import REPLACED_FORWARD, Style
+from tileops.layers._moe import Experts
 from tileops_core.specs.attention.rules import check_head_size
 
 NOT_PATCHED = "it is not patched"
@@ -30,6 +31,7 @@ _OPS = {
     layers.Linear: "gemm",
     layers.FP8Linear: "gemm_fp8",
     layers.Int4Linear: "gemm_int4",
+    Experts: "moe",
     layers.RMSNorm: "rms_norm",
     layers.LayerNorm: "layer_norm",
 }
