@@ -186,7 +186,7 @@ def _packing(model: Any, stock: Any, allowed: float) -> str:
 
 
 def _attention_left(model: Any) -> list[str]:
-    attentions = (f for f in findings(model) if f.op == "attention")
+    attentions = (f for f in findings(model) if f.op in ("attention", "sparse_mla"))
     reasons = (f.reason or vars(f.module).get(LEFT) for f in attentions)
     return [reason for reason in dict.fromkeys(reasons) if reason]
 

@@ -26,8 +26,9 @@ _SIZES = {
         shared_experts_intermediate_size adapter_in_dim adapter_out_dim
         adapter_input_size adapter_output_size mlp_only_intermediate_size
     """,
+    # With few heads, many of an indexer's scores would tie at 0.
     32: """
-        q_lora_rank kv_lora_rank o_lora_rank image_size
+        q_lora_rank kv_lora_rank o_lora_rank image_size index_n_heads
     """,
     HEAD: """
         head_dim global_head_dim swa_head_dim swa_v_head_dim d_kv d_head dim_head kv_channels
@@ -47,7 +48,7 @@ _SIZES = {
         num_attention_heads n_head n_heads num_heads decoder_attention_heads attention_heads
         encoder_attention_heads num_decoder_attention_heads num_encoder_attention_heads
         swa_num_attention_heads linear_num_value_heads linear_num_heads mamba_n_heads
-        n_mamba_heads mamba_num_heads index_n_heads indexer_n_heads num_experts num_local_experts
+        n_mamba_heads mamba_num_heads indexer_n_heads num_experts num_local_experts
         n_routed_experts moe_num_experts zero_expert_num
     """,
     2: """

@@ -64,7 +64,9 @@ def _attention(sweep: dict[str, Any]) -> str:
     groups: defaultdict[str, list[str]] = defaultdict(list)
     for name, row in sweep["models"].items():
         if _outcome(row) in (_SAME, _PARTLY):
-            served = any(op.startswith("attention") for op in row["patched"]["calls"])
+            served = any(
+                op.startswith(("attention", "sparse_mla")) for op in row["patched"]["calls"]
+            )
             left = text("; ".join(row["patched"]["attention_left"]))
             if left:
                 where = f"{'Partly on TileOPs' if served else 'In PyTorch'}: {left}"

@@ -13,8 +13,6 @@ from tileops_core.plan import record_calls
 LEFT = {
     "gemma4_text": "head size",
     "doge": "kind of mask",
-    "deepseek_v32": "implementation's name",
-    "glm_moe_dsa": "implementation's name",
     "qwen4_text": "implementation's name",
     "bloom": "code of its own",
 }
@@ -40,6 +38,13 @@ def test_models_whose_attention_is_left(family):
     row = checks.compare(family, "reference", "cpu")
     assert_same(row)
     assert LEFT[family] in " ".join(row["patched"]["attention_left"])
+
+
+@pytest.mark.parametrize("family", ["deepseek_v32", "glm_moe_dsa"])
+def test_models_with_sparse_attention(family):
+    row = checks.compare(family, "reference", "cpu")
+    assert_same(row)
+    assert {"index_scores", "topk_indices", "sparse_mla"} <= row["patched"]["calls"].keys()
 
 
 def test_the_comparison_sees_a_small_mistake(monkeypatch):

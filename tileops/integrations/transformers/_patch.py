@@ -63,7 +63,11 @@ def _move(model: Model, fused_loss: bool, strict: bool = False, quiet: bool = Fa
             module.__class__ = kind
         if getattr(module, "known_rotation", None):
             vars(module)[ROTATION_PART] = Part()
-        if isinstance(module, Style) or attention_method(type(module)):
+        if (
+            isinstance(module, Style)
+            or attention_method(type(module))
+            or getattr(module, "own_op", None)
+        ):
             vars(module)[POLICY] = policy
     _switch_attention(model)
     for reason in reasons:

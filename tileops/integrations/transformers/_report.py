@@ -99,7 +99,9 @@ def findings(model: nn.Module) -> Iterator[Finding]:
     for name, module, owner in modules_and_owners(model):
         if module not in movable:
             continue
-        if _is_attention(module):
+        if op := getattr(rewritten_class(type(module)) or type(module), "own_op", None):
+            yield Finding(name, module, op, None if isinstance(module, Rewritten) else NOT_PATCHED)
+        elif _is_attention(module):
             reason = attention_obstacle(module, owner) or _call_obstacle(module)
             config = getattr(module, "config", None)
             if getattr(config, "_attn_implementation", None) not in (IMPLEMENTATION, BATCHING):

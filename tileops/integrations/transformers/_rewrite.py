@@ -19,7 +19,7 @@ from typing import Any, ClassVar
 from torch import nn
 from transformers import PreTrainedModel
 
-from tileops.integrations.transformers import _rotation
+from tileops.integrations.transformers import _latent_lines, _rotation
 from tileops.integrations.transformers._feed_forward import mlp_and_add
 from tileops.integrations.transformers._linear import project
 from tileops.integrations.transformers._loss import fused_loss
@@ -150,6 +150,7 @@ def rewritten_members(original: type[nn.Module]) -> dict[str, Any] | None:
         rules = (_PROJECTIONS, *(_ROTATIONS if rotation else ()))
     else:
         rules = _RESIDUALS if "self_attn" in names else ()
+    rules += tuple(_rule(*each) for each in _latent_lines.rules(original, names))
     changed = _changed(inner, rules) if rules else None
     rewritten = changed and _decorated_as(known, changed)
     if changed is None or rewritten is None:
@@ -162,6 +163,7 @@ def rewritten_members(original: type[nn.Module]) -> dict[str, Any] | None:
 
     rotates = {"_rotate", "_norm_and_rotate"} & set(changed.__code__.co_names)
     place = {"__module__": original.__module__, "__qualname__": original.__qualname__}
+    place |= _latent_lines.members(changed)
     return {**place, "forward": forward, "known_rotation": rotation if rotates else None}
 
 
