@@ -75,6 +75,20 @@ def test_scale_fmt_decides_how_inputs_are_quantised(tmp_path, scale_fmt, pow2_sc
     assert {c.options["pow2_scale"] for c in calls if c.op == "quantize_fp8"} == {pow2_scale}
 
 
+def test_compressed_tensors_groups_are_tuned(tmp_path):
+    e4m3 = {"type": "float", "num_bits": 8}
+    fp8 = {"format": "float-quantized", "weights": e4m3 | {"strategy": "channel"}}
+    fp8["input_activations"] = e4m3 | {"strategy": "token", "dynamic": True}
+    int4 = {"format": "pack-quantized", "weights": {"num_bits": 4, "strategy": "channel"}}
+    groups = {"a": fp8 | {"targets": ["Linear"]}, "b": int4 | {"targets": ["re:.*down_proj"]}}
+    fields = {"quant_method": "compressed-tensors", "config_groups": groups}
+    calls = listed_calls(tmp_path, quantization_config=fields)
+    assert {c.options["block"] for c in calls if c.op == "quantize_fp8"} == {(1, 64), (1, 128)}
+    assert {(c.options["k"], c.options["group_size"]) for c in calls if c.op == "gemm_int4"} == {
+        (128, 128)
+    }
+
+
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_a_configuration_saved_on_windows(tmp_path, encoding):
     assert read_config(saved(tmp_path, encoding) + "/config.json").hidden_size == 64

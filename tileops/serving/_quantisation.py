@@ -33,8 +33,8 @@ class Quantisation:
             for name, child in module.named_children():
                 scheme = self._format.scheme(f"{path}.{name}") if named else usual
                 # Routers stay: some subclass `Linear`, and some are too narrow to pack.
-                fits = type(child) is Linear and name not in _KEPT and child.out_features % 8 == 0
-                if scheme and fits:
+                linear = getattr(child, "original", type(child)) in (Linear, nn.Linear)
+                if scheme and linear and name not in _KEPT and child.out_features % 8 == 0:
                     setattr(module, name, _like(child, scheme))
 
 

@@ -4,6 +4,7 @@
 here gives None for a call that it cannot serve, and the model's own lines then run.
 """
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -77,7 +78,7 @@ def attend_sparsely(
     if reason := _obstacle(module, keywords):
         return leave(module, reason)
     up = _up_projections(module, query)
-    q = _absorbed(lambda *args, **options: attempt(module, *args, **options), query, up, place)
+    q = _absorbed(partial(attempt, module), query, up, place)
     if q is None:
         return None
     seen = (indices >= 0) & (indices < keys)
@@ -136,8 +137,10 @@ def score(indexer: Any, q: Tensor, k: Tensor, weights: Tensor) -> Tensor | None:
     pages = torch.arange(batch * length, dtype=torch.int32, device=q.device) // length
     bounds = torch.zeros_like(pages), torch.full_like(pages, k.shape[1])
     weights = weights.flatten(0, 1) * indexer.softmax_scale
+    # A block of tokens shares its loads only where there are no pages.
+    k, table = (k[0], None) if batch == 1 else (k, pages[:, None])
     tensors = q.flatten(0, 1), k.to(q.dtype), weights, *bounds
-    scores = attempt(indexer, index_scores, *tensors, block_table=pages[:, None])
+    scores = attempt(indexer, index_scores, *tensors, block_table=table)
     return None if scores is None else scores.unflatten(0, (batch, length))
 
 
