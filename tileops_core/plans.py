@@ -55,7 +55,7 @@ def _describe(tensors: Tensors) -> Sequence[Any] | None:
         return None
 
 
-describe = _describe
+describe: Callable[[Tensors], Sequence[Any] | None] = _describe
 """Stands for `layouts` if all of the tensors are plain, and may give None even so."""
 
 

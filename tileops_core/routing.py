@@ -1,6 +1,6 @@
 """Choose the kernel for a call. Nothing here compiles or launches."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -44,9 +44,11 @@ class Route:
         return self.kernel
 
 
-def describe_call(spec: Spec, tensors: Tensors, options: Options) -> Call:
-    """Validate a call, and reduce it to metadata."""
-    outputs = spec.validate(tensors, options)
+def describe_call(
+    spec: Spec, tensors: Tensors, options: Options, outputs: Sequence[Output] | None = None
+) -> Call:
+    """Reduce a call to metadata. It is validated, unless the `outputs` of that are given."""
+    outputs = spec.validate(tensors, options) if outputs is None else outputs
     given = {n: t for n, t in zip(spec.tensor_names, tensors, strict=True) if t is not None}
     named_options = dict(zip(spec.option_names, options, strict=True))
     return Call(

@@ -14,7 +14,7 @@ current_gpu: Any = getattr(torch._C, "_cuda_getDevice", None)  # A build for the
 deterministic_algorithms = torch._C._get_deterministic_algorithms
 dispatch_mode_count = torch._C._len_torch_dispatch_stack
 # What Inductor's generated code allocates with, in a third of `torch.empty_strided`'s time.
-empty_on_current_gpu = torch._C._dynamo.guards._empty_strided_cuda
+empty_on_current_gpu = torch._C._dynamo.guards._empty_strided_cuda  # type: ignore[attr-defined]
 function_mode_enabled = torch._C._is_torch_function_mode_enabled
 functorch_active = torch._C._are_functorch_transforms_active
 is_alias_of = torch._C._is_alias_of  # type: ignore[attr-defined]

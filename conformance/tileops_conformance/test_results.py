@@ -72,4 +72,4 @@ def test_plan_memory(trial: Trial) -> None:
     arguments = trial.expendable(trial.arguments())
     with nothing_kept():
         plan = Plan(trial.spec, trial.route(arguments))
-        plan(trial.spec.split(arguments)[0])
+        plan.run(trial.spec.split(arguments)[0])

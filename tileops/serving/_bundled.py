@@ -37,7 +37,10 @@ def batching_calls(config: Any, dtype: torch.dtype) -> list[Call]:
     width = getattr(config, "head_dim", None) or config.hidden_size // heads
     key_heads = getattr(config, "num_key_value_heads", None) or heads
     span = getattr(config, "sliding_window", None)
-    options = {"causal": True, "softcap": getattr(config, "attn_logit_softcapping", None)}
+    options: dict[str, Any] = {
+        "causal": True,
+        "softcap": getattr(config, "attn_logit_softcapping", None),
+    }
     pool = torch.empty(64, _BATCHING_PAGE, key_heads, width, dtype=dtype)
     with rehearsal() as calls:
         for rows, batch in product(_LENGTHS + _BATCHES, _BATCHES):

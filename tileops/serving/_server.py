@@ -107,14 +107,9 @@ class Server:
         for batch, length in tqdm(steps, label, leave=False):
             tokens = torch.randint(self._config.vocab_size, (batch, length), device=self._device)
             for shortfall in (0, 1):
-                if self._block.is_sparse:  # Patched attention takes no indices.
-                    self._model.lm_head(self._model.get_input_embeddings()(tokens[:, -1]))
-                else:
-                    _twin.generate(
-                        self._model, tokens, shortfall, DynamicCache(config=self._config)
-                    )
-                    static = StaticCache(self._config, max_cache_len=length + 2)
-                    _twin.generate(self._model, tokens, shortfall, static)
+                static = StaticCache(self._config, max_cache_len=length + 2)
+                for cache in (DynamicCache(config=self._config), static):
+                    _twin.generate(self._model, tokens, shortfall, cache)
                 self._serve_paged(tokens, shortfall)
 
     @torch.no_grad()

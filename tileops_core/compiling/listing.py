@@ -71,7 +71,7 @@ def cross_target(arch: str) -> tuple[Backend, Any]:
 
 
 def programs_of(
-    calls: Iterable[Call], backend: Backend, target: Loader, configs: int | None = None
+    calls: Iterable[Call], backend: Backend, target: Any, configs: int | None = None
 ) -> list[Program]:
     """Those of each call's first `configs` configurations, or of all. A declined call has none."""
     found: dict[Program, None] = {}

@@ -48,7 +48,7 @@ class Bundle:
 
     @property
     def arch(self) -> str | None:
-        return self.manifest and self.manifest.arch
+        return self.manifest.arch if self.manifest else None
 
     def intact(self, key: str) -> Path | None:
         """None if it lacks that file, or the file is not what was built."""

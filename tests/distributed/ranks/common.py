@@ -34,7 +34,7 @@ def launches():
         seen.add((call.op, *(tuple(x.shape) for x in tensors[:2] if x is not None)))
         return outputs
 
-    with patch.object(Plan, "__call__", recording):
+    with patch.object(Plan, "run", recording):
         yield seen
 
 

@@ -10,6 +10,11 @@ import torch
 from torch import nn
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING
 
+from tileops.serving._quantisation import Quantisation
+
+_MOST_ZEROED = 1 << 20
+"""Small buffers may be indices. Large ones are quantised weights."""
+
 
 def with_fewest_layers(config: Any, layers: Sequence[nn.Module]) -> Any:
     """A copy of the configuration of those layers, cut after the first layer of each kind."""
@@ -32,13 +37,16 @@ def twin_of(config: Any, dtype: torch.dtype, lora: Any = None) -> Any:
     config.tie_word_embeddings = False
     with torch.device("meta"):
         model = MODEL_FOR_CAUSAL_LM_MAPPING[type(config)](config).to(dtype)
+        if fields := getattr(config, "quantization_config", None):
+            Quantisation(fields).apply(model)
         if lora is not None:
             _adapt(model, deepcopy(lora))
     # A gradient as large as the vocabulary's would be real work, and no call of ours.
     model.get_input_embeddings().requires_grad_(False)
     model.to_empty(device="cpu")
     for buffer in model.buffers():
-        buffer.zero_()
+        if buffer.numel() < _MOST_ZEROED:
+            buffer.zero_()
     return model.eval()
 
 
