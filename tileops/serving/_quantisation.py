@@ -40,11 +40,17 @@ class Quantisation:
 
 def _like(linear: Any, scheme: Scheme) -> nn.Module:
     """The layer that a checkpoint would give. All 4-bit formats are alike once loaded."""
+    (n, k), device = linear.weight.shape, linear.weight.device
+    if device.type == "meta" and isinstance(scheme, Int4):  # There are no values to pack.
+        layer = scheme.empty(
+            n, k, bias=linear.bias is not None, device=device, dtype=linear.weight.dtype
+        )
+        layer.order = layer._unshuffled(device) if scheme.shuffled else None
+        return layer
     if isinstance(scheme, Float8):
         options = {"pow2_scale": scheme.pow2_scale, "per_channel": scheme.per_channel}
         return FP8Linear.from_linear(linear, **options)
     assert isinstance(scheme, Int4)
-    (n, k), device = linear.weight.shape, linear.weight.device
     columns = (torch.randperm if scheme.shuffled else torch.arange)(k, device=device)
     g_idx = columns // columns_in_group(scheme.group_size, k)
     codes = torch.randint(16, (n, k), dtype=torch.uint8, device=device)

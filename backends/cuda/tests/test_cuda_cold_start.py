@@ -9,7 +9,7 @@ pytestmark = [pytest.mark.compile, pytest.mark.slow]
 FORECAST = """
 import json, sys, torch
 from transformers import AutoConfig
-from tileops.integrations.transformers import _forecast, _twin, patch
+from tileops.integrations.transformers import _twin, patch
 from tileops.serving._models import RANDOM_MODELS
 from tileops_core.compiling.listing import programs_of, rehearsal
 from tileops_core.compiling.queue import QUEUE, Need
@@ -43,7 +43,7 @@ for job, first in ((generate, (1, 20)), (train, (2, 100))):
     try:
         job(*first)
     except KeyboardInterrupt:
-        _forecast._WORK.finish()
+        pass
     check(job, first, Need.SOON)
     for later in ((1, 700), (8, 100), (40, 30)) if job is generate else ():
         check(job, later, Need.LIKELY)

@@ -1,15 +1,12 @@
 """When a patched model's call has to compile, queue the programs of its next calls too.
 
-A twin rehearses this step, and then steps of other sizes, on a thread of its own. A forecast that
-fails costs only time: each call still compiles whatever it lacks.
+While that call waits, a twin rehearses its step, and then steps of other sizes. A forecast that fails
+costs only time: each call still compiles whatever it lacks.
 """
 
-import atexit
-import os
-import threading
 import time
 from collections.abc import Callable, Iterator
-from functools import partial
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import torch
@@ -23,7 +20,6 @@ from tileops_core.compiling.queue import FORECASTS, QUEUE, Need
 from tileops_core.forks import no_fork
 from tileops_core.plugin import Call
 from tileops_core.registry import registry
-from tileops_core.tuning.background import Background
 
 _MOST_TOKENS = 8192
 _MOST_SECONDS = 10.0
@@ -31,8 +27,6 @@ _MOST_SECONDS = 10.0
 # Products change their tiles with the number of rows, at steps of no less than a fifth or so.
 _LENGTHS = [round(12 * 1.26**step) for step in range(26)]
 _BATCHES = (2, 16, 32, 64, 128)
-
-_WORK, _ending = Background(), threading.Event()
 
 
 class Step(NamedTuple):
@@ -55,7 +49,7 @@ def foresee(model: nn.Module, patch: Callable[..., Any]) -> None:
 class _Forecast:
     def __init__(self, patch: Callable[..., Any]) -> None:
         self._patch = patch
-        self._foreseen: set[tuple[object, ...]] = set()
+        self._seen: set[tuple[object, ...]] = set()
 
     def __call__(self, model: Any, target: Any, call: Call) -> None:
         if all(weight.device != call.device for weight in model.parameters()):
@@ -63,31 +57,28 @@ class _Forecast:
         kind = call.device.type
         autocast = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
         manner, step = Manner(model.training, autocast), _step_of(call)
-        for key, steps, need in (
-            ((target, manner, step), [step, step._replace(padded=True)], Need.SOON),
-            ((target, manner), [*_other_steps()], Need.LIKELY),
-        ):
-            if key not in self._foreseen:
-                self._foreseen.add(key)
-                _WORK.start(need, partial(self._queue, model, target, call, manner, steps, need))
+        now = dict.fromkeys([step, step._replace(padded=True)], Need.SOON)
+        wanted = now | {other: Need.LIKELY for other in _other_steps() if other not in now}
+        new = {s: need for s, need in wanted.items() if (target, manner, s, need) not in self._seen}
+        self._seen |= {(target, manner, *each) for each in new.items()}
+        if new:
+            # A new thread has none of this one's modes, such as autocast or a default device.
+            with no_fork(), ThreadPoolExecutor(1) as thread:
+                thread.submit(self._queue, model, target, call.device, manner, new)
 
     def _queue(
-        self, model: Any, target: Any, call: Call, manner: Manner, steps: list[Step], need: Need
+        self, model: Any, target: Any, device: Any, manner: Manner, steps: dict[Step, Need]
     ) -> None:
-        backends = registry().backends.values()
-        fitting = (b for b in backends if b.target_of and b.device_type == call.device.type)
-        backend = next(b for b in fitting if b.target_of and b.target_of(call.device) == target)
-        deadline = time.monotonic() + _MOST_SECONDS
-        with no_fork():
-            twin = self._twin_of(model)
-        for step in steps:
-            if _ending.is_set() or time.monotonic() > deadline:
-                return
-            with no_fork():
-                calls = _calls_of(twin, manner, step)
-            slow = [each for each in calls if "attention" in each.op]
+        fitting = (b for b in registry().backends.values() if b.device_type == device.type)
+        backend = next(b for b in fitting if b.target_of and b.target_of(device) == target)
+        deadline, twin = time.monotonic() + _MOST_SECONDS, self._twin_of(model)
+        for step, need in steps.items():
+            calls = _calls_of(twin, manner, step)
+            slow = [call for call in calls if "attention" in call.op]
             for some, urgency in ((slow, Need.SLOW), (calls, need)):
                 QUEUE.add(target, programs_of(some, backend, target, configs=1), urgency)
+            if time.monotonic() > deadline:
+                return
 
     def _twin_of(self, model: Any) -> Any:
         config = _twin.with_fewest_layers(
@@ -119,13 +110,3 @@ def _calls_of(twin: Any, manner: Manner, step: Step) -> list[Call]:
         else:
             _twin.generate(twin, tokens, step.padded, DynamicCache(config=twin.config))
     return calls
-
-
-@atexit.register
-def _end() -> None:
-    """Python aborts if it stops a thread inside PyTorch."""
-    _ending.set()
-    _WORK.finish()
-
-
-os.register_at_fork(after_in_child=lambda: Background.__init__(_WORK))
