@@ -1,7 +1,7 @@
 """When a patched model's call has to compile, queue the programs of its next calls too.
 
-While that call waits, a twin rehearses its step, and then steps of other sizes. A forecast that fails
-costs only time: each call still compiles whatever it lacks.
+While that call waits, a twin rehearses its step, and then steps of other sizes. A forecast that
+fails costs only time: each call still compiles whatever it lacks.
 """
 
 import time
