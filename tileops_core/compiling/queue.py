@@ -16,7 +16,7 @@ from itertools import count
 from typing import Any, Protocol
 from weakref import WeakKeyDictionary
 
-from tileops_core.disk_cache import count_event
+from tileops_core.disk_cache import count_event, is_writable
 from tileops_core.forks import no_fork
 from tileops_core.plugin import Call
 from tileops_core.steps.steps import Program
@@ -80,6 +80,7 @@ class Queue:
                 if job not in self.failures and job not in self._running.values():
                     self._waiting[job] = min(need, self._waiting.get(job, need))
             self._feed()
+            self._changed.notify_all()
 
     def wait(self, target: Builder, programs: Sequence[Program]) -> None:
         """Until each is built, or has failed. The bar counts all that is in the queue."""
@@ -122,12 +123,12 @@ class Queue:
     def _listen(self, server: Any) -> None:
         with suppress(OSError, EOFError, ValueError):
             while True:
-                number, failure = pickle.load(server.stdout)
+                number, failure, compiles = pickle.load(server.stdout)
                 with self._changed:
                     job = self._running.pop(number, None)
                     if job and failure:
                         self.failures[job] = failure
-                    elif job:
+                    elif compiles:
                         count_event("compiles")
                     self._finished, self._ready = self._finished + bool(job), True
                     self._feed()
@@ -181,7 +182,7 @@ def prepare(target: object, programs: Sequence[Program], call: Call) -> None:
         return
     builder: Any = target
     missing = [program for program in programs if builder.needs_building(program)]
-    if missing and worker_count():
+    if missing and worker_count() and is_writable():
         QUEUE.add(builder, missing, Need.NOW)
         for model, forecast in list(FORECASTS.items()):
             forecast(model, builder, call)

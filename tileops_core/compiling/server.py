@@ -1,8 +1,8 @@
 """A process that imports a compiler once, and forks workers that build programs into the cache.
 
-It reads pickled jobs from the process that started it, and answers each with its number and None
-or a reason. Its first answer, for no job, says that it is ready. It never opens a device, which a
-fork could not inherit.
+It reads pickled jobs from the process that started it. It answers each with its number, any reason
+for a failure, and whether it had to compile. Its first answer, for no job, says that it is ready.
+It never opens a device, which a fork could not inherit.
 """
 
 import gc
@@ -16,16 +16,18 @@ from contextlib import suppress
 from functools import partial
 from typing import Any
 
+from tileops_core.disk_cache import cache_info
+
 
 def serve(workers: int) -> None:
     answers = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)  # Compilers print.
     os.nice(5)  # The user's job goes first.
 
-    def answer(number: int | None, done: Future[None] | None) -> None:
+    def answer(number: int | None, done: Future[bool] | None) -> None:
         error = done and done.exception()
         reason = error and f"{type(error).__name__}: {str(error)[-600:]}"
-        answers.write(pickle.dumps((number, reason)))
+        answers.write(pickle.dumps((number, reason, done and not error and done.result())))
         answers.flush()
 
     pool = ProcessPoolExecutor(workers, multiprocessing.get_context("fork"))
@@ -41,5 +43,7 @@ def serve(workers: int) -> None:
     os.killpg(0, signal.SIGKILL)  # The user's process has ended, or a worker has crashed.
 
 
-def _build(target: Any, program: Any) -> None:
+def _build(target: Any, program: Any) -> bool:
+    before = cache_info().compiles
     target.build(program)
+    return cache_info().compiles > before

@@ -50,7 +50,7 @@ for job, first in ((generate, (1, 20)), (train, (2, 100))):
 print(json.dumps([missed, torch.equal(state, torch.get_rng_state()), "tilelang" in sys.modules]))
 """
 SIDE_BY_SIDE = """
-import sys, torch
+import sys, time, torch
 from tileops.backend import Program
 from tileops_core.compiling.queue import FORECASTS, QUEUE, Need
 
@@ -60,6 +60,10 @@ model = torch.nn.Identity()
 FORECASTS[model] = lambda model, target, call: QUEUE.add(target, [broken], Need.SOON)
 tileops.functional.rms_norm(x)
 QUEUE.wait(H100, [broken])
+start, later = time.monotonic(), [broken._replace(static=(("again", 1),))]
+QUEUE.add(H100, later, Need.NOW)
+QUEUE.wait(H100, later)
+assert time.monotonic() - start < 20, "an idle queue wakes at once"
 print(tileops.cache_info().compiles, "tilelang" in sys.modules, *QUEUE.failures.values())
 """
 

@@ -28,12 +28,16 @@ def register() -> None:
 @wraps(_sample)
 def _sample_running_ahead(model: Any, input_ids: Tensor, *args: Any, **given: Any) -> Any:
     cache = next((value for value in given.values() if isinstance(value, StaticCache)), None)
-    if cache is None or model.config._attn_implementation != IMPLEMENTATION:
+    ours = model.config.get_text_config()._attn_implementation == IMPLEMENTATION
+    if cache is None or not ours or args or _runs_users_code(model, given):
         return _sample(model, input_ids, *args, **given)
     covered = bool(cache.get_seq_length() < input_ids.shape[1])
     mask = given.get("attention_mask")
     GENERATING.only_left_padded = covered and _stays_left_padded(model, input_ids, mask)
-    GENERATING.may_overshoot = not args and _nothing_would_notice(model, given)
+    # A dropped step would have drawn random numbers, or kept other ranks waiting.
+    GENERATING.may_overshoot = not (
+        given["generation_config"].do_sample or given.get("synced_gpus")
+    )
     try:
         return _sample(model, input_ids, *args, **given)
     finally:
@@ -50,13 +54,11 @@ def _stays_left_padded(model: Any, input_ids: Tensor, mask: Tensor | None) -> bo
     return bool(((mask[:, 1:] != 0) >= (mask[:, :-1] != 0)).all())
 
 
-def _nothing_would_notice(model: Any, given: dict[str, Any]) -> bool:
-    """If the loop learnt of its end a step late, and then dropped that step."""
-    if given["generation_config"].do_sample or given.get("synced_gpus"):
-        return False
+def _runs_users_code(model: Any, given: dict[str, Any]) -> bool:
+    """That might change the mask, or notice an extra step."""
     helpers = (*given["logits_processor"], *given["stopping_criteria"])
     own = all(type(helper).__module__.startswith("transformers.") for helper in helpers)
-    return own and not any(map(has_hooks, model.modules()))
+    return not own or any(map(has_hooks, model.modules()))
 
 
 @wraps(_may_defer)

@@ -6,6 +6,7 @@ loader does not look, with the cubin and a `Contents`.
 
 import ctypes
 import struct
+import threading
 import zipfile
 from collections.abc import Sequence
 from numbers import Integral
@@ -21,6 +22,8 @@ CUBIN, CONTENTS = "device.cubin", "contents.json"
 # The types of argument in TVM's calling convention.
 _NONE, _INTEGER, _FLOAT, _TENSOR = 0, 1, 3, 7
 _WHOLE = -1
+_libraries: dict[Path, "Library"] = {}
+_loading = threading.Lock()
 
 
 class DeviceFunction(msgspec.Struct):
@@ -65,10 +68,11 @@ class Library:
 
     def bind(self, device: int, arguments: Sequence[Any]) -> Launcher:
         """The launch of those arguments, as a function of the tensors that hold their views."""
-        if device not in self._devices:
-            if failure := native().tileops_load(self._kernels, self._cubin, device):
-                raise RuntimeError(failure.decode())
-            self._devices.add(device)
+        with _loading:
+            if device not in self._devices:
+                if failure := native().tileops_load(self._kernels, self._cubin, device):
+                    raise RuntimeError(failure.decode())
+                self._devices.add(device)
         words = [struct.pack("3q", self._entry, device, len(arguments)), *map(_words, arguments)]
         return native().tileops_bind(b"".join(words))
 
@@ -87,9 +91,10 @@ def _words(argument: Any) -> bytes:
     return struct.pack(f"{2 + len(layout)}q", _TENSOR, place, *layout)
 
 
-_libraries: dict[Path, Library] = {}
-
-
 def open_library(path: Path) -> Library:
     """The system loads a file once, so there must be one `Library` for it."""
-    return _libraries.get(path) or _libraries.setdefault(path, Library(path))
+    native()  # Outside the lock, since it may wait for the cache's.
+    with _loading:
+        if path not in _libraries:
+            _libraries[path] = Library(path)
+        return _libraries[path]
