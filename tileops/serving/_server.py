@@ -93,11 +93,14 @@ class Server:
                 make = _twin.twin_of if rehearsing else AutoModelForCausalLM.from_config
                 self._model = patch(make(config, dtype=dtype)).eval()
                 self._block = PagedBlock(self._model)
-                if quantisation:
-                    dense = deepcopy(self._block.mlps[0])  # Checkpoints leave some layers so.
+                self._blocks = [self._block]
+                if quantisation:  # Checkpoints leave some layers dense, but not their experts.
+                    experts = self._block.mlps[1:]
+                    dense = deepcopy(self._block, {id(each): each for each in experts})
+                    dense.mlps = dense.mlps[:1]
+                    self._blocks.append(dense)
                     quantisation.apply(self._block)
                     quantisation.apply(self._model)
-                    self._block.mlps.append(dense)
         except (TypeError, ValueError) as error:
             raise CommandError(f"cannot serve this model: {error}") from error
 
@@ -126,7 +129,8 @@ class Server:
     def _serve_paged(self, tokens: torch.Tensor, shortfall: int, past: int = 0) -> None:
         batch, length = tokens.shape
         x = self._model.get_input_embeddings()(tokens.flatten())
-        for make_cache, page_size in product(self._block.cache_makers, self._page_sizes):
+        ways = product(self._blocks, self._block.cache_makers, self._page_sizes)
+        for block, make_cache, page_size in ways:
             pages = batch * ((past + length) // page_size + 1)
             cache = make_cache(pages, page_size, device=x.device, dtype=x.dtype)
             sequences = [cache.allocate() for _ in range(batch)]
@@ -135,4 +139,4 @@ class Server:
                 _ = cache.append(dict.fromkeys(sequences, past)).slots
             prompts = dict.fromkeys(sequences, length) | {sequences[0]: max(length - shortfall, 1)}
             for counts in (prompts, dict.fromkeys(sequences, 1)):
-                self._block(x[: sum(counts.values())], cache.append(counts))
+                block(x[: sum(counts.values())], cache.append(counts))
