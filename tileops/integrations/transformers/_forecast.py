@@ -24,8 +24,8 @@ from tileops_core.registry import registry
 _MOST_TOKENS = 8192
 _MOST_SECONDS = 10.0
 """For a model whose own code does real work in a rehearsal."""
-# Products change their tiles with the number of rows, at steps of no less than a fifth or so.
-_LENGTHS = [round(12 * 1.26**step) for step in range(26)]
+# Products change their tiles with the number of rows. A coarse pass over all sizes comes first.
+_LENGTHS = [round(12 * 1.26**step) for first in (2, 0, 1, 3) for step in range(first, 26, 4)]
 _BATCHES = (2, 16, 32, 64, 128)
 
 
