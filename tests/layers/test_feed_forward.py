@@ -121,7 +121,7 @@ def test_gated_mlp_on_kernels(on_kernels):
     ours, theirs = GatedMLP(HIDDEN, WIDTH), randomised(LlamaMLP(config("llama")))
     ours.load_state_dict(theirs.state_dict())
     assert_as_accurate(ours, theirs, torch.randn(3, 14, HIDDEN).bfloat16(), device)
-    assert ops() == {"gated_mlp", "gemm", "gated_activation", "gated_activation_backward"}
+    assert ops() == {"gated_mlp", "gemm", "gated_activation_rebuild"}
 
 
 @pytest.mark.parametrize("family", FAMILIES)

@@ -110,8 +110,9 @@ def test_it_trains_as_stock_does(stock, on_kernels):
         expected.append(loss.item())
     assert expected[-1] < expected[0] / 2
     assert actual == pytest.approx(expected, rel=0.05)
-    trained = ("attention", "linear_cross_entropy", "gated_activation", "rms_norm")
-    assert ops() >= {"gemm", *trained, *(f"{op}_backward" for op in trained)}
+    trained = ("attention", "linear_cross_entropy", "rms_norm")
+    backward = (f"{op}_backward" for op in trained)
+    assert ops() >= {"gemm", "gated_mlp", "gated_activation_rebuild", *trained, *backward}
 
 
 @pytest.mark.slow

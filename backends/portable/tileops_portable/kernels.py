@@ -85,4 +85,5 @@ PORTABLE: Recipes = {
     "mul_backward": [elements.MulBackward],
     "gated_activation": [elements.GatedActivation],
     "gated_activation_backward": [elements.GatedActivationBackward],
+    "gated_activation_rebuild": [elements.GatedActivationRebuild],
 }

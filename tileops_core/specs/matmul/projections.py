@@ -134,12 +134,16 @@ class GatedMLP(Spec):
         inner = {"gate": outputs["gates"], "up": outputs["ups"], "activation": given["activation"]}
         found = {"residual": first_gradient(backward, like=outputs["gates"])}
         grad = found["residual"].to(given["down"].dtype)
-        if "down" in backward.needed:
+        rebuilds, deeper = "down" in backward.needed, backward.needed & {"a", "gate", "up"}
+        if rebuilds and not deeper:
             found["down"] = weight_gradient(run, grad, run("gated_activation", **inner)[0])
-        if backward.needed & {"a", "gate", "up"}:
-            (grad,) = run("gemm", a=grad, b=given["down"], trans_b=False)
-            through = run("gated_activation_backward", grad=grad, **inner)
-            del grad
+        if deeper:
+            (pulled,) = run("gemm", a=grad, b=given["down"], trans_b=False)
+            op = "gated_activation_rebuild" if rebuilds else "gated_activation_backward"
+            through = [*run(op, grad=pulled, **inner)]
+            del pulled
+            if rebuilds:
+                found["down"] = weight_gradient(run, grad, through.pop())
             pairs = zip(("gate", "up"), through, backward.grads[1:], strict=True)
             grads = {name: x if own is None else x + own for name, x, own in pairs}
             found |= _linear_gradients(backward, grads)

@@ -6,7 +6,11 @@ from tileops_core.specs.rows.activation_backward import ActivationBackward
 from tileops_core.specs.rows.add_rms_norm import AddRMSNorm, AddRMSNormBackward
 from tileops_core.specs.rows.arithmetic import Add, Mul, MulBackward
 from tileops_core.specs.rows.cross_entropy import CrossEntropy, CrossEntropyBackward
-from tileops_core.specs.rows.gated_activation import GatedActivation, GatedActivationBackward
+from tileops_core.specs.rows.gated_activation import (
+    GatedActivation,
+    GatedActivationBackward,
+    GatedActivationRebuild,
+)
 from tileops_core.specs.rows.layer_norm import LayerNorm, LayerNormBackward
 from tileops_core.specs.rows.log_softmax import LogSoftmax, LogSoftmaxBackward
 from tileops_core.specs.rows.reduce import Reduce, ReduceBackward
@@ -43,4 +47,5 @@ SPECS: tuple[Spec, ...] = (
     ReduceBackward(),
     GatedActivation(),
     GatedActivationBackward(),
+    GatedActivationRebuild(),
 )

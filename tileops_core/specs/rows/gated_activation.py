@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor
 
 from tileops_core.checks import FLOATS, check_choice, check_dtype, check_same_dtype, check_shape
-from tileops_core.spec import Backward, Labels, Output, Spec
+from tileops_core.spec import Backward, Labels, Output, Run, Spec
 from tileops_core.specs.rows.activation_backward import ACTIVATIONS, slope
 
 
@@ -36,7 +36,7 @@ class GatedActivationBackward(Spec):
     """The gradients of `gated_activation`."""
 
     name = "gated_activation_backward"
-    outputs = ("dgate", "dup")
+    outputs: tuple[str, ...] = ("dgate", "dup")
 
     def infer(
         self, grad: Tensor, gate: Tensor, up: Tensor, activation: str = "silu"
@@ -50,6 +50,29 @@ class GatedActivationBackward(Spec):
 
     def flops(self, gate: Tensor, **_: Any) -> int:
         return 10 * gate.numel()
+
+
+class GatedActivationRebuild(GatedActivationBackward):
+    """Those gradients, and the forward's result again, for a caller that did not keep it."""
+
+    name = "gated_activation_rebuild"
+    outputs = ("dgate", "dup", "out")
+
+    def infer(
+        self, grad: Tensor, gate: Tensor, up: Tensor, activation: str = "silu"
+    ) -> tuple[Output, ...]:
+        return (_check(gate, activation, up=up, grad=grad),) * 3
+
+    def reference(self, grad: Tensor, **given: Any) -> tuple[Tensor, ...]:  # type: ignore[override]
+        return *super().reference(grad, **given), *GatedActivation().reference(**given)
+
+    def compose(self, run: Run, **given: Any) -> tuple[Tensor, ...]:
+        gradients = run(GatedActivationBackward.name, **given)
+        del given["grad"]
+        return *gradients, *run(GatedActivation.name, **given)
+
+    def flops(self, gate: Tensor, **_: Any) -> int:
+        return 11 * gate.numel()
 
 
 def _check(gate: Tensor, activation: str, **others: Tensor) -> Output:

@@ -97,6 +97,12 @@ def gated_activation_backward_cases() -> Iterator[Case]:
     yield Case("huge", "rows", huge, batched=("grad", "gate", "up"))
 
 
+def gated_activation_rebuild_cases() -> Iterator[Case]:
+    """It differs from the backward op only by an output, so a few of that one's cases will do."""
+    names = ("3x11x128", "gelu_tanh", "silu_saturated", "37x111", "no_rows", "misaligned_grad")
+    return (case for case in gated_activation_backward_cases() if case.name in names)
+
+
 def gated_activation_workloads() -> Iterator[Workload]:
     eager = {"PyTorch": _swiglu}
     peers = {**eager, "torch.compile": compiled_peer(_swiglu)}

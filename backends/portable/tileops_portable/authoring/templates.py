@@ -75,7 +75,7 @@ class ElementwiseOperator(Template):
     """A subclass names up to three tensors that broadcast, then options, and gives the formula."""
 
     formula: ClassVar[Callable[..., Sequence[Value]]]
-    """Up to two results, from `math`, an element of each tensor, and each option."""
+    """Up to three results, from `math`, an element of each tensor, and each option."""
 
     def prepare(self) -> None:
         super().prepare()
@@ -84,8 +84,8 @@ class ElementwiseOperator(Template):
 
     def decline(self) -> str | None:
         seen = self.seen
-        if len(self.tensors) > 3 or len(self.outputs) > 2:
-            return "a formula takes up to three tensors, and gives up to two"
+        if len(self.tensors) > 3 or len(self.outputs) > 3:
+            return "a formula takes up to three tensors, and gives up to three"
         if seen.vectors > MAX_EXTENT:
             return f"it takes up to {MAX_EXTENT} vectors of {seen.vector}, not {seen.vectors}"
         for out in self.outputs.values():
@@ -110,7 +110,7 @@ class ElementwiseOperator(Template):
             dimensions=len(seen.shape),
             tile=tile,
         )
-        names = "abc"[:inputs] + "yz"[: len(self.outputs)]
+        names = "abc"[:inputs] + "xyz"[: len(self.outputs)]
         tensors = {name: seen.view(step, n) for n, name in enumerate(names)}
         step.launch(
             mapping, **tensors, **self.numbers, blocks=ceil_div(seen.vectors, tile.shape[0])

@@ -58,6 +58,15 @@ class GatedActivationBackward(ElementwiseOperator):
         return [grad * up * math.slope(gate, kind), grad * math.activate(gate, kind)]
 
 
+class GatedActivationRebuild(GatedActivationBackward):
+    name = "elementwise_gated_activation_rebuild"
+
+    @staticmethod
+    def formula(math: Any, grad: Value, gate: Value, up: Value, kind: str) -> Sequence[Value]:
+        gradients = GatedActivationBackward.formula(math, grad, gate, up, kind)
+        return [*gradients, *GatedActivation.formula(math, gate, up, kind)]
+
+
 class Add(ElementwiseOperator):
     name = "elementwise_add"
     arguments = ("a", "b")

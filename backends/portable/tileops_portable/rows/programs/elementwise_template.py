@@ -49,7 +49,7 @@ def elementwise_program(
         ]
         return given + [optional(1, None) for _ in names[len(used) :]]
 
-    (A, B, C), (Y, Z) = declare("abc", inputs), declare("yz", outputs)
+    (A, B, C), (X, Y, Z) = declare("abc", inputs), declare("xyz", outputs)
 
     def at(place: Sequence[Buffer], i: Expr, j: Expr, per_row: bool = False) -> tuple[Expr, ...]:
         return *(index[i] for index in place[:-1]), 0 if per_row else place[-1][i] * vector + j
@@ -108,10 +108,13 @@ def elementwise_program(
 
     @T.prim_func
     def program(
-        a: A, b: B, c: C, y: Y, z: Z, p: T.float32, q: T.float32, r: T.float32, blocks: T.int32
-    ) -> None:
+        a: A, b: B, c: C,
+        x: X, y: Y, z: Z,
+        p: T.float32, q: T.float32, r: T.float32,
+        blocks: T.int32,
+    ) -> None:  # fmt: skip
         T.annotate_pass_configs({**QUICK_PROVER, "tl.enable_fast_math": operator.fast_math})
         with T.Kernel(blocks, threads=tile.threads) as block:
-            transform(formula_with(p, q, r), (a, b, c), (y, z)[: len(outputs)], block)
+            transform(formula_with(p, q, r), (a, b, c), (x, y, z)[: len(outputs)], block)
 
     return program
