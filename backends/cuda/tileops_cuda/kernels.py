@@ -9,6 +9,7 @@ from tileops_cuda.int4.hopper import HopperGemmInt4
 from tileops_cuda.int4.mma import MmaGemmInt4
 from tileops_cuda.latent.attention import HopperLatentAttention
 from tileops_cuda.latent.index_scores import HopperIndexScores
+from tileops_cuda.matmul.fp8 import HopperGemmFP8
 from tileops_cuda.matmul.gemm import (
     HopperConv2d,
     HopperGatedGemm,
@@ -18,7 +19,7 @@ from tileops_cuda.matmul.gemm import (
     HopperLowRankGemm,
     HopperLowRankGemmBackward,
 )
-from tileops_cuda.matmul.grouped import HopperGemmFP8, HopperGroupedGemm, HopperGroupedGemmBackward
+from tileops_cuda.matmul.grouped import HopperGroupedGemm, HopperGroupedGemmBackward
 from tileops_cuda.sparse24.kernel import HopperGemmSparse24
 from tileops_portable.attention.kernel import FlashDecode
 from tileops_portable.int4.kernel import TiledGemmInt4

@@ -1,4 +1,4 @@
-"""`grouped_gemm` and its backward, and `gemm_fp8`, on Hopper."""
+"""`grouped_gemm` and its backward, on Hopper."""
 
 from collections.abc import Sequence
 
@@ -11,7 +11,6 @@ from tileops_portable.matmul.gemm import count_slices, partial_products
 from tileops_portable.matmul.grouped import (
     SCALE_BLOCK,
     SHORT_GROUP,
-    GemmFP8,
     GroupedGemm,
     GroupedGemmBackward,
 )
@@ -65,10 +64,6 @@ class HopperGroupedGemm(HopperKernel, GroupedGemm):
         else:
             multiply = program("grouped:hopper_grouped_gemm", variant=variant, **config)
             step.launch(multiply, **tensors, blocks=min(items, clusters))
-
-
-class HopperGemmFP8(GemmFP8, HopperGroupedGemm):
-    name = "hopper_gemm_fp8"
 
 
 class HopperGroupedGemmBackward(HopperKernel, GroupedGemmBackward):

@@ -1,11 +1,11 @@
-"""The loop of Hopper's dense, grouped, FP8 and convolving products: persistent, warp-specialised.
+"""The loop of Hopper's grouped, FP8 and convolving products: persistent, warp-specialised.
 
 The tensor cores are the bound, so they must never wait for a load or a store. One block stays on
 each SM and takes output tiles in turn:
 
 - The producer streams tiles of `a` and `b` into a ring. It runs ahead into the next output tile
   while the consumers store this one.
-- Each of up to three consumer warpgroups owns 64 rows, and keeps one WGMMA in flight while it
+- Each of two consumer warpgroups owns 64 rows, and keeps one WGMMA in flight while it
   frees the slot of the one before. Its output leaves through shared memory by TMA, which nobody
   waits for.
 """
@@ -18,7 +18,7 @@ from tilelang.layout import make_swizzled_layout
 
 from tileops_cuda import pipeline
 from tileops_cuda.hopper import CONSUMERS, WARP, WARPGROUP
-from tileops_cuda.matmul.tiles import BLOCK_M, store_widths
+from tileops_cuda.matmul.tiles import BLOCK_M, STORE_BYTES
 from tileops_cuda.pipeline import Ring
 from tileops_portable.language import Buffer, Expr, divide
 
@@ -33,8 +33,6 @@ class Stages:
     a: Buffer
     b: Buffer
     out: Buffer
-    tail: Buffer | None
-    """For the last columns of an output tile whose width is no multiple of a swizzled panel."""
     ring: Ring
     step: Buffer
     """How many blocks of K this thread has seen pass."""
@@ -52,21 +50,16 @@ def alloc_stages(
     dtypes: tuple[str, str],
     loaders: int = WARP,
     cluster: int = 1,
-    tile: tuple[int, int] = (BLOCK_M, 256),
 ) -> Stages:
-    """For the shapes of `a`'s and `b`'s tiles, the dtypes of the operands and the output, and the
-    shape of the output's `tile`."""
-    rows = T.meta_var(tile[0])
-    width, rest = T.meta_var(store_widths(tile[1], T.dtype(dtypes[1]).bytes))
+    """For the shapes of `a`'s and `b`'s tiles, and the dtypes of the operands and the output."""
     a_shared = T.alloc_shared((count, *shapes[0]), dtypes[0])
     b_shared = T.alloc_shared((count, *shapes[1]), dtypes[0])
-    out_shared = T.alloc_shared((rows, width), dtypes[1]) if width else None
-    tail = T.alloc_shared((rows, rest), dtypes[1]) if rest else None
-    T.annotate_layout({t: make_swizzled_layout(t) for t in (out_shared, tail) if t is not None})
-    ring = pipeline.alloc_ring(count, loaders, rows // 64 * WARPGROUP, cluster)
+    out_shared = T.alloc_shared((BLOCK_M, STORE_BYTES // T.dtype(dtypes[1]).bytes), dtypes[1])
+    T.annotate_layout({out_shared: make_swizzled_layout(out_shared)})
+    ring = pipeline.alloc_ring(count, loaders, cluster=cluster)
     step = T.alloc_local((1,), "int32")
     step[0] = 0
-    return Stages(a_shared, b_shared, out_shared, tail, ring, step, cluster)
+    return Stages(a_shared, b_shared, out_shared, ring, step, cluster)
 
 
 @T.macro
@@ -76,20 +69,17 @@ def take_turns(
     compute: Callable[[Expr], None],
     loaders: int = WARP,
     loader_registers: int = 24,
-    consumers: int = CONSUMERS,
 ) -> None:
-    """Give each role the `range(*items)` of output tiles. A lone consumer has registers enough."""
+    """Give each role the `range(*items)` of output tiles."""
     first, count, stride = items
     thread = T.get_thread_binding()
     if thread < WARPGROUP:
-        if consumers > 1:
-            T.dec_max_nreg(loader_registers)
+        T.dec_max_nreg(loader_registers)
         if thread < loaders:
             for turn in T.serial(divide(count - first + stride - 1, stride)):
                 load(first + turn * stride)
     else:
-        if consumers > 1:
-            T.inc_max_nreg((_REGISTERS - loader_registers) // consumers)
+        T.inc_max_nreg((_REGISTERS - loader_registers) // CONSUMERS)
         for turn in T.serial(divide(count - first + stride - 1, stride)):
             compute(first + turn * stride)
         T.tma_store_wait(0)
@@ -160,24 +150,15 @@ def store(
     """Write the tile at `corner`, or so many of its `columns`, less any rows from `end` on."""
     layer, row, column = corner
     total = T.meta_var(int(product.shape[1]) if columns is None else columns)
-    whole = T.meta_var(total - (0 if stages.tail is None else int(stages.tail.shape[1])))
-    most = T.meta_var(1 if stages.out is None else int(stages.out.shape[1]))
+    width = T.meta_var(int(stages.out.shape[1]))
     consumer = pipeline.consumer_index()
-    for part in tuple(range(0, whole, most)):
-        width = T.meta_var(min(most, whole - part))
+    for part in tuple(range(0, total, width)):
         pipeline.wait_for_store(consumer)
-        T.copy(
-            product[:, part : part + width], stages.out if width == most else stages.out[:, :width]
-        )
+        T.copy(product[:, part : part + width], stages.out)
         if end is None or row + 64 * (consumer + 1) <= end:
             pipeline.store_rows(stages.out, width, consumer, out, (layer, row, column + part))
         else:
             _store_some_rows(stages.out, out, row, column + part, end)
-    if stages.tail is not None:
-        if whole == 0:
-            pipeline.wait_for_store(consumer)
-        T.copy(product[:, whole:total], stages.tail)
-        pipeline.store_rows(stages.tail, total - whole, consumer, out, (layer, row, column + whole))
 
 
 @T.macro

@@ -23,6 +23,8 @@ from tileops_portable.matmul.gemm import ALIGN, GemmVariant
 WARPS = 4
 """In a block of the grouped and the convolving programs."""
 _BAND = 8
+_AT_ONCE = 8  # Slices whose loads are in flight together.
+Divide = Callable[[Expr, Expr], Expr]
 
 
 def gemm_signature(variant: GemmVariant) -> tuple[Buffer, ...]:
@@ -121,7 +123,9 @@ def in_turn(products: Sequence[GemmTiles], item: Expr, work: Callable[[int, Expr
             work(index, own)
 
 
-def slice_of_k(k_blocks: Expr, slices: Expr, index: Expr) -> tuple[Expr, Expr]:
+def slice_of_k(
+    k_blocks: Expr, slices: Expr, index: Expr, divide: Divide = divide
+) -> tuple[Expr, Expr]:
     share = divide(k_blocks, slices)
     extra = opaque(k_blocks - share * slices)
     first = opaque(index * share + T.min(index, extra))
@@ -129,7 +133,9 @@ def slice_of_k(k_blocks: Expr, slices: Expr, index: Expr) -> tuple[Expr, Expr]:
 
 
 @T.macro
-def locate_tile(item: Expr, rows: Expr, columns: Expr, tile: tuple[int, ...]) -> Expr:
+def locate_tile(
+    item: Expr, rows: Expr, columns: Expr, tile: tuple[Expr, ...], divide: Divide = divide
+) -> Expr:
     """Walk down a band of rows before moving right, so that running blocks share operands in L2."""
     rows, columns = opaque(rows), opaque(columns)
     layer = divide(item, rows * columns)
@@ -184,15 +190,17 @@ def add_up_slices(
     width = 1024
     per_row = round_up_to(T.ceildiv(out.shape[1], width), cluster)
     with T.Kernel(out.shape[0] * per_row, threads=256) as block:
-        overlap.pass_through(variant.overlap)
+        overlap.let_next_start(variant.overlap)
         assume_aligned(partials, out)
         row = divide(block, per_row)
         column = opaque(block - row * per_row) * width
         total = T.alloc_fragment((1, width), "float32")
         T.clear(total)
-        for layer in T.serial(partials.shape[0]):
-            for i, j in T.Parallel(1, width):
-                total[i, j] += partials[layer, row + i, column + j]
+        overlap.wait_for_inputs(variant.overlap)
+        for batch in T.unroll(T.ceildiv(partials.shape[0], _AT_ONCE), unroll_factor=1):
+            for layer in T.unroll(_AT_ONCE):  # One past the last reads as zeros.
+                for i, j in T.Parallel(1, width):
+                    total[i, j] += partials[batch * _AT_ONCE + layer, row + i, column + j]
         apply_epilogue(variant, total, bias, column)
         if variant.residual:
             add_residual(total, residual, (0, row, column))

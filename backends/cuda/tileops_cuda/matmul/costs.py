@@ -1,0 +1,69 @@
+"""A model of a tile's time in `programs/dense_loop.py`, which chooses among the tiles."""
+
+from typing import NamedTuple
+
+from tileops_cuda.matmul.tiles import Choice
+from tileops_portable.authoring import ceil_div
+
+
+class Costs(NamedTuple):
+    """Microseconds, fitted to times on an H200."""
+
+    depth: int
+    """The columns of K in one step."""
+    sizes: tuple[float, float]
+    """The bytes of an element of `a`, and of `b`."""
+    multiplying: float
+    """For a step of a tile of 128 by 256."""
+    power: float
+    """The share that is added to that when all processors work, and the clock falls."""
+    per_consumer: float
+    sharing: float
+    """For a step's loads, of 768 bytes for each column of K."""
+    crowding: float
+    """What is added to that when all processors load."""
+    least: float
+    tile: float
+    storing: float
+    splitting: float
+    adding: float
+    """For a million partial sums."""
+    memory: float
+    """For 4 MB of operands."""
+
+    def time(
+        self, choice: Choice, tiles: int, shape: tuple[int, int, int], processors: int
+    ) -> float:
+        """Less the launch's own. `shape` is M, N and K."""
+        (m, n, k), (a_size, b_size), items = shape, self.sizes, tiles * choice.slices
+        waves, area = ceil_div(items, processors), choice.block_m * choice.block_n / (128 * 256)
+        busy = items / (waves * processors)
+        loaded = (min(choice.block_m, m) * a_size + choice.block_n * b_size) / 768
+        step = _longest(
+            self.multiplying * area * (1 + self.power * busy)
+            + self.per_consumer * choice.sides[0] / 128,
+            loaded * (self.sharing + self.crowding * busy),
+            self.least,
+        )
+        steps = ceil_div(ceil_div(k, self.depth), choice.slices)
+        work = waves * (steps * step + self.tile + self.storing * area)
+        time = _longest(work, self.memory * (m * a_size + n * b_size) * k / 4e6)
+        if choice.slices > 1:
+            time += self.splitting + self.adding * choice.slices * m * n / 1e6
+        # A cluster starts later, and saves power, which pays in a long call.
+        return time if choice.cluster == 1 else 0.98 * time + 4
+
+
+def _longest(*times: float) -> float:
+    """Of things that overlap, though never perfectly."""
+    return float(sum([time**4 for time in times]) ** 0.25)
+
+
+DENSE = Costs(
+    depth=64, sizes=(2, 2), multiplying=0.45, power=0.35, per_consumer=0, sharing=0.12,
+    crowding=0.31, least=0.01, tile=0.2, storing=1.5, splitting=1.43, adding=2.4, memory=0.9,
+)  # fmt: skip
+FP8 = Costs(
+    depth=256, sizes=(1, 1), multiplying=0.8, power=0.12, per_consumer=0.42, sharing=0.69,
+    crowding=0.65, least=0.1, tile=2.3, storing=1.0, splitting=2.7, adding=1.9, memory=1.17,
+)  # fmt: skip

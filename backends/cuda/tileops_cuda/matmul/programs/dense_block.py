@@ -1,0 +1,189 @@
+"""What the threads of a block of `dense_loop.py` know: the shape of its tiles, and its ring."""
+
+from dataclasses import dataclass
+
+import tilelang.language as T
+
+from tileops_cuda.hopper import SWIZZLE_BYTES, WARP
+from tileops_cuda.matmul.programs import dense_instructions as ptx
+from tileops_cuda.matmul.tiles import BOX_BYTES, Build
+from tileops_portable.language import Buffer, Expr, opaque, quotient
+from tileops_portable.matmul.gemm import GemmVariant
+from tileops_portable.matmul.programs.parts import GemmTiles, locate_tile, slice_of_k
+
+NOTES = 32
+"""More tiles than a loader can be ahead of a consumer, which is one for each slot and loader."""
+
+
+@dataclass(frozen=True)
+class Cut:
+    """A program's last parameters, which `CutProduct.cut` gives."""
+
+    block_m: Expr
+    block_n: Expr
+    swapped: Expr
+    moves: Expr
+    """1 if a tile may overlap its neighbour."""
+    a_box: Expr
+    b_box: Expr
+    a_bytes: Expr
+    """Where `b` starts in a slot."""
+    slot_bytes: Expr
+    loaded_bytes: Expr
+    slots: Expr
+    tail_rows: Expr
+    tail_columns: Expr
+    """The box of the output's that a tile's last part fills, if it is not a whole one."""
+    blocks: Expr
+    lag: Expr
+
+    @property
+    def tall(self) -> Expr:
+        return T.Select(self.swapped != 0, self.block_n, self.block_m)
+
+    @property
+    def wide(self) -> Expr:
+        return T.Select(self.swapped != 0, self.block_m, self.block_n)
+
+
+@T.macro
+def _divide(dividend: Expr, divisor: Expr) -> Expr:
+    """A block's first load waits for several divisions, and most of them are trivial."""
+    cell = T.alloc_local((1,), "int32")
+    if dividend >= divisor and divisor > 1:
+        cell[0] = quotient(dividend, divisor)
+    else:
+        cell[0] = T.Select(divisor > 1, 0, dividend)
+    result = cell[0]
+    return result
+
+
+class CutTiles(GemmTiles):
+    """An item is a tile, or a cluster's tiles. So many `weights` share the columns of one, and K is
+    sliced in steps of so many `panels` of 128 bytes."""
+
+    def __init__(
+        self,
+        variant: GemmVariant,
+        tensors: tuple[Buffer, ...],
+        cut: Cut,
+        build: Build,
+        weights: int = 1,
+        panels: int = 1,
+    ) -> None:
+        super().__init__(variant, tensors, (1, 1, panels * SWIZZLE_BYTES // tensors[0].dtype.bytes))
+        self.moves, self.cluster, self.k_blocks = cut.moves, build.cluster, self._k_blocks
+        self.shape = cut.block_m, cut.block_n // weights
+        self.span = self.shape[0] * build.cluster, self.shape[1]
+        sizes = zip(self.out.shape[-2:], self.span, strict=True)
+        self.rows, self.columns = (quotient(size - 1, span) + 1 for size, span in sizes)
+        self.count = self.layers * self.rows * self.columns
+
+    def locate(self, item: Expr) -> tuple[Expr, Expr, Expr]:
+        grid = self.rows, self.columns
+        layer, row, column = locate_tile(item, *grid, self.span, _divide)
+        row += T.get_block_binding() % self.cluster * self.shape[0]
+        # TMA is slow past a matrix's end, so a last tile moves back over its neighbour. Both store
+        # the same numbers there. A tile of a transposed matrix would straddle lines of the cache.
+        (rows, columns), variant = self.out.shape[-2:], self.variant
+        if not variant.trans_a:
+            row -= self.moves * T.max(row - T.max(rows - self.shape[0], 0), 0)
+        if variant.trans_b and self.b.dtype.bytes == 2:  # Quantised weights come in blocks.
+            column -= self.moves * T.max(column - T.max(columns - self.shape[1], 0), 0)
+        return layer, opaque(row), opaque(column)
+
+    def layer_of(self, item: Expr) -> Expr:
+        return 0 if self.split is False else _divide(item, opaque(self.rows * self.columns))
+
+    def k_range(self, layer: Expr) -> tuple[Expr, Expr]:
+        if self.split is False:
+            return 0, self._k_blocks
+        return slice_of_k(self._k_blocks, self.layers, layer, _divide)
+
+
+@T.macro
+def count_blocks(tiles: CutTiles, item: Expr) -> Expr:
+    """Those of K. The tensor cores wait while a consumer finds this."""
+    cell = T.alloc_local((1,), "int32")
+    cell[0] = tiles.k_blocks
+    if tiles.split:
+        cell[0] = tiles.k_range(tiles.layer_of(item))[1]
+    result = cell[0]
+    return result
+
+
+@dataclass(frozen=True)
+class Block:
+    """Shared memory holds the ring, the boxes on their way out, the spare bytes, a note of where
+    each recent tile lies, and the barriers. The two pairs after the slots' are the program's."""
+
+    build: Build
+    cut: Cut
+    start: Expr
+    place: Buffer
+    """This thread's slot of the ring, and its lap."""
+    own: Buffer
+    """A loader's next step, and a count for the program's use."""
+    turn: Buffer
+
+    @property
+    def slot(self) -> Expr:
+        return self.start + self.place[0] * self.cut.slot_bytes
+
+    @property
+    def boxes(self) -> Expr:
+        return self.start + self.build.ring_bytes
+
+    @property
+    def spare(self) -> Expr:
+        return self.boxes + self.build.consumers * self.build.boxes * BOX_BYTES
+
+    def note(self, index: Expr) -> Expr:
+        return self.spare + self.build.spare_bytes + 16 * index
+
+    def full(self, slot: Expr) -> Expr:
+        return self.note(NOTES + slot)
+
+    def empty(self, slot: Expr) -> Expr:
+        return self.full(slot) + 8
+
+    def expect(self, size: Expr) -> Expr:
+        return ptx.call("expect_bytes", self.full(self.place[0]), size)
+
+    def wait_empty(self) -> Expr:
+        # A new barrier counts as having finished lap 1, so the first lap does not wait.
+        return ptx.call("await_lap", self.empty(self.place[0]), self.place[1] ^ 1)
+
+    def wait_full(self) -> Expr:
+        return ptx.call("await_lap", self.full(self.place[0]), self.place[1])
+
+
+@T.macro
+def advance(block: Block, slots: int = 1) -> None:
+    place = block.place
+    wraps = opaque(T.cast(place[0] + slots >= block.cut.slots, "int32"))
+    place[0] = T.Select(
+        wraps != 0, place[0] + slots - block.cut.slots if slots > 1 else 0, place[0] + slots
+    )
+    place[1] = place[1] ^ wraps
+
+
+@dataclass(frozen=True)
+class Reader:
+    """A consumer's view of the ring. Its addresses in the first slot are in units of 16 bytes."""
+
+    block: Block
+    consumer: Expr
+    tall: Expr
+    wide: Expr
+    empty: Expr
+    """Each of a warp's first lanes frees the slot in one block of the cluster."""
+
+    def operands(self) -> tuple[Expr, Expr]:
+        skipped = self.block.place[0] * (self.block.cut.slot_bytes >> 4)
+        return self.tall + skipped, self.wide + skipped
+
+    def free(self, slot: Expr, condition: Expr = True) -> Expr:
+        cluster = self.block.build.cluster
+        frees = T.And(T.get_thread_binding() % WARP < cluster, condition)
+        return ptx.call(f"arrive_if<{cluster - 1}>", frees, self.empty + 16 * slot)
