@@ -16,7 +16,6 @@ from tileops.backend import Profile, Program
 from tileops_hip import lowering
 from tileops_hip.target import WAVE
 from tileops_portable.compiler import Compiler, dynamic_shared_bytes
-from tileops_portable.language import QUICK_PROVER
 
 INCLUDE = Path(__file__).with_name("include")
 
@@ -60,12 +59,7 @@ class HipCompiler(Compiler):
 
     def trace(self, program: Program) -> Any:
         with tvm.target.Target(self.description()):  # Programs ask it for the wave's size.
-            traced = super().trace(program)
-        if (
-            program.name == "tiled_gemm"
-        ):  # Three times as quick to lower. Reductions need the prover.
-            return traced.with_attr("tilelang_pass_configs", QUICK_PROVER)
-        return traced
+            return super().trace(program)
 
     def profile(self, program: Program) -> Sequence[Profile]:
         with lowering.without_idle_warnings():

@@ -16,8 +16,6 @@ ALIGN = 8
 FEW_ROWS = 64
 # A slice of K shorter than this costs more to add up than it saves.
 _MIN_SLICE = 1024
-# So much of the weights is asked for while the launch before still runs.
-_AHEAD_BYTES = 8 << 20
 
 
 class GemmVariant(NamedTuple):
@@ -144,12 +142,7 @@ class TiledGemm(TileKernel):
     def steps(self, config: Config, step: Steps) -> None:
         tiling, tensors = tiling_of(config), self.tensors(step, config["slices"])
         multiply = program("gemm:tiled_gemm", variant=self.variant, tiling=tiling)
-        step.launch(multiply, **tensors, ahead=self.columns_ahead(self.n * config["slices"]))
-
-    def columns_ahead(self, rows: int) -> int:
-        """Of each of so many rows of weights. With many rows in `a`, memory is not the bound."""
-        share = _AHEAD_BYTES // (rows * self.first.dtype.itemsize)
-        return share // 64 * 64 if self.m <= FEW_ROWS else 0
+        step.launch(multiply, **tensors)
 
     def tensors(self, step: Steps, slices: int) -> dict[str, Any]:
         m, n, batched = self.m, self.n, self.variant.batched

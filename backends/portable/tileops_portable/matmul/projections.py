@@ -64,7 +64,6 @@ class JoinedGemm(Projections):
         step.launch(
             program("projections:joined_gemm", variants=self.variants, tiling=tiling_of(config)),
             **self.operands(step),
-            ahead=self.columns_ahead(self.n),
         )
 
 
@@ -90,5 +89,4 @@ class GatedGemm(Projections):
         step.launch(
             program("projections:gated_gemm", variant=self.variant, tiling=tiling_of(config)),
             **self.operands(step),
-            ahead=self.columns_ahead(self.n),
         )

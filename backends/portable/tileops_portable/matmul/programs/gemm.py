@@ -5,13 +5,12 @@ few, reading `b` is the bound: tiles are narrow and deep, so that every processo
 of it. When the output has too few tiles even so, K is split between blocks.
 """
 
-from collections.abc import Sequence
 from typing import Any
 
 import tilelang.language as T
 
 from tileops_portable import overlap
-from tileops_portable.language import Buffer, Expr, assume_aligned, window
+from tileops_portable.language import QUICK_PROVER, Buffer, Expr, assume_aligned, window
 from tileops_portable.matmul.gemm import GemmVariant, Tiling
 from tileops_portable.matmul.programs.parts import (
     GemmTiles,
@@ -26,25 +25,13 @@ from tileops_portable.matmul.programs.parts import (
 _RANK_BLOCK = 32
 
 
-def prelude(variant: GemmVariant) -> str | None:
-    return overlap.PRELUDE if variant.overlap else None
-
-
 @T.macro
-def start_tile(
-    tiles: GemmTiles, tiling: Tiling, item: Expr, weights: Sequence[Buffer], ahead: Expr
-) -> tuple[Expr, Expr, Expr]:
-    """Find a tile's layer, row and column. While its inputs are not ready, ask for so many
-    columns of its `weights`."""
-    variant = T.meta_var(tiles.variant)
+def start_tile(tiles: GemmTiles, item: Expr) -> tuple[Expr, Expr, Expr]:
+    """Find a tile's layer, row and column, and then wait until its inputs are ready."""
     layer, row, column = tiles.locate(item)
     for index in (row, column):  # Halves the bounds checks of each load.
         T.assume(index >= 0)
-    if variant.overlap and variant.trans_b and not variant.batched:
-        start = tiles.k_range(layer)[0] * tiling.block_k
-        for index in tuple(range(len(weights))):
-            overlap.prefetch_rows(weights[index], column, tiling.block_n, start, ahead)
-    overlap.wait_for_inputs(variant.overlap)
+    overlap.wait_for_inputs(tiles.variant.overlap)
     return layer, row, column
 
 
@@ -87,13 +74,13 @@ def tiled_gemm(variant: GemmVariant, tiling: Tiling) -> Any:
         out: Out,
         partials: Partials,
         scale: T.float32,
-        ahead: T.int32,
     ) -> None:
+        T.annotate_pass_configs(QUICK_PROVER)
         tiles = GemmTiles(variant, (a, b, out, partials), tiling[:3])
-        with T.Kernel(tiles.count, threads=tiling.threads, prelude=prelude(variant)) as item:
+        with T.Kernel(tiles.count, threads=tiling.threads) as item:
             assume_aligned(a, b, out)
             product = T.alloc_fragment(shape, "float32")
-            layer, row, column = start_tile(tiles, tiling, item, (b,), ahead)
+            layer, row, column = start_tile(tiles, item)
 
             T.clear(product)
             multiply(tiles, tiling, (layer, row, column), product)

@@ -7,9 +7,9 @@ import tilelang.language as T
 
 from tileops_portable import overlap
 from tileops_portable.activations import activate
-from tileops_portable.language import Buffer, Expr, assume_aligned, strided, window
+from tileops_portable.language import QUICK_PROVER, Buffer, Expr, assume_aligned, strided, window
 from tileops_portable.matmul.gemm import GemmVariant, Tiling
-from tileops_portable.matmul.programs.gemm import multiply, prelude, start_tile
+from tileops_portable.matmul.programs.gemm import multiply, start_tile
 from tileops_portable.matmul.programs.parts import (
     GemmTiles,
     apply_epilogue,
@@ -24,14 +24,13 @@ def _project(
     products: list[GemmTiles],
     biases: tuple[Buffer, ...],
     tiling: Tiling,
-    ahead: Expr,
     index: int,
     item: Expr,
 ) -> None:
     tiles = T.meta_var(products[index])
     assume_aligned(tiles.a, tiles.b, tiles.out)
     product = T.alloc_fragment(tiling[:2], "float32")
-    _, row, column = start_tile(tiles, tiling, item, (tiles.b,), ahead)
+    _, row, column = start_tile(tiles, item)
     T.clear(product)
     multiply(tiles, tiling, (0, row, column), product)
     overlap.let_next_start(tiles.variant.overlap)
@@ -49,17 +48,15 @@ def joined_gemm(variants: tuple[GemmVariant, ...], tiling: Tiling) -> Any:
         b0: B0, bias0: Bias0, out0: Out0,
         b1: B1, bias1: Bias1, out1: Out1,
         b2: B2, bias2: Bias2, out2: Out2,
-        ahead: T.int32,
     ) -> None:  # fmt: skip
+        T.annotate_pass_configs(QUICK_PROVER)
         operands = T.meta_var(zip(variants, (b0, b1, b2), (out0, out1, out2), strict=True))
         products = [
             GemmTiles(variant, (a, b, out, None), tiling[:3]) for variant, b, out in operands
         ]
         blocks = T.meta_var(sum(tiles.count for tiles in products))
-        with T.Kernel(blocks, threads=tiling.threads, prelude=prelude(variants[0])) as item:
-            in_turn(
-                products, item, partial(_project, products, (bias0, bias1, bias2), tiling, ahead)
-            )
+        with T.Kernel(blocks, threads=tiling.threads) as item:
+            in_turn(products, item, partial(_project, products, (bias0, bias1, bias2), tiling))
 
     return program
 
@@ -70,16 +67,17 @@ def gated_gemm(variant: GemmVariant, tiling: Tiling) -> Any:
     block_m, block_n, block_k, stages, threads = tiling
 
     @T.prim_func
-    def program(a: A, gate: Gate, up: Up, out: Out, ahead: T.int32) -> None:
+    def program(a: A, gate: Gate, up: Up, out: Out) -> None:
+        T.annotate_pass_configs(QUICK_PROVER)
         tiles = GemmTiles(variant, (a, gate, out, None), tiling[:3])
-        with T.Kernel(tiles.count, threads=threads, prelude=prelude(variant)) as item:
+        with T.Kernel(tiles.count, threads=threads) as item:
             assume_aligned(a, gate, up, out)
             a_shared = T.alloc_shared((block_m, block_k), variant.dtype)
             gate_shared = T.alloc_shared((block_n, block_k), variant.dtype)
             up_shared = T.alloc_shared((block_n, block_k), variant.dtype)
             gates = T.alloc_fragment((block_m, block_n), "float32")
             ups = T.alloc_fragment((block_m, block_n), "float32")
-            _, row, column = start_tile(tiles, tiling, item, (gate, up), ahead)
+            _, row, column = start_tile(tiles, item)
 
             T.clear(gates)
             T.clear(ups)
