@@ -17,12 +17,14 @@ from tileops_core.plan import record_calls
 from tileops_core.registry import device_of
 from tileops_core.selection import use_backend
 from tileops_core.spec import Spec
+from tileops_core.specs import specialists
 from tileops_core.torch_private import no_donated_buffers
 
 DTYPE = torch.bfloat16
 # Rounding to DTYPE alone costs eps / 2, and a misplaced or unwritten value costs about 1.
 ERROR_LIMIT = 4 * torch.finfo(DTYPE).eps
 _OURS = "TileOPs"
+_RECORDED = " (recorded)"
 # What a result file may hold. Within these bounds, every rate is finite.
 Figure = Annotated[float, Meta(ge=0, le=1e30)]
 Positive = Annotated[float, Meta(ge=1e-30, le=1e30)]
@@ -101,7 +103,7 @@ def run_job(job: Job, function: Callable[..., Any], device: torch.device, peaks:
     except Exception as error:
         result.failure = _describe(error)
     else:
-        _compare(result, peaks, work.fp8)
+        _compare(result, peaks, work)
     return result
 
 
@@ -136,14 +138,20 @@ def _measure(job: Job, function: Callable[..., Any], device: torch.device, resul
     contenders: dict[str, Callable[[], object]] = {_OURS: ours}
     torch.compiler.reset()  # Past its limit of variants, a compiled peer would run eagerly.
     peer_arguments = workload.for_peers(arguments)
-    for name, peer in {**workload.peers, **workload.rivals}.items():
+    peers = {
+        name: (peer, peer_arguments) for name, peer in {**workload.peers, **workload.rivals}.items()
+    }
+    if device.type == "cuda" and not workload.host:
+        peers |= _specialists(job, arguments, peer_arguments)
+    for name, (peer, given) in peers.items():
         try:
-            run = bind(peer, peer_arguments)
+            run = bind(peer, given)
             output = run()
-            if name in workload.peers:
+            if name not in workload.rivals:
                 check(output, expected)
             if not (workload.host or workload.backward):
-                timing.device_seconds({name: run}, device, 1)  # It may refuse graph capture.
+                # It may refuse graph capture.
+                timing.device_seconds({name: run}, device, 1, brief=True)
         except Exception as error:
             result.peer_failures[name] = _describe(error)
         else:
@@ -156,8 +164,17 @@ def _measure(job: Job, function: Callable[..., Any], device: torch.device, resul
     result.seconds = seconds.pop(_OURS)
     result.peer_seconds = seconds
     for name, by_card in workload.recorded.items():
-        if (card := device_of(device).name()) in by_card:
-            result.peer_seconds[f"{name} (recorded)"] = by_card[card]
+        if name not in seconds and (card := device_of(device).name()) in by_card:
+            result.peer_seconds[name + _RECORDED] = by_card[card]
+
+
+def _specialists(
+    job: Job, arguments: dict[str, Any], prepared: dict[str, Any]
+) -> dict[str, tuple[Callable[..., Any], dict[str, Any]]]:
+    """Each with its arguments, which are the peers' if those differ from ours only in layout."""
+    given = prepared if prepared.keys() == arguments.keys() else arguments
+    found = specialists.installed(job.spec.name, given, job.workload.backward)
+    return {name: (peer, given) for name, peer in found}
 
 
 def _is_data(value: object) -> bool:
@@ -234,20 +251,23 @@ def _checked_error(
     return error
 
 
-def _compare(result: Result, peaks: Peaks, fp8: bool) -> None:
+def _compare(result: Result, peaks: Peaks, work: Workload) -> None:
     assert result.seconds is not None and result.flops is not None and result.nbytes is not None
     if result.peer_seconds:
         result.best_peer = min(result.peer_seconds, key=result.peer_seconds.__getitem__)
         result.ratio = result.peer_seconds[result.best_peer] / result.seconds
+    # A floor holds against the peers that it was set for, whatever else is installed.
+    named = {*work.peers, *work.rivals, *work.recorded}
+    times = [t for name, t in result.peer_seconds.items() if name.removesuffix(_RECORDED) in named]
     result.speed = {
-        "peer": result.ratio,
+        "peer": min(times) / result.seconds if times else None,
         "copy": result.nbytes / result.seconds / peaks.bytes_per_second,
         "TFLOP/s": result.flops / result.seconds / 1e12,
     }[result.floor_unit]
     if result.floor is not None and result.speed is not None:
         result.floor_met = result.speed >= result.floor
     if not result.host:
-        compute = result.flops / peaks.flops_per_second / (2 if fp8 else 1)
+        compute = result.flops / peaks.flops_per_second / (2 if work.fp8 else 1)
         memory = result.nbytes / peaks.bytes_per_second
         result.bound = "compute" if compute > memory else "memory"
         result.roofline_share = max(compute, memory) / result.seconds

@@ -3,7 +3,7 @@
 import hashlib
 import json
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 
 from tileops.cli import _charts
@@ -15,30 +15,34 @@ from . import jobs, models, speed, support
 
 ROOT = Path(__file__).resolve().parents[2]
 RESULTS = "benchmarks/results"
-_CHARTS: dict[str, Callable[[Run], _charts.Chart]] = {
-    "docs/images/ratios.svg": _charts.Ratios,
-    "docs/images/roofline.svg": _charts.Roofline,
-}
+
+
+def _runs_and_charts(root: Path) -> dict[str, tuple[Run, _charts.Chart]]:
+    run, shapes = speed.merged(speed.read_runs(root / RESULTS)), speed.read_shapes(root / RESULTS)
+    return {
+        "docs/images/ratios.svg": (run, _charts.Ratios(run)),
+        "docs/images/roofline.svg": (run, _charts.Roofline(run)),
+        "docs/images/gemm.svg": (shapes, _charts.AgainstRows(shapes)),
+    }
 
 
 def write(root: Path) -> list[Path]:
     """Rewrite the files that are stale, and list them."""
-    changed, texts = stale(root), _texts(root)
-    run = speed.merged(speed.read_runs(root / RESULTS))
+    changed, texts, charts = stale(root), _texts(root), _runs_and_charts(root)
     for name in changed:
         if name in texts:
             write_output(root / name, texts[name].encode())
         else:
-            _charts.save(root / name, [_CHARTS[name](run)], _fingerprint(run))
+            run, chart = charts[name]
+            _charts.save(root / name, [chart], _fingerprint(run))
     return [root / name for name in changed]
 
 
 def stale(root: Path) -> list[str]:
     """A chart's bytes vary with matplotlib's version, so it names the data that it shows."""
     names = [name for name, text in _texts(root).items() if (root / name).read_text() != text]
-    fingerprint = _fingerprint(speed.merged(speed.read_runs(root / RESULTS)))
-    for name in _CHARTS:
-        if not (root / name).exists() or fingerprint not in (root / name).read_text():
+    for name, (run, _) in _runs_and_charts(root).items():
+        if not (root / name).exists() or _fingerprint(run) not in (root / name).read_text():
             names.append(name)
     return names
 
@@ -49,15 +53,17 @@ def _fingerprint(run: Run) -> str:
 
 def _texts(root: Path) -> dict[str, str]:
     runs, matrix = speed.read_runs(root / RESULTS), support.Matrix(root / RESULTS)
+    shapes = speed.read_shapes(root / RESULTS)
     blocks = {
         "README.md": {
             "jobs": jobs.brief(root / RESULTS),
-            "speed": speed.brief(runs),
+            "speed": speed.brief(runs, shapes),
             "support": matrix.brief(),
         },
         "docs/speed.md": {
             **speed.blocks(runs),
             "jobs": jobs.in_full(root / RESULTS),
+            "shapes": speed.over_shapes(shapes),
             "model": speed.whole_model(root / RESULTS),
         },
         "docs/support.md": matrix.blocks(),

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from tileops import functional
+from tileops.cli._bench_families import Family, families, has_a_like_peer, package_of
 from tileops.cli._bench_results import Run, in_floor_unit, rate, read_run
 from tileops_core.benchmark import Result
 from tileops_core.cases import Workload
@@ -14,7 +15,7 @@ from tileops_core.specs import SPECS
 from .evidence import read_json
 from .markdown import short_commit, table, text
 
-OPERATORS, MODEL = "*operators*.json", "*llama*.json"
+OPERATORS, SHAPES, MODEL = "*operators*.json", "*shapes*.json", "*llama*.json"
 _HEADER = ["Work", "Time", "Rate", "Against the best peer", "Floor"]
 # By the package of an op's spec. Any other is among the rows.
 _SECTIONS = {
@@ -35,6 +36,7 @@ HEADLINES = {
     ("rms_norm", "16384x7168"): "RMSNorm 16384×7168",
     ("cross_entropy", "8192x128256"): "Cross entropy 8192×128256",
 }
+_VERDICTS = {True: "", False: ", **missed**", None: ", **unknown**"}
 _PHASES = {
     "prefill": "Prefill",
     "decode": "Eager decode",
@@ -52,6 +54,16 @@ def read_runs(folder: Path) -> list[Run]:
     return [run for run in runs if all(run.header[k] == latest[k] for k in ("card", "backend"))]
 
 
+def read_shapes(folder: Path) -> Run:
+    """The latest run of `--shapes`."""
+    runs = [*map(read_run, sorted(folder.glob(SHAPES)))]
+    if not runs:
+        raise CommandError(
+            f"{folder} has no {SHAPES}; write one with `tileops bench --shapes --json`"
+        )
+    return max(runs, key=lambda run: run.header["date"])
+
+
 def merged(runs: Sequence[Run]) -> Run:
     """Each workload's latest result, in the specs' order."""
     latest = {(row.op, row.workload): row for run in runs for row in run.results}
@@ -67,27 +79,53 @@ def _workloads() -> dict[tuple[str, str], Workload]:
 def blocks(runs: Sequence[Run]) -> dict[str, str]:
     run, sections = merged(runs), defaultdict(list)
     for row in run.results:
-        family = type(SPECS[row.op]).__module__.split(".")[2] if row.op in SPECS else ""
-        sections["host" if row.host else _SECTIONS.get(family, "rows")].append(row)
+        sections["host" if row.host else _SECTIONS.get(package_of(row.op), "rows")].append(row)
     found = {
         name: table(_HEADER, map(_cells, sections[name])) for name in (*_SECTIONS.values(), "rows")
     }
     hosts = [[_name(row), _time(row), _ratio(row), _floor(row)] for row in sections["host"]]
     found["host"] = table([title for title in _HEADER if title != "Rate"], hosts)
-    return found | {"runs": _runs(runs), "summary": _summary(run)}
+    return found | {"runs": _runs(runs), "summary": _summary(run), "families": _families(run)}
 
 
-def brief(runs: Sequence[Run]) -> str:
+def over_shapes(run: Run) -> str:
+    where = f"an {text(run.header['card'])}, at commit {short_commit(run.header['commit'])}"
+    return f"Over the shapes of real models, on {where}:\n\n{_families(run)}"
+
+
+def _families(run: Run) -> str:
+    found = families(run.results)
+    header = ["Family", "Workloads", "Best peers", "Average", "Worst", "Floors"]
+    columns = len(header) if any(family.grid for family in found) else -1
+    return table(header[:columns], (_family_cells(family)[:columns] for family in found))
+
+
+def _family_cells(family: Family) -> list[object]:
+    worst, grid = family.worst, family.grid
+    least = f"{worst.ratio:.2f}×" if worst.ratio else "**failed**"
+    average = f"{family.average:.2f}×" if family.average else ""
+    name, place, floors = text(family.name), _name(worst), ""
+    if grid:
+        name, place = f"`{grid.op}`, {grid.name}", text(worst.workload.partition(" ")[2])
+        limits = {"average": grid.average_floor, "worst": grid.worst_floor}
+        floors = ", ".join(f"{kind} {limit:.2f}×" for kind, limit in limits.items() if limit)
+        floors += _VERDICTS[family.floors_met]
+    peers = "; ".join(map(text, family.peers))
+    return [name, len(family.results), peers, average, f"{least} at {place}", floors]
+
+
+def brief(runs: Sequence[Run], shapes: Run) -> str:
     run = merged(runs)
     by_name = {(row.op, row.workload): row for row in run.results}
     rows = [
-        [label, _rate(row) or _time(row), _ratio(row) or "none"]
+        [label, _rate(row) or _time(row), _ratio(row) if has_a_like_peer(row) else "none was run"]
         for key, label in HEADLINES.items()
         if (row := by_name.get(key))
     ]
     tally = _tally(run, _missing(run))
     lead = f"On an {text(run.header['card'])}, {tally} ([all figures](docs/speed.md)):"
-    return "\n\n".join([lead, table(["Work", "Rate", "Against the best peer"], rows)])
+    header = ["Work", "Rate", "Against the best peer"]
+    return "\n\n".join([lead, table(header, rows), over_shapes(shapes)])
 
 
 def _missing(run: Run) -> list[tuple[str, str]]:
@@ -163,9 +201,10 @@ def _ratio(row: Result) -> str:
 def _floor(row: Result) -> str:
     if row.floor is None:
         return ""
-    has = f" (has {row.speed:.2f})" if row.floor_unit == "copy" and row.speed else ""
-    verdict = {True: "", False: ", **missed**", None: ", **unknown**"}[row.floor_met]
-    return f"{in_floor_unit(row, row.floor)}{has}{verdict}"
+    # Its figure is not the ratio if a faster library than the floor's peers was installed.
+    shown = row.floor_unit == "TFLOP/s" or row.speed in (None, row.ratio)
+    has = "" if shown else f" (has {row.speed:.2f})"
+    return f"{in_floor_unit(row, row.floor)}{has}{_VERDICTS[row.floor_met]}"
 
 
 def whole_model(folder: Path) -> str:

@@ -54,11 +54,20 @@ def test_a_later_row_replaces_an_earlier_and_the_prose_stays(checkout):
     assert lines[0] == "My own words."
 
 
+def test_a_peer_that_does_other_work_makes_no_headline(checkout):
+    row = {"op": "linear_attention", "workload": "4x8192 32 D128", "seconds": 1e-3, "ratio": 9.87}
+    for peer, shown in (("cuDNN causal attention", False), ("flash-linear-attention", True)):
+        add_run(checkout / pages.RESULTS, None, row | {"best_peer": peer})
+        texts = pages._texts(checkout)
+        assert ("9.87×" in texts["README.md"]) == shown
+        assert f"9.87× {peer}" in texts["docs/speed.md"]
+
+
 def test_two_cards_are_never_mixed(checkout):
     add_run(checkout / pages.RESULTS, "Another card", {"seconds": 1e-3})
     runs = speed.read_runs(checkout / pages.RESULTS)
     assert len(speed.merged(runs).results) == 1
-    assert "without a result" in speed.brief(runs)
+    assert "without a result" in speed.brief(runs, speed.read_shapes(checkout / pages.RESULTS))
 
 
 @pytest.mark.parametrize(

@@ -9,6 +9,7 @@ import torch
 from tileops import functional
 from tileops._get_op import workload_function
 from tileops.cli import _bench_profile
+from tileops.cli._bench_families import Family, families, grid_of
 from tileops.cli._bench_results import Run, in_floor_unit, rate, read_run
 from tileops.cli._common import (
     add_backend_option,
@@ -30,6 +31,7 @@ from tileops_core.plugin import Backend
 from tileops_core.provenance import provenance
 from tileops_core.reference import REFERENCE
 from tileops_core.specs import OWN_OPS, SPECS
+from tileops_core.specs.grid_cases import GRIDS
 
 _CHART_SUFFIXES = (".png", ".svg", ".pdf")
 _MAX_PLOTTED = 2000
@@ -45,6 +47,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--op", action="append", type=op_name, help="only this op; may be repeated")
     parser.add_argument(
         "--workload", default="", metavar="TEXT", help="only workloads whose name contains TEXT"
+    )
+    parser.add_argument(
+        "--shapes",
+        action="store_true",
+        help="time the products at the shapes of real models, in place of the ops' own workloads",
     )
     add_json_option(parser)
     parser.add_argument(
@@ -88,11 +95,13 @@ def run(arguments: argparse.Namespace) -> int:
             write_json(arguments.json, done.document())
     if arguments.stored and arguments.json and not same_file(arguments.stored, arguments.json):
         write_json(arguments.json, done.document())
+    for family in families(done.results):
+        print(printable(_summarise(family)))
     floors = [result.floor_met for result in done.results if result.floor is not None]
     failures, rows = sum(result.failure is not None for result in done.results), len(done.results)
     print(f"{floors.count(True)} of {len(floors)} floors met; {failures} of {rows} failed")
     if arguments.plot:
-        _charts.save(arguments.plot, [_charts.Roofline(done), _charts.Ratios(done)])
+        _charts.save(arguments.plot, _charts.charts_of(done))
     return 1 if failures else 0
 
 
@@ -119,9 +128,12 @@ def _measured(arguments: argparse.Namespace) -> tuple[Run, Iterator[Result]]:
 def _stored(arguments: argparse.Namespace) -> tuple[Run, Iterator[Result]]:
     stored = read_run(arguments.stored)
     offered = [row for row in stored.results if not arguments.op or row.op in arguments.op]
+    offered = [row for row in offered if grid_of(row) or not arguments.shapes]
     if not offered:
         ops = " or ".join(arguments.op or ["any op"])
-        raise CommandError(f"{arguments.stored} holds no result for {ops}")
+        raise CommandError(
+            f"{arguments.stored} holds no result for {ops}{' from --shapes' * arguments.shapes}"
+        )
     _require_match(arguments.workload, (row.workload for row in offered))
     results = [row for row in offered if arguments.workload in row.workload]
     if same_file(arguments.stored, arguments.json) and len(results) < len(stored.results):
@@ -138,6 +150,20 @@ def _stored(arguments: argparse.Namespace) -> tuple[Run, Iterator[Result]]:
 
 
 def _jobs(arguments: argparse.Namespace, backend: Backend) -> list[Job]:
+    offered = (_grid_jobs if arguments.shapes else _own_jobs)(arguments, backend)
+    _require_match(arguments.workload, (job.workload.name for job in offered))
+    return [job for job in offered if arguments.workload in job.workload.name]
+
+
+def _grid_jobs(arguments: argparse.Namespace, backend: Backend) -> list[Job]:
+    ops = dict.fromkeys(grid.op for grid in GRIDS)
+    if others := [op for op in arguments.op or () if op not in ops]:
+        raise CommandError(f"--shapes has none for {others[0]}; its ops are {', '.join(ops)}")
+    grids = [grid for grid in GRIDS if grid.op in (arguments.op or ops)]
+    return [Job(SPECS[grid.op], work, backend.name) for grid in grids for work in grid.workloads()]
+
+
+def _own_jobs(arguments: argparse.Namespace, backend: Backend) -> list[Job]:
     of_plugins = [name for name in all_operators() if name not in OWN_OPS]
     specs = [SPECS[name] for name in dict.fromkeys(arguments.op or functional.__all__ + of_plugins)]
     for spec in specs if arguments.op else ():
@@ -145,9 +171,7 @@ def _jobs(arguments: argparse.Namespace, backend: Backend) -> list[Job]:
             raise CommandError(
                 f"{spec.name} has no workloads; a backward pass is among its forward's"
             )
-    offered = benchmark.select_jobs(specs, backend.name)
-    _require_match(arguments.workload, (job.workload.name for job in offered))
-    return [job for job in offered if arguments.workload in job.workload.name]
+    return benchmark.select_jobs(specs, backend.name)
 
 
 def _require_match(text: str, workloads: Iterable[str]) -> None:
@@ -167,6 +191,14 @@ def _timed_device(arguments: argparse.Namespace, backend: Backend) -> torch.devi
             "to time one on the CPU, name it with --backend"
         )
     return device
+
+
+def _summarise(family: Family) -> str:
+    worst, name = family.worst, f"{family.name}, {len(family.results)} workloads"
+    average = "-" if family.average is None else f"{family.average:.3f}×"
+    least = "FAILED" if worst.ratio is None else f"{worst.ratio:.3f}×"
+    verdict = {True: "; floors met", False: "; floors MISSED", None: ""}[family.floors_met]
+    return f"{name}: average {average}, worst {least} ({worst.op} {worst.workload}){verdict}"
 
 
 def _format(result: Result) -> str:

@@ -1,5 +1,6 @@
-"""Draw a benchmark run: its ratios to the best peers, and its roofline."""
+"""Draw a benchmark run: its ratios to the best peers, its roofline, and `gemm` against M."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from io import BytesIO
@@ -22,6 +23,7 @@ _STYLE: dict[str, Any] = {
     "svg.hashsalt": "tileops",  # Or the file's ids are random.
 }
 _WIDTH, _ROW_HEIGHT = 10.0, 0.17  # Inches.
+_RANDOM = "random shapes"
 _FASTER, _SLOWER, _GREY = "#0072b2", "#d55e00", "#666666"
 
 
@@ -140,6 +142,44 @@ class Roofline:
         axes.grid(color="#dddddd")
         if points:
             axes.legend(loc="upper left", bbox_to_anchor=(1, 1), frameon=False, borderaxespad=0.2)
+
+
+@dataclass
+class AgainstRows:
+    """`gemm`'s ratio against M: a line for each weight of the grid, and the random shapes."""
+
+    run: Run
+
+    def height(self) -> float:
+        return 4.5
+
+    def points(self) -> dict[str, list[tuple[int, float]]]:
+        points: dict[str, list[tuple[int, float]]] = {}
+        for row in self.run.results:
+            found = re.fullmatch(r"(grid|random) (\d{1,9})x(\d+)x(\d+)", row.workload)
+            if found and row.op == "gemm" and row.ratio:
+                label = f"N={found[3]}, K={found[4]}" if found[1] == "grid" else _RANDOM
+                points.setdefault(label, []).append((int(found[2]), row.ratio))
+        return {label: sorted(some) for label, some in points.items()}
+
+    def draw(self, axes: Axes) -> None:
+        axes.set_title(f"{printable(self.run.header['card'])}: the best peer's time over gemm's")
+        for label, some in self.points().items():
+            look: dict[str, Any] = {"color": _GREY, "linestyle": ""} if label == _RANDOM else {}
+            axes.plot(*zip(*some, strict=True), marker=".", label=label, **look)
+        axes.axhline(1, color="black", linewidth=0.8)
+        axes.set_xscale("log", base=2)
+        axes.xaxis.set_major_formatter("{x:,g}")
+        axes.yaxis.set_major_formatter("{x:.2f}×")
+        axes.set_xlabel("M, the rows of a")
+        axes.grid(color="#dddddd")
+        if self.points():
+            axes.legend(loc="upper left", bbox_to_anchor=(1, 1), frameon=False, borderaxespad=0.2)
+
+
+def charts_of(run: Run) -> list[Chart]:
+    against_rows = AgainstRows(run)
+    return [*([against_rows] if against_rows.points() else []), Roofline(run), Ratios(run)]
 
 
 def _title(run: Run, subject: str, shown: int, which: str) -> str:

@@ -5,6 +5,7 @@ vary sizes and strides over a few mixes.
 """
 
 from collections.abc import Iterator
+from dataclasses import replace
 from itertools import product
 from typing import Any
 
@@ -257,11 +258,15 @@ def _sequences() -> Iterator[Case]:
     yield from row_sweeps(_sizes, 64, 64)
 
 
-def gemm_workloads() -> Iterator[Workload]:
-    def sizes(m: int, n: int, k: int) -> Arguments:
-        return lambda make: {"a": make.randn(m, k), "b": make.randn(n, k)}
+def timed_product(name: str, shape: tuple[int, int, int], floor: float) -> Workload:
+    def arguments(make: Inputs) -> dict[str, Any]:
+        m, n, k = shape
+        return {"a": make.randn(m, k), "b": make.randn(n, k)}
 
-    peers = {"cuBLAS": lambda a, b: a @ b.T}
+    return Workload(name, arguments, {"cuBLAS": lambda a, b: a @ b.T}, floor)
+
+
+def gemm_workloads() -> Iterator[Workload]:
     for m, n, k, floor in (
         (4096, 4096, 4096, 0.95),
         (8192, 8192, 8192, 0.95),
@@ -270,5 +275,5 @@ def gemm_workloads() -> Iterator[Workload]:
         (1, 14336, 4096, 0.97),
         (16, 14336, 4096, 0.97),
     ):
-        yield Workload(f"{m}x{n}x{k}", sizes(m, n, k), peers, floor)
-    yield Workload("host", sizes(16, 256, 256), peers, floor=0.9, host=True)
+        yield timed_product(f"{m}x{n}x{k}", (m, n, k), floor)
+    yield replace(timed_product("host", (16, 256, 256), 0.9), host=True)

@@ -170,21 +170,30 @@ def _sequences() -> Iterator[Case]:
     yield Case("basic", "sweep", _sizes(1, 136, 256), Check.COMPILE_STORM, then=sweep)
 
 
-def gemm_fp8_workloads() -> Iterator[Workload]:
-    def cublas(
-        a: Tensor, b: Tensor, a_scale: Tensor, b_scale: Tensor, out_dtype: torch.dtype
-    ) -> Tensor:
-        return torch._scaled_mm(a, b.T, a_scale, b_scale.T, out_dtype=out_dtype)
+def _cublas(
+    a: Tensor, b: Tensor, a_scale: Tensor, b_scale: Tensor, out_dtype: torch.dtype
+) -> Tensor:
+    return torch._scaled_mm(a, b.T, a_scale, b_scale.T, out_dtype=out_dtype)
 
+
+def timed_blocks(
+    name: str,
+    shape: tuple[int, int, int],
+    floor: float | None,
+    recorded: dict[str, dict[str, float]] | None = None,
+) -> Workload:
     def rows_adjacent(arguments: dict[str, Any]) -> dict[str, Any]:
-        """cuBLAS reads the block scales of `a` in column-major order."""
+        """cuBLAS and DeepGEMM read the block scales of `a` in column-major order."""
         return arguments | {"a_scale": arguments["a_scale"].T.contiguous().T}
 
-    peers = {"cuBLAS": cublas}
+    peers = {"cuBLAS": _cublas}
+    others: dict[str, Any] = {"recorded": recorded or {}, "for_peers": rows_adjacent}
+    return Workload(name, _sizes(*shape), peers, floor, fp8=True, **others)
+
+
+def gemm_fp8_workloads() -> Iterator[Workload]:
     for m, floor in ((4096, 0.92), (128, None), (16, None)):
-        sizes = _sizes(m, 7168, 16384)
-        name = f"blocks, {m}x7168x16384"
-        yield Workload(name, sizes, peers, floor, for_peers=rows_adjacent, fp8=True)
-    by_rows = _sizes(4096, 7168, 16384, "rows", "rows")
+        yield timed_blocks(f"blocks, {m}x7168x16384", (m, 7168, 16384), floor)
+    peers, by_rows = {"cuBLAS": _cublas}, _sizes(4096, 7168, 16384, "rows", "rows")
     yield Workload("rows, 4096x7168x16384", by_rows, peers, fp8=True)
     yield Workload("host", _sizes(16, 256, 512, "rows", "rows"), peers, host=True)
