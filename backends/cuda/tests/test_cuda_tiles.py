@@ -7,6 +7,7 @@ from tileops_core.cases import Inputs
 from tileops_core.plan import Plan
 from tileops_core.routing import Route, decline_reason, describe_call
 from tileops_core.specs import SPECS
+from tileops_core.specs.int4.inputs import product as int4_product
 from tileops_core.specs.matmul.gemm_fp8_cases import _sizes as fp8_product
 from tileops_core.specs.model_shapes import MODELS
 from tileops_core.steps.recipe import RecipeKernel
@@ -103,6 +104,7 @@ def forms(make, m, n, k):
         "joined": ("joined_gemm", {"a": a, "b0": b, "b1": up[:16], "b2": up[8:]}),
         "fp8": ("gemm_fp8", fp8_product(m, n, k + 8)(make)),
         "fp8_rows": ("gemm_fp8", fp8_product(m, n, k + 8, "rows", "rows")(make)),
+        "int4": ("gemm_int4", int4_product(m, n, k)(make)),
     }
 
 

@@ -3,21 +3,24 @@
 from collections.abc import Sequence
 
 from tileops.backend import Config, Steps
-from tileops_cuda.hopper import BARRIER_BYTES, CONSUMERS, HopperKernel
-from tileops_cuda.int4.mma import MANY_TOKENS, program
-from tileops_portable.authoring import ceil_div
-from tileops_portable.int4.kernel import TILE_COLUMNS, TiledGemmInt4
-from tileops_portable.matmul.gemm import ALIGN, count_slices, partial_products
+from tileops_cuda.hopper import BARRIER_BYTES
+from tileops_cuda.int4.mma import program
+from tileops_cuda.matmul.costs import INT4
+from tileops_cuda.matmul.cutting import CutProduct, Layout, tile_layout
+from tileops_cuda.matmul.tiles import Build, Choice
+from tileops_portable.authoring import ceil_div, round_up
+from tileops_portable.int4.kernel import TILE_COLUMNS, TILE_ROWS, TiledGemmInt4
+from tileops_portable.matmul.gemm import ALIGN, partial_products
 
-ROWS = 64 * CONSUMERS
-_MOST_STAGES = 8
+PANELS = 2
+DEPTH = PANELS * TILE_COLUMNS
+"""The columns in a slot."""
 _FEW_TOKENS = 16
-# The time of one output tile by its tokens. A narrow tile expands each code twice as often.
-_TILE_COST = {256: 2.0, 128: 1.3}
 
 
-class HopperGemmInt4(HopperKernel, TiledGemmInt4):
+class HopperGemmInt4(CutProduct, TiledGemmInt4):
     name = "hopper_gemm_int4"
+    costs = INT4
 
     def decline(self) -> str | None:
         reason = super().decline()
@@ -25,33 +28,25 @@ class HopperGemmInt4(HopperKernel, TiledGemmInt4):
             return f"up to {_FEW_TOKENS} rows, mma_gemm_int4 streams the weight faster"
         return reason
 
-    def _tiles(self, tokens: int) -> int:
-        return ceil_div(self.m, tokens) * ceil_div(self.n, ROWS)
+    def builds(self) -> Sequence[Build]:
+        widths = (16, 32, 48, 64, 96, 128, 160, 192, 224, 256)
+        return Build(2, widths, (True,), loaders=2), Build(3, widths[:-2], (True,), loaders=2)
 
-    def configs(self) -> Sequence[Config]:
-        processors = self.target.processors
+    def tiles(self, block_m: int, block_n: int) -> int:
+        return ceil_div(self.m, block_m) * ceil_div(self.n, block_n)
 
-        def duration(tokens: int) -> float:
-            return ceil_div(self._tiles(tokens), processors) * _TILE_COST[tokens]
-
-        def slices(tokens: int) -> int:
-            return 1 if self.n % ALIGN else count_slices(self._tiles(tokens), self.k, processors)
-
-        if self.m >= MANY_TOKENS:
-            widths = sorted(_TILE_COST, key=duration)
-        else:
-            widths = [64, 128] if self.m <= 64 else [128, 64]
-        return [{"tokens": tokens, "slices": slices(tokens)} for tokens in widths]
+    def layouts(self, choice: Choice) -> tuple[Layout, Layout]:
+        """`b` is the codes, then a word for each span of each row."""
+        box, room, loaded = tile_layout(choice.block_m, total=self.m)
+        size = choice.block_n * (DEPTH // 2 + 4 * DEPTH // self.span(DEPTH))
+        codes = Layout(choice.block_n // TILE_ROWS, round_up(size, BARRIER_BYTES), size)
+        return Layout(box, PANELS * room, PANELS * loaded), codes
 
     def steps(self, config: Config, step: Steps) -> None:
-        tokens, slices, span = config["tokens"], config["slices"], self.span(TILE_COLUMNS)
-        slot_bytes = TILE_COLUMNS * (2 * tokens + ROWS // 2 + 4 * ROWS // span)
-        stages = min(_MOST_STAGES, (self.target.shared_bytes - 2 * BARRIER_BYTES) // slot_bytes)
+        build, cut = self.cut(config)
         step.launch(
-            program(
-                "hopper:hopper_gemm_int4", **self.static, span=span, tokens=tokens, stages=stages
-            ),
-            **self.operands(step),
-            partials=partial_products(step, slices, self.m, self.n),
-            blocks=min(self._tiles(tokens) * slices, self.target.processors),
+            program("hopper:hopper_gemm_int4", **self.static, span=self.span(DEPTH), build=build),
+            **self.operands(step, ALIGN),
+            partials=partial_products(step, config["slices"], self.m, self.n),
+            **cut,
         )

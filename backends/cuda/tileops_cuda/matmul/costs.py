@@ -67,3 +67,7 @@ FP8 = Costs(
     depth=256, sizes=(1, 1), multiplying=0.8, power=0.12, per_consumer=0.42, sharing=0.69,
     crowding=0.65, least=0.1, tile=2.3, storing=1.0, splitting=2.7, adding=1.9, memory=1.17,
 )  # fmt: skip
+INT4 = Costs(
+    depth=128, sizes=(2, 0.53), multiplying=0.58, power=0.13, per_consumer=0.32, sharing=0.53,
+    crowding=0.52, least=0.38, tile=0.6, storing=0.3, splitting=1.5, adding=2.1, memory=0.9,
+)  # fmt: skip

@@ -50,7 +50,7 @@ class TiledGemmInt4(_Int4Kernel):
         static = {**self.static, **config, "span": self.span(config["columns"])}
         step.launch(program("gemm:tiled_gemm_int4", **static), **self.operands(step))
 
-    def operands(self, step: Steps) -> dict[str, Any]:
+    def operands(self, step: Steps, out_align: int = 1) -> dict[str, Any]:
         """With an `order`, a first launch puts the columns of `a` in it."""
         rows, order = (self.m, self.k), step.read(self.inputs.get("order"))
         if order is None:
@@ -64,7 +64,7 @@ class TiledGemmInt4(_Int4Kernel):
             "a": a,
             **self.weight(step),
             "bias": step.read(self.inputs.get("bias")),
-            "out": step.write(self.outputs["out"], (self.m, self.n)),
+            "out": step.write(self.outputs["out"], (self.m, self.n), out_align),
         }
 
 

@@ -1,160 +1,195 @@
-"""The INT4 product with many tokens on Hopper: persistent and warp-specialised.
+"""The INT4 product with many tokens on Hopper, on `dense_loop.py`'s tiles with the sides swapped.
 
-The tensor cores are the bound. One block stays on each SM and takes output tiles in turn:
+With few tokens, expanding the codes is the bound, and with many, the tensor cores are.
 
-- The producer warp streams codes, scales and tokens into a ring with TMA.
-- Each of two consumer warpgroups expands 64 rows of codes into the registers of a WGMMA's first
-  operand, while the other's WGMMA runs.
-- When the output has too few tiles for the SMs, K is split between blocks.
+- A slot holds 128 columns: two panels of tokens, then the codes, then their scales.
+- Each consumer warp expands a tile of 16 by 64 codes into the registers of a WGMMA's first
+  operand, while the WGMMA of the tile before it runs.
 """
 
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import tilelang.language as T
 
 from tileops_cuda import pipeline
 from tileops_cuda.hopper import WARP, WARPGROUP
-from tileops_cuda.int4.hopper import ROWS
-from tileops_cuda.int4.programs import instructions as ptx
+from tileops_cuda.int4.hopper import DEPTH, PANELS
+from tileops_cuda.int4.programs import instructions
+from tileops_cuda.matmul.programs import dense_instructions as ptx
+from tileops_cuda.matmul.programs import dense_loop
+from tileops_cuda.matmul.programs.dense_block import (
+    Block,
+    Cut,
+    CutTiles,
+    Reader,
+    advance,
+    count_blocks,
+)
+from tileops_cuda.matmul.programs.dense_epilogue import copy_part, finish
+from tileops_cuda.matmul.programs.dense_loop import rolled
+from tileops_cuda.matmul.tiles import Build
 from tileops_portable.int4.kernel import TILE_COLUMNS, TILE_ROWS, TILE_WORDS
 from tileops_portable.int4.programs.weights import product_signature
-from tileops_portable.language import Buffer, Expr, divide, in_vectors, opaque, quotient, strided
-from tileops_portable.matmul.gemm import ALIGN, GemmVariant
-from tileops_portable.matmul.programs.parts import add_up_slices
+from tileops_portable.language import Buffer, Expr, opaque, quotient
+from tileops_portable.matmul.gemm import GemmVariant
+from tileops_portable.matmul.programs.parts import add_up_slices, gemm_signature
 
-_TILES = ROWS // TILE_ROWS
+_LOAD = """
+__device__ __forceinline__ void load_word(int* to, int from) {
+  asm volatile("ld.shared.b32 %0, [%1];" : "=r"(*to) : "r"(from) : "memory");
+}
+__device__ __forceinline__ void pin_pairs(int* pairs) {
+#pragma unroll
+  for (int i = 0; i < 16; ++i) asm volatile("" : "+r"(pairs[i]) :: "memory");
+}
+"""
+_MULTIPLY = """
+__device__ __forceinline__ void multiply_WIDTH(float* d, const int* pairs, int wide) {
+#pragma unroll
+  for (int k = 0; k < 4; ++k)
+    asm volatile("wgmma.mma_async.sync.aligned.m64nWIDTHk16.f32.HALF.HALF "
+      "{@REGISTERS}, {%@0, %@1, %@2, %@3}, %@4, 1, 1, 1, 0;"
+      : @OPERANDS
+      : "r"(pairs[4 * k]), "r"(pairs[4 * k + 1]), "r"(pairs[4 * k + 2]), "r"(pairs[4 * k + 3]),
+        "l"(describe_operand(wide, 0, k)));
+}
+"""
 
 
-def hopper_gemm_int4(dtype: str, has_bias: bool, span: int, tokens: int, stages: int) -> Any:
-    A, Codes, Scales, Bias, Out = product_signature(dtype, has_bias)
-    Partials = strided("partials", (None, None, in_vectors("partials_width", ALIGN)), "float32")
-    epilogue = GemmVariant(dtype, dtype, bias=has_bias)
-    prelude = pipeline.PRELUDE + ptx.prelude(dtype)
+def _scales_at(cut: Cut, span_index: Expr) -> Expr:
+    return cut.a_bytes + cut.block_n * (DEPTH // 2 + 4 * span_index)
 
-    @T.prim_func
-    def program(
-        a: A,
-        codes: Codes,
-        scales: Scales,
-        bias: Bias,
-        out: Out,
-        partials: Partials,
-        group_size: T.int32,
-        blocks: T.int32,
-    ) -> None:
-        T.annotate_pass_configs(pipeline.PASS_CONFIGS)
-        with T.Kernel(blocks, threads=pipeline.THREADS, prelude=prelude) as block:
-            a_shared = T.alloc_shared((stages, tokens, TILE_COLUMNS), dtype)
-            words = T.alloc_shared((stages, _TILES, TILE_WORDS), "int32")
-            groups = T.alloc_shared((stages, TILE_COLUMNS // span, ROWS), "int32")
-            weights = T.alloc_fragment((ROWS, TILE_COLUMNS), dtype)
-            sums = T.alloc_fragment((ROWS, tokens), "float32")
-            ring = pipeline.alloc_ring(stages)
-            step = T.alloc_var("int32", init=0)
-            thread = T.get_thread_binding()
-            row_blocks = opaque(T.ceildiv(out.shape[1], ROWS))
-            items = T.ceildiv(out.shape[0], tokens) * row_blocks * partials.shape[0]
-            turns = divide(items - block + blocks - 1, blocks)
-            steps = opaque(T.ceildiv(a.shape[1], TILE_COLUMNS))
-            slices = opaque(partials.shape[0])
 
-            if thread < WARPGROUP:
-                pipeline.give_up_registers()
-                if thread < WARP:
-                    for turn in T.serial(turns):
-                        item = _locate(block + turn * blocks, row_blocks, slices, steps, tokens)
-                        token, row = item.token, item.row
-                        for k in T.serial(item.steps):
-                            ring.wait_empty(step)
-                            column, tile = (item.first + k) * TILE_COLUMNS, row // TILE_ROWS
-                            word = (item.first + k) * TILE_WORDS
-                            T.tma_copy(
-                                a[token : token + tokens, column : column + TILE_COLUMNS],
-                                a_shared[ring.slot(step), :, :],
-                                barrier=ring.barrier(step),
-                            )
-                            T.tma_copy(
-                                codes[tile : tile + _TILES, word : word + TILE_WORDS],
-                                words[ring.slot(step), :, :],
-                                barrier=ring.barrier(step),
-                            )
-                            for s in tuple(range(TILE_COLUMNS // span)):
-                                group = opaque(quotient(column + s * span, group_size))
-                                T.tma_copy(
-                                    scales[group : group + 1, row : row + ROWS],
-                                    groups[ring.slot(step), s : s + 1, :],
-                                    barrier=ring.barrier(step),
-                                )
-                            ring.commit(step)
-                            step += 1
-            else:
-                pipeline.take_registers()
-                for turn in T.serial(turns):
-                    item = _locate(block + turn * blocks, row_blocks, slices, steps, tokens)
-                    token, row = item.token, item.row
-                    for k in T.serial(item.steps):
-                        ring.wait_full(step)
-                        _expand(words, groups, ring.slot(step), weights)
-                        T.wgmma_gemm(
-                            weights,
-                            a_shared[ring.slot(step), :, :],
-                            sums,
-                            transpose_B=True,
-                            policy=T.GemmWarpPolicy.FullRow,
-                            clear_accum=k == 0,
-                        )
-                        pipeline.finish_wgmma(0, sums)
-                        ring.release(step)
-                        step += 1
-                    if slices > 1:
-                        for i, j in T.Parallel(ROWS, tokens):
-                            partials[item.layer, token + j, row + i] = sums[i, j]
-                    else:
-                        for i, j in T.Parallel(ROWS, tokens):
-                            shift = T.cast(bias[row + i], "float32") if has_bias else 0
-                            out[token + j, row + i] = sums[i, j] + shift
-        if partials.shape[0] > 1:
-            add_up_slices(epilogue, partials, bias, out)
+def _load(
+    tiles: CutTiles, scales: Buffer, span: int, group_size: Expr, block: Block, item: Expr
+) -> None:
+    cut, (layer, token, row) = block.cut, dense_loop.announce(block, tiles, item)
+    first, k_blocks = tiles.k_range(layer)
 
-    return program
+    def load(tensor_map: Expr, offset: Expr, x: Expr, y: Expr) -> None:
+        to, barrier = block.slot + offset, block.full(block.place[0])
+        T.evaluate(ptx.call("load_box<0>", tensor_map, to, barrier, x, y, 0))
+
+    def fill(step: Expr) -> None:
+        column = opaque((first + step) * DEPTH)
+        T.evaluate(block.expect(cut.loaded_bytes))
+        codes = ptx.tensor_map(tiles.b, cut.b_box, PANELS * TILE_WORDS, swizzle=0)
+        load(codes, cut.a_bytes, (first + step) * PANELS * TILE_WORDS, row // TILE_ROWS)
+        for panel in range(PANELS):
+            tokens = ptx.tensor_map(tiles.a, cut.a_box)
+            load(tokens, panel * (cut.a_bytes // PANELS), column + panel * TILE_COLUMNS, token)
+        for index in range(DEPTH // span):
+            words = ptx.tensor_map(scales, 1, cut.block_n, swizzle=0)
+            load(words, _scales_at(cut, index), row, quotient(column + index * span, group_size))
+
+    dense_loop.for_own_steps(block, k_blocks, fill)
 
 
 @dataclass(frozen=True)
-class _Item:
-    """A tile of the output, and a slice of K in steps of 64 columns."""
+class _Weights:
+    """A thread's share of a slot, and of the two panels' WGMMA operands."""
 
-    token: Expr
-    row: Expr
-    layer: Expr
-    first: Expr
-    steps: Expr
-
-
-@T.macro
-def _locate(item: Expr, row_blocks: Expr, slices: Expr, steps: Expr, tokens: int) -> _Item:
-    """Running blocks share their tokens, the larger operand, in L2."""
-    tile = divide(item, slices)
-    layer = opaque(item - tile * slices)
-    token_block = divide(tile, row_blocks)
-    row_block = opaque(tile - token_block * row_blocks)
-    first = divide(layer * steps, slices)
-    count = opaque(divide((layer + 1) * steps, slices) - first)
-    for index in (layer, token_block, row_block):
-        T.assume(index >= 0)
-    return _Item(token_block * tokens, row_block * ROWS, layer, first, count)
+    dtype: str
+    span: int
+    words: Buffer
+    groups: Buffer
+    pairs: Buffer
 
 
 @T.macro
-def _expand(words: Buffer, groups: Buffer, slot: Expr, weights: Buffer) -> None:
-    """A consumer warp takes one tile of codes."""
-    thread = T.get_thread_binding() - WARPGROUP
+def _read(weights: _Weights, block: Block) -> None:
+    cut, thread = block.cut, T.get_thread_binding() - WARPGROUP
     tile, lane = thread // WARP, thread % WARP
-    own = T.alloc_local((4,), "int32")
-    for w in T.vectorized(4):
-        own[w] = words[slot, tile, lane * 4 + w]
-    for w in T.unroll(4):
-        for i in T.unroll(4):
-            group = groups[slot, w * groups.shape[1] // 4, tile * TILE_ROWS + i % 2 * 8 + lane // 4]
-            pair = ptx.weight_pair(own[w] >> 4 * i, group, str(weights.dtype))
-            ptx.set_pair(weights, 4 * w + i, pair)
+    for panel in T.unroll(PANELS):
+        at = block.slot + cut.a_bytes + (tile * PANELS + panel) * (4 * TILE_WORDS) + 16 * lane
+        ptx.call("load_vector", T.address_of(weights.words[4 * panel]), at)
+    for i in T.unroll(weights.groups.shape[0]):
+        at = block.slot + _scales_at(cut, i // 2) + 4 * (tile * TILE_ROWS + i % 2 * 8 + lane // 4)
+        ptx.call("load_word", T.address_of(weights.groups[i]), at)
+
+
+@T.macro
+def _expand(weights: _Weights, panel: int) -> None:
+    for i in T.unroll(16):
+        strip = T.meta_var(4 * panel + i // 4)
+        codes = T.meta_var(weights.words[strip] >> i % 4 * 4)
+        group = T.meta_var(weights.groups[strip * 16 // weights.span * 2 + i % 2])
+        weights.pairs[16 * panel + i] = instructions.weight_pair(codes, group, weights.dtype)
+    ptx.call("pin_pairs", T.address_of(weights.pairs[16 * panel]))
+
+
+@T.macro
+def _multiply(weights: _Weights, reader: Reader, k_blocks: Expr, sums: Buffer, width: int) -> None:
+    block = reader.block
+    block.wait_full()
+    _read(weights, block)
+    _expand(weights, 0)
+    for k in rolled(k_blocks):
+        slot, tokens = opaque(block.place[0]), opaque(reader.operands()[1])
+        advance(block)
+        for panel in tuple(range(PANELS)):
+            operands = T.meta_var(
+                (T.address_of(weights.pairs[16 * panel]), tokens + panel * 8 * width)
+            )
+            T.warpgroup_arrive()
+            ptx.call(f"multiply_{width}", sums.data, *operands)
+            T.warpgroup_commit_batch()
+            if panel == 0:
+                _expand(weights, 1)
+        if k + 1 < k_blocks:
+            block.wait_full()
+            _read(weights, block)
+            T.wait_wgmma(1)
+            _expand(weights, 0)
+        T.wait_wgmma(0)
+        T.warpgroup_fence_operand(sums, num_regs=width // 2)
+        reader.free(slot)
+
+
+@T.macro
+def _compute(tiles: CutTiles, bias: Buffer, span: int, reader: Reader, item: Expr) -> None:
+    k_blocks = opaque(count_blocks(tiles, item))
+    sums = dense_loop.alloc_sums(reader.block.build)
+    words = T.alloc_local((4 * PANELS,), "int32")
+    groups = T.alloc_local((2 * DEPTH // span,), "int32")
+    pairs = T.alloc_local((16 * PANELS,), "int32")
+    weights = _Weights(tiles.variant.dtype, span, words, groups, pairs)
+    T.clear(sums)
+    dense_loop.multiply(reader, k_blocks, sums, partial(_multiply, weights))
+    finish(reader, tiles, partial(copy_part, sums), (bias, None))
+
+
+def hopper_gemm_int4(dtype: str, has_bias: bool, span: int, build: Build) -> Any:
+    variant = GemmVariant(dtype, dtype, bias=has_bias, overlap=True)
+    A, Codes, Scales, Bias, _ = product_signature(dtype, has_bias)
+    Out, Partials = gemm_signature(variant)[-2:]
+    prelude = (
+        instructions.prelude(dtype) + _LOAD + ptx.for_each_width(_MULTIPLY, build.widths, dtype)
+    )
+
+    @T.prim_func
+    def program(
+        a: A, codes: Codes, scales: Scales, bias: Bias, out: Out, partials: Partials,
+        group_size: T.int32,
+        block_m: T.int32, block_n: T.int32, swapped: T.int32, moves: T.int32,
+        a_box: T.int32, b_box: T.int32, a_bytes: T.int32, slot_bytes: T.int32,
+        loaded_bytes: T.int32, slots: T.int32, tail_rows: T.int32, tail_columns: T.int32,
+        blocks: T.int32, lag: T.int32,
+    ) -> None:  # fmt: skip
+        T.annotate_pass_configs(pipeline.PASS_CONFIGS)
+        cut = T.meta_var(Cut(
+            block_m, block_n, swapped, moves, a_box, b_box, a_bytes, slot_bytes, loaded_bytes,
+            slots, tail_rows, tail_columns, blocks, lag,
+        ))  # fmt: skip
+        tiles = CutTiles(variant, (a, codes, out, partials), cut, build, panels=PANELS)
+        roles = (
+            partial(_load, tiles, scales, span, group_size),
+            partial(_compute, tiles, bias, span),
+        )
+        dense_loop.run_tiles(variant, build, cut, tiles.count, roles, prelude)
+        if tiles.split:
+            add_up_slices(variant, partials, bias, out, build.cluster)
+
+    return program
