@@ -174,6 +174,13 @@ def _same_bits() -> Iterator[Case]:
         ("prefill", exact(3, 70, 200), same_bits | Check.GRADIENTS, False),
         ("decode", exact(3, 1, 300), same_bits, False),
         ("1024", exact(2, 1024, 1024, (16, 4)), Check.REPEATABILITY | Check.GRADIENTS, True),
+        # Late queries skip the first keys, and early ones see none.
+        (
+            "window",
+            exact(2, 1300, 1001, (4, 2), window=(200, 0)),
+            same_bits | Check.GRADIENTS,
+            True,
+        ),
         ("prefill_2000", exact(32, 2000, 2000, (4, 2)), same_bits, True),
         ("decode_2000", exact(32, 1, 2000, (32, 8)), same_bits, True),
     ):

@@ -14,6 +14,9 @@ from tileops_portable.attention.variant import STAT_ROWS
 from tileops_portable.authoring import ceil_div, round_up
 
 BLOCK_M = STAT_ROWS
+_MARKS = 32  # A whole line of the cache, which keeps the tiles aligned.
+# What one section's queries, gradients and sums may take of L2.
+_SECTION_BYTES, _MOST_SECTION_HEADS = 32 << 20, 16
 _PARTS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32)
 # So many waves of tiles balance well enough unshared, which bounds the sums of `dk` and `dv`.
 _ENOUGH_WAVES = 4
@@ -28,6 +31,13 @@ class Tiling(NamedTuple):
     v_width: int
     in_turns: bool = False
     """Whether the consumers take turns to compute weights, and so run half a step apart."""
+    ordered: bool = False
+    """Whether blocks add to `dq` in the order of their keys."""
+
+    @property
+    def sums(self) -> int:
+        """The length of a tile of `dq`'s sums, with any marks of `programs/ordered_sums.py`."""
+        return BLOCK_M * self.width + self.ordered * _MARKS
 
     @property
     def by_keys(self) -> bool:
@@ -71,8 +81,12 @@ def _parts(load: _Load, processors: int) -> Sequence[int]:
 
 class HopperAttentionBackward(HopperKernel, AttentionBackwardKernel):
     name = "hopper_attention_backward"
-    deterministic = False
     arguments = tuple(name for name in AttentionBackwardKernel.arguments if name != "bias")
+
+    def decline(self) -> str | None:
+        if self.repeatable and not self._tiling().by_keys:
+            return "with such wide heads, it adds up `dq` in an order that varies"
+        return super().decline()
 
     def _tiling(self) -> Tiling:
         width, v_width = round_up(self.dim, 64), round_up(self.v_dim, 64)
@@ -104,6 +118,11 @@ class HopperAttentionBackward(HopperKernel, AttentionBackwardKernel):
 
     def configs(self) -> Sequence[Config]:
         tiling = self._tiling()
+        if self.repeatable:
+            # A block waits for the keys before its own, which a larger section starts earlier.
+            head_bytes = self.queries * self.group * (6 * tiling.width + 2 * tiling.v_width)
+            section = min(max(_SECTION_BYTES // max(head_bytes, 1), 2), _MOST_SECTION_HEADS)
+            return [{"parts": 1, "in_turns": tiling.late_dq, "section_heads": section}]
         return [
             {"parts": parts, "in_turns": in_turns, "section_heads": section_heads}
             for parts in _parts(self._load(tiling.keys), self.target.processors)
@@ -112,11 +131,11 @@ class HopperAttentionBackward(HopperKernel, AttentionBackwardKernel):
         ]
 
     def steps(self, config: Config, step: Steps) -> None:
-        tiling = self._tiling()._replace(in_turns=config["in_turns"])
+        tiling = self._tiling()._replace(in_turns=config["in_turns"], ordered=self.repeatable)
         parts, slots = config["parts"], self.slots(self.keys, tiling.keys)
         key_tiles = (self.kv_heads, slots) if parts > 1 else (1, 1)
         key_sums = (*key_tiles, tiling.keys, tiling.width + tiling.v_width)
-        accumulator = (self.heads, self.slots(self.queries, BLOCK_M), BLOCK_M * tiling.width)
+        accumulator = (self.heads, self.slots(self.queries, BLOCK_M), tiling.sums)
         head_parts = math.gcd(parts, self.heads // self.kv_heads)
         # The last section is one wave of blocks: more would push each other's queries out of L2.
         wave = ceil_div(self.target.processors, slots // self.batches)

@@ -5,8 +5,8 @@ a tile of one head's keys, and walks the queries of all the heads that see them.
 
 - The producer warp loads `k` and `v`, and streams `q`, the gradient and their statistics.
 - Two consumer warpgroups keep `dk` and `dv` in registers.
-- Each step adds to a float32 accumulator for `dq`, in an order that varies by run. So do blocks
-  that share a tile of keys, for `dk` and `dv`.
+- Each step adds to a float32 accumulator for `dq`, in an order that varies by run unless it is
+  `ordered`. So do blocks that share a tile of keys, for `dk` and `dv`.
 """
 
 from typing import Any
@@ -16,10 +16,16 @@ import tilelang.language as T
 from tileops_cuda import pipeline
 from tileops_cuda.attention.backward import BLOCK_M, Tiling
 from tileops_cuda.attention.programs import backward_steps as steps
-from tileops_cuda.attention.programs import key_accumulator, query_accumulator, transfers
+from tileops_cuda.attention.programs import (
+    key_accumulator,
+    ordered_sums,
+    query_accumulator,
+    transfers,
+)
 from tileops_cuda.attention.programs.backward_steps import Consumer
 from tileops_cuda.attention.programs.backward_walk import Inputs, Order, find_work, produce
 from tileops_cuda.hopper import CONSUMERS, WARP, WARPGROUP
+from tileops_portable.assertions import within
 from tileops_portable.attention.programs import gradients
 from tileops_portable.attention.programs.sequences import KEYS, Sequences
 from tileops_portable.attention.variant import AttentionVariant
@@ -93,8 +99,10 @@ def hopper_attention_backward(variant: AttentionVariant, has_grad_lse: bool, til
     )
     keys, width, v_width, stages = tiling.keys, tiling.width, tiling.v_width, tiling.stages
     KeySums = strided("key_sums", (None, None, keys, width + v_width), "float32")
-    Accumulator = strided("accumulator", (None, None, BLOCK_M * width), "float32")
+    Accumulator = strided("accumulator", (None, None, tiling.sums), "float32")
+    kept = BLOCK_M * width * tiling.ordered
     prelude = pipeline.PRELUDE + query_accumulator.PRELUDE + steps.PRELUDE
+    prelude += ordered_sums.PRELUDE if tiling.ordered else ""
 
     @T.prim_func
     def program(
@@ -129,7 +137,7 @@ def hopper_attention_backward(variant: AttentionVariant, has_grad_lse: bool, til
         T.annotate_pass_configs({**pipeline.PASS_CONFIGS, "tl.enable_fast_math": True})
         sequences = Sequences(variant, q, k, (q_bounds, k_bounds, kv_len, None))
         sources = (grad, out, lse, grad_lse if has_grad_lse else None, sinks, stats)
-        gradients.write_statistics(sequences, sources, v_width, accumulator)
+        gradients.write_statistics(sequences, sources, v_width, accumulator, kept)
 
         order = Order(head_parts, query_parts, section_heads, last_heads)
         if order.parts > 1:
@@ -145,6 +153,7 @@ def hopper_attention_backward(variant: AttentionVariant, has_grad_lse: bool, til
             stats_shared = T.alloc_shared((stages, 2, BLOCK_M), "float32")
             rings = [pipeline.alloc_ring(slots) for slots in (1, stages)]
             swap_ring = steps.alloc_swap_ring(tiling)
+            handover = ordered_sums.alloc_handover(width) if tiling.ordered else None
             inputs = Inputs(k_shared, v_shared, q_shared, grad_shared, stats_shared, *rings)
             work = find_work(sequences, order, q, k, (behind, ahead), keys, item)
 
@@ -153,11 +162,13 @@ def hopper_attention_backward(variant: AttentionVariant, has_grad_lse: bool, til
                 pipeline.give_up_registers()
                 if thread < WARP:
                     produce(inputs, work, (grad, q, k, v, stats))
+                if within(thread // WARP, 1, CONSUMERS) if tiling.ordered else False:
+                    ordered_sums.send_in_order(handover, accumulator, work, (behind, ahead), keys)
             else:
                 pipeline.take_registers()
                 scales, index = (scale_log2, cap_scale), pipeline.consumer_index()
                 consumer = Consumer(
-                    variant, tiling, inputs, work, scales, swap_ring, accumulator, index
+                    variant, tiling, inputs, work, scales, swap_ring, accumulator, index, handover
                 )
                 consume(consumer, (key_sums, dk, dv), scale, order.parts)
 

@@ -17,8 +17,10 @@ import tilelang.language as T
 
 from tileops_cuda import pipeline
 from tileops_cuda.attention.backward import BLOCK_M, Tiling
-from tileops_cuda.attention.programs import query_accumulator, transfers
+from tileops_cuda.attention.programs import ordered_sums, query_accumulator, transfers
 from tileops_cuda.attention.programs.backward_walk import Inputs, Work, advance, start_walk
+from tileops_cuda.attention.programs.ordered_sums import Handover
+from tileops_cuda.attention.programs.query_accumulator import Outgoing
 from tileops_cuda.hopper import CONSUMERS, WARP, WARPGROUP
 from tileops_cuda.pipeline import Ring
 from tileops_portable.attention.programs import gradients
@@ -60,6 +62,7 @@ class Consumer:
     swap_ring: Ring
     accumulator: Buffer
     index: Expr
+    handover: Handover | None
 
 
 @T.macro
@@ -148,6 +151,13 @@ def _differentiate_scores(
     T.copy(dots, rounded_dots)
 
 
+def _stage_dq(consumer: Consumer, q_sums: Buffer, outgoing: Outgoing | None, step: Expr) -> None:
+    if outgoing is None:
+        ordered_sums.hand_over(q_sums, consumer.handover, step, consumer.index)
+    else:
+        query_accumulator.stage(q_sums, outgoing)
+
+
 @T.macro
 def walk_by_keys(consumer: Consumer, k_sums: Buffer, v_sums: Buffer) -> None:
     tiling, inputs, work = consumer.tiling, consumer.inputs, consumer.work
@@ -155,7 +165,7 @@ def walk_by_keys(consumer: Consumer, k_sums: Buffer, v_sums: Buffer) -> None:
     swapped = T.alloc_shared((swap_ring.slots, *shape), consumer.variant.dtype)
     rounded_dots = T.alloc_fragment(shape, consumer.variant.dtype)
     q_sums = T.alloc_fragment((BLOCK_M, tiling.width), "float32")
-    outgoing = query_accumulator.alloc_outgoing(consumer.accumulator)
+    outgoing = None if tiling.ordered else query_accumulator.alloc_outgoing(consumer.accumulator)
     own_rows = T.call_extern("int32", "row_address", swapped.access_ptr("w"))
     # TileLang takes that for a store, and would otherwise fence it in every step.
     T.fence_proxy_async()
@@ -182,9 +192,9 @@ def walk_by_keys(consumer: Consumer, k_sums: Buffer, v_sums: Buffer) -> None:
             _start_dq(consumer, swapped, opaque(step - 1), q_sums)
             T.wgmma_gemm(rounded_dots, inputs.q[slot, :, :], k_sums, policy=BY_ROWS)
             _finish_half(1, q_sums)
-            query_accumulator.stage(q_sums, outgoing)
+            _stage_dq(consumer, q_sums, outgoing, step - 1)
             swap_ring.commit_warp(step)
-            if step > 0:
+            if False if tiling.ordered else step > 0:
                 query_accumulator.send(outgoing, previous[0], work.first_stat + previous[1])
             previous[0] = head
             previous[1] = offset
@@ -199,8 +209,9 @@ def walk_by_keys(consumer: Consumer, k_sums: Buffer, v_sums: Buffer) -> None:
             _start_dq(consumer, swapped, step, q_sums)
             _finish_half(0, q_sums)
             swap_ring.release(step)
-            query_accumulator.stage(q_sums, outgoing)
-            query_accumulator.send(outgoing, head, work.first_stat + offset)
+            _stage_dq(consumer, q_sums, outgoing, step)
+            if not tiling.ordered:
+                query_accumulator.send(outgoing, head, work.first_stat + offset)
 
     if tiling.in_turns:
         _close_turns(consumer.index)
@@ -208,8 +219,9 @@ def walk_by_keys(consumer: Consumer, k_sums: Buffer, v_sums: Buffer) -> None:
         swap_ring.wait_full(work.steps - 1)
         _start_dq(consumer, swapped, opaque(work.steps - 1), q_sums)
         _finish_half(0, q_sums)
-        query_accumulator.stage(q_sums, outgoing)
-        query_accumulator.send(outgoing, previous[0], work.first_stat + previous[1])
+        _stage_dq(consumer, q_sums, outgoing, work.steps - 1)
+        if not tiling.ordered:
+            query_accumulator.send(outgoing, previous[0], work.first_stat + previous[1])
 
 
 @T.macro

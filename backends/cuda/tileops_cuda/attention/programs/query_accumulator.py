@@ -62,11 +62,16 @@ def wait_until_read() -> Expr:
 @T.macro
 def stage(values: Buffer, outgoing: Outgoing) -> None:
     """Its fence also covers the warp's earlier stores to shared memory."""
-    width = int(values.shape[1])
     wait_until_read()
     T.sync_warp()
+    write_staged(values, outgoing.tile)
+
+
+@T.macro
+def write_staged(values: Buffer, tile: Buffer) -> None:
+    width = int(values.shape[1])
     for i, d in T.Parallel(STAT_ROWS, width):
-        outgoing.tile[_position(i, d, width)] = values[i, d]
+        tile[_position(i, d, width)] = values[i, d]
     T.fence_proxy_async()
     T.sync_warp()
 
@@ -74,7 +79,7 @@ def stage(values: Buffer, outgoing: Outgoing) -> None:
 @T.macro
 def send(outgoing: Outgoing, head: Expr, row: Expr) -> None:
     size = int(outgoing.tile.shape[0]) // _WARPS
-    own_head, tile = _inside(outgoing.accumulator, head, row)
+    own_head, tile = inside(outgoing.accumulator, head, row)
     warp = pipeline.uniform((T.get_thread_binding() - WARPGROUP) // WARP)
     T.assume(T.And(warp >= 0, warp < _WARPS))
     if T.shuffle_elect(WARP):
@@ -86,13 +91,13 @@ def send(outgoing: Outgoing, head: Expr, row: Expr) -> None:
 def add_directly(values: Buffer, accumulator: Buffer, head: Expr, row: Expr) -> None:
     """From registers, where shared memory has no room for the tile."""
     width = int(values.shape[1])
-    own_head, tile = _inside(accumulator, head, row)
+    own_head, tile = inside(accumulator, head, row)
     for i, d in T.Parallel(STAT_ROWS, width):
         T.atomic_add(accumulator[own_head, tile, _position(i, d, width)], values[i, d])
 
 
 @T.macro
-def _inside(accumulator: Buffer, head: Expr, row: Expr) -> tuple[Expr, Expr]:
+def inside(accumulator: Buffer, head: Expr, row: Expr) -> tuple[Expr, Expr]:
     """A tile's index, which needs no check: every length is clamped as it is read."""
     own_head, tile = opaque(head), opaque(row // STAT_ROWS)
     T.assume(T.And(own_head >= 0, own_head < accumulator.shape[0]))
@@ -114,6 +119,10 @@ def write_dq(
         span, row = sequences.find(QUERIES, STAT_ROWS, slot)
         for i, d in T.Parallel(STAT_ROWS, width):
             sums[i, d] = accumulator[head, slot, _position(i, d, width)]
+        if int(accumulator.shape[2]) > STAT_ROWS * width:
+            # Ordered sums are not cleared, and have no mark where no key is seen.
+            if T.reinterpret(accumulator[head, slot, STAT_ROWS * width], "int32") == 0:
+                T.clear(sums)
         for i, d in T.Parallel(STAT_ROWS, width):
             if row + i < span.queries.limit:
                 dq[span.batch, row + i, head, d] = sums[i, d] * scale

@@ -80,9 +80,14 @@ def first_stat(sequences: Sequences, span: Span) -> Expr:
 
 @T.macro
 def write_statistics(
-    sequences: Sequences, tensors: tuple[Buffer, ...], v_width: int, accumulator: Buffer = None
+    sequences: Sequences,
+    tensors: tuple[Buffer, ...],
+    v_width: int,
+    accumulator: Buffer = None,
+    kept: int = 0,
 ) -> None:
-    """`grad_lse` may be None. An accumulator `[head, tile, size]` for `dq` is cleared as well."""
+    """`grad_lse` may be None. An accumulator `[head, tile, size]` for `dq` is cleared as well,
+    after the first `kept` of each tile."""
     grad, out, lse, grad_lse, sinks, stats = tensors
     heads = out.shape[2]
     with T.Kernel(sequences.slots(QUERIES, STAT_ROWS) * heads, threads=256) as item:
@@ -105,7 +110,7 @@ def write_statistics(
                 products[i, d] += T.cast(grads[i, d], "float32") * T.cast(outs[i, d], "float32")
         if accumulator is not None:
             assume_aligned(accumulator)
-            T.clear(accumulator[head, slot, :])
+            T.clear(accumulator[head, slot, kept:])
         T.reduce_sum(products, dots, dim=1)
         for i in T.Parallel(STAT_ROWS):
             owned, live = row + i < span.queries.limit, row + i < span.queries.end
