@@ -30,7 +30,7 @@ class Tiling(NamedTuple):
 
     def shared_bytes(self, width: int, delta: bool) -> int:
         row = 2 * width + self.block_v + PADDING + delta * 2 * self.chunk + 2 * len(PLANES)
-        return 2 * self.chunk * (self.stages * row + (1 + delta) * self.chunk) + 1024
+        return 2 * self.chunk * (self.stages * row + (1 + delta) * self.chunk) + 2048
 
 
 _SMALL_TILINGS = (Tiling(32, 64, 2), Tiling(32, 64, 1))
@@ -88,7 +88,9 @@ class _Chunked(_Recurrence):
         roomy = target.shared_bytes > _SMALL_SHARED and width <= 128
         # The delta rule's substitution grows with the cube of the chunk.
         chunk = 64 if roomy and not self.delta else 32
-        wide = [Tiling(chunk, 128, 2)] * (roomy and v_dim > 64)
+        # Finding its units leaves the tensor cores idle, unless a second block fills them.
+        in_pairs = self.delta and needs_units(self.dtype)
+        wide = [Tiling(chunk, 128, 2)] * (roomy and v_dim > 64 and not in_pairs)
         configs = []
         for tiling in dict.fromkeys((*wide, Tiling(chunk, 64, 2), *_SMALL_TILINGS)):
             blocks = self.batches * self.heads * ceil_div(v_dim, tiling.block_v)

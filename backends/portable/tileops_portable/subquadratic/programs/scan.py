@@ -31,22 +31,28 @@ from tileops_portable.language import (
     strided,
     warp_size,
 )
+from tileops_portable.products import Products
 from tileops_portable.subquadratic.programs import walk as walking
 from tileops_portable.subquadratic.programs.corrections import mixes_type
 from tileops_portable.subquadratic.programs.decays import decays_type
-from tileops_portable.subquadratic.programs.tiles import sequence_types
+from tileops_portable.subquadratic.programs.tiles import Place, sequence_types
 from tileops_portable.subquadratic.programs.units import (
-    any_scaled,
-    divide_rows,
-    from_units,
+    Units,
+    any_unusual,
+    divide_by,
     in_two_parts,
     in_units,
-    multiply_rows,
+    multiply_by,
+    post_peaks,
+    posted_unit,
     rounded,
     units_of,
 )
-from tileops_portable.subquadratic.programs.walk import Operands
+from tileops_portable.subquadratic.programs.walk import Operands, Walk
 from tileops_portable.subquadratic.recurrences import LOG, SINCE_START, Tiling, needs_units
+
+_ADDED = {"transpose_B": True, "policy": BY_ROWS}
+_FRESH = {**_ADDED, "clear_accum": True}
 
 
 @dataclass(frozen=True)
@@ -56,83 +62,171 @@ class _Weights:
     high: Buffer
     low: Buffer | None
     """What rounding left, for the delta rule."""
+    peaks: Buffer | None
     units: Buffer | None
+    """Of their rows, in float16. The units are written only if one is not 1."""
+
+
+@dataclass(frozen=True)
+class _Scan:
+    """The state and the chunk's output are transposed, and in registers."""
+
+    tensors: Operands
+    slots: Operands
+    walk: Walk
+    weights: _Weights
+    products: Products
+    state: Buffer
+    output: Buffer
+    read_scale: Expr
+    write_scale: Expr
 
 
 @T.macro
-def _weigh_pairs(slots: Operands, slot: Expr, sign: Expr, scale: Expr, weights: _Weights) -> None:
-    """`sign` is -1 backwards in time."""
-    chunk, dtype = weights.high.shape[0], weights.high.dtype
-    scores = T.alloc_fragment((chunk, chunk), "float32")
-    T.gemm(slots.q[slot, :, :], slots.k[slot, :, :], scores, transpose_B=True, clear_accum=True)
+def _weigh_pairs(scan: _Scan, slot: Expr, scores: Buffer, scale: Expr) -> None:
+    slots, weights, sign = scan.slots, scan.weights, scan.walk.sign
+    chunk = weights.high.shape[0]
     for i, j in T.Parallel(chunk, chunk):
         log = slots.decays[slot, LOG * chunk + i] - slots.decays[slot, LOG * chunk + j]
         weight = scores[i, j] * scale * T.exp2(log * T.cast(sign, "float32"))
         scores[i, j] = T.if_then_else(i * sign >= j * sign, weight, T.float32(0))
-    units = units_of(scores, dtype, by_rows=False)
-    if units is not None:
-        T.copy(units, weights.units)
+    if weights.peaks is not None:
+        post_peaks(scores, weights.peaks)
+    _store_weights(scores, weights)
+
+
+def _publish_weights(scan: _Scan, scores: Buffer) -> Units | None:
+    scan.products.publish()
+    return None if scan.weights.peaks is None else _keep_in_range(scan, scores)
+
+
+@T.macro
+def _keep_in_range(scan: _Scan, scores: Buffer) -> Units:
+    """Publish the weights again if they need units, which those of the output's columns follow."""
+    weights = scan.weights
+    units = Units(weights.units, any_unusual(weights.peaks))
+    if units.scaled:
+        for i in T.Parallel(scores.shape[0]):
+            weights.units[i] = posted_unit(weights.peaks, i)
+        T.sync_threads()
+        for i, j in T.Parallel(*scores.shape):
+            scores[i, j] = in_units(scores[i, j], weights.units, i)
+        _store_weights(scores, weights)
+        scan.products.publish()
+        for c, i in T.Parallel(*scan.output.shape):
+            scan.output[c, i] = in_units(scan.output[c, i], weights.units, i)
+    return units
+
+
+@T.macro
+def _store_weights(scores: Buffer, weights: _Weights) -> None:
     if weights.low is None:
-        divide_rows(scores, units)
         T.copy(scores, weights.high)
     else:
-        high_scores, low_scores = in_two_parts(scores, units, dtype)
+        high_scores, low_scores = in_two_parts(scores, None, weights.high.dtype)
         T.copy(high_scores, weights.high)
         T.copy(low_scores, weights.low)
 
 
 @T.macro
-def _find_values(
-    slots: Operands, slot: Expr, state: Buffer, state_units: Buffer | None, values: Buffer
-) -> None:
-    """What the chunk's keys write, transposed."""
+def _correct(slots: Operands, slot: Expr, values: Buffer, products: Products) -> None:
+    """Turn what the state recalls for the chunk's keys into what they write."""
     block_v, chunk = values.shape
-    if slots.mixes is None:
-        for c, j in T.Parallel(block_v, chunk):
-            values[c, j] = slots.v[slot, j, c]
-    else:
-        T.gemm(
-            state, slots.k[slot, :, :], values, transpose_B=True, policy=BY_ROWS, clear_accum=True
-        )
-        for c, j in T.Parallel(block_v, chunk):
-            recalled = values[c, j] * slots.decays[slot, SINCE_START * chunk + j]
-            values[c, j] = T.cast(slots.v[slot, j, c], "float32") - from_units(
-                recalled, state_units, c
-            )
-        units = units_of(values, state.dtype)
-        misses = rounded(values, units, state.dtype)
-        T.gemm(
-            misses,
-            slots.mixes[2 * slot, :, :],
-            values,
-            transpose_B=True,
-            policy=BY_ROWS,
-            clear_accum=True,
-        )
-        T.gemm(misses, slots.mixes[2 * slot + 1, :, :], values, transpose_B=True, policy=BY_ROWS)
-        multiply_rows(values, units)
+    given = T.alloc_fragment(values.shape, slots.v.dtype)
+    walking.read_values(slots, slot, given)
+    for c, j in T.Parallel(block_v, chunk):
+        recalled = values[c, j] * slots.decays[slot, SINCE_START * chunk + j]
+        values[c, j] = T.cast(given[c, j], "float32") - recalled
+    units = units_of(values, slots.k.dtype)
+    misses = rounded(values, units, slots.k.dtype)
+    products.start(misses, slots.mixes[2 * slot, :, :], values, **_FRESH)
+    products.start(misses, slots.mixes[2 * slot + 1, :, :], values, **_ADDED)
+    products.finish(values)
+    multiply_by(values, units)
 
 
 @T.macro
-def _read_values(values: Buffer, weights: _Weights, output: Buffer) -> None:
-    """Add to the transposed output, whose columns are the rows of the weights."""
-    scaled = False if weights.units is None else any_scaled(weights.units)
-    if scaled:
-        for c, i in T.Parallel(*output.shape):
-            output[c, i] = in_units(output[c, i], weights.units, i)
-    if weights.low is None:
-        T.gemm(values, weights.high, output, transpose_B=True, policy=BY_ROWS)
-    else:
-        units = units_of(values, weights.high.dtype)
-        high, low = in_two_parts(values, units, weights.high.dtype)
-        divide_rows(output, units)
-        T.gemm(high, weights.high, output, transpose_B=True, policy=BY_ROWS)
-        T.gemm(high, weights.low, output, transpose_B=True, policy=BY_ROWS)
-        T.gemm(low, weights.high, output, transpose_B=True, policy=BY_ROWS)
-        multiply_rows(output, units)
-    if scaled:
-        for c, i in T.Parallel(*output.shape):
-            output[c, i] = from_units(output[c, i], weights.units, i)
+def _apply_corrections(scan: _Scan, slot: Expr, values: Buffer) -> None:
+    """Add them to the output and to the state, which they may undo, and so in two parts."""
+    slots, weights, products = scan.slots, scan.weights, scan.products
+    units = units_of(values, slots.k.dtype)
+    divide_by(scan.output, units)
+    high, low = in_two_parts(values, units, slots.k.dtype)
+    products.start(high, weights.high, scan.output, **_ADDED)
+    products.start(high, weights.low, scan.output, **_ADDED)
+    products.start(low, weights.high, scan.output, **_ADDED)
+    faded = walking.fade(scan.walk, slots, slot, values, scan.write_scale, scan.state)
+    faded_units = units_of(faded, slots.k.dtype)
+    divide_by(scan.state, faded_units)
+    for part in in_two_parts(faded, faded_units, slots.k.dtype):
+        walking.start_writing(part, slots.k[slot, :, :], scan.state, products)
+    products.finish(scan.output, scan.state)
+    multiply_by(scan.output, units)
+    multiply_by(scan.state, faded_units)
+
+
+@T.macro
+def _decay_output(scan: _Scan, slot: Expr, units: Units | None, scale: Expr) -> None:
+    block_v, chunk = scan.output.shape
+    multiply_by(scan.output, units)
+    for c, i in T.Parallel(block_v, chunk):
+        since = scan.slots.decays[slot, scan.walk.plane(SINCE_START) * chunk + i]
+        scan.output[c, i] *= since * scale
+
+
+@T.macro
+def _linear_chunk(scan: _Scan, turn: Expr, slot: Expr, held: Buffer, units: Units | None) -> None:
+    slots, products, (block_v, chunk) = scan.slots, scan.products, scan.output.shape
+    values = T.alloc_fragment((block_v, chunk), held.dtype)
+    scores = T.alloc_fragment((chunk, chunk), "float32")
+    keys = T.meta_var(slots.k[slot, :, :])
+    products.start(slots.q[slot, :, :], keys, scores, transpose_B=True, clear_accum=True)
+    products.start(held, slots.q[slot, :, :], scan.output, **_FRESH)
+    walking.look_ahead(scan.tensors, scan.walk, turn, slots)
+    products.finish(scores, scan.output)
+    _weigh_pairs(scan, slot, scores, scan.read_scale * scan.write_scale)
+    _decay_output(scan, slot, units, scan.read_scale)
+    walking.read_values(slots, slot, values)
+    faded = walking.fade(scan.walk, slots, slot, values, scan.write_scale, scan.state)
+    columns = _publish_weights(scan, scores)
+    products.start(values, scan.weights.high, scan.output, **_ADDED)
+    walking.start_writing(faded, keys, scan.state, products)
+    products.finish(scan.output, scan.state)
+    multiply_by(scan.output, columns, axis=1)
+
+
+@T.macro
+def _delta_chunk(scan: _Scan, turn: Expr, slot: Expr, held: Buffer, units: Units | None) -> None:
+    slots, products, (block_v, chunk) = scan.slots, scan.products, scan.output.shape
+    values = T.alloc_fragment((block_v, chunk), "float32")
+    scores = T.alloc_fragment((chunk, chunk), "float32")
+    products.start(held, slots.q[slot, :, :], scan.output, **_FRESH)
+    products.start(held, slots.k[slot, :, :], values, **_FRESH)
+    walking.look_ahead(scan.tensors, scan.walk, turn, slots)
+    T.gemm(slots.q[slot, :, :], slots.k[slot, :, :], scores, transpose_B=True, clear_accum=True)
+    # Its keys have a length of 1, so scaled weights would often be too small to go without units.
+    _weigh_pairs(scan, slot, scores, scan.write_scale)
+    products.finish(scan.output, values)
+    _decay_output(scan, slot, units, 1.0)
+    multiply_by(values, units)
+    columns = _publish_weights(scan, scores)
+    _correct(slots, slot, values, products)
+    _apply_corrections(scan, slot, values)
+    for c, i in T.Parallel(block_v, chunk):
+        scan.output[c, i] *= scan.read_scale
+    multiply_by(scan.output, columns, axis=1)
+
+
+@T.macro
+def _record(
+    held: Buffer, units: Units | None, history: Buffer, history_units: Buffer, place: Place
+) -> None:
+    record, channel, head, _ = place
+    for c, d in T.Parallel(*held.shape):
+        history[record, channel + c, head, d] = held[c, d]
+    if units is not None:
+        for c in T.Parallel(held.shape[0]):
+            history_units[record, channel + c, head, 0] = units.rows[c]
 
 
 def history_type(name: str, dtype: str) -> Buffer:
@@ -156,6 +250,9 @@ def chunked_scan(dtype: str, width: int, tiling: Tiling, delta: bool, warpgroups
     passes = transfers.PASS_CONFIGS | ({"tl.disable_wgmma": False} if warpgroups else {})
     if needs_units(dtype):  # Their reductions need the whole prover.
         passes = {name: value for name, value in passes.items() if name not in QUICK_PROVER}
+
+    products = Products(warpgroups, overlap=width <= 128)
+    take_chunk = _delta_chunk if delta else _linear_chunk
 
     @T.prim_func
     def program(
@@ -187,13 +284,15 @@ def chunked_scan(dtype: str, width: int, tiling: Tiling, delta: bool, warpgroups
             high_weights = T.alloc_shared((chunk, chunk), dtype)
             low_weights = T.alloc_shared((chunk, chunk), dtype) if delta else None
             weight_units = T.alloc_shared((chunk,), "float32") if needs_units(dtype) else None
-            weights = _Weights(high_weights, low_weights, weight_units)
+            peaks = T.alloc_shared((chunk, 4), "float32") if needs_units(dtype) else None
+            weights = _Weights(high_weights, low_weights, peaks, weight_units)
             state = T.alloc_fragment((block_v, width), "float32")
-            values = T.alloc_fragment((block_v, chunk), "float32" if delta else dtype)
             output = T.alloc_fragment((block_v, chunk), "float32")
 
             walk = walking.find_walk(item, v, tiling, segments, span, backwards)
             batch, head, channel = walk.batch, walk.head, walk.channel
+            scales = (read_scale, write_scale)
+            scan = _Scan(tensors, slots, walk, weights, products, state, output, *scales)
             walking.begin(tensors, walk, slots)
             T.clear(state)
             if resumes > 0:
@@ -205,40 +304,17 @@ def chunked_scan(dtype: str, width: int, tiling: Tiling, delta: bool, warpgroups
             for turn in T.serial(walk.turns):
                 index, slot = opaque(walk.start + turn * walk.sign), turn % stages
                 T.assume(index >= 0)
-                walking.wait_for_chunk(tensors, walk, turn, slots, warpgroups)
+                walking.wait_for_chunk(tensors, walk, turn, slots, products)
                 units = units_of(state, dtype)
                 held = rounded(state, units, dtype)
-                if not delta:
-                    if records > 0:
-                        for c, d in T.Parallel(block_v, width):
-                            history[batch * chunks + index, channel + c, head, d] = held[c, d]
-                        if units is not None:
-                            for c in T.Parallel(block_v):
-                                history_units[batch * chunks + index, channel + c, head, 0] = units[
-                                    c
-                                ]
-                _weigh_pairs(slots, slot, walk.sign, read_scale * write_scale, weights)
-                T.gemm(
-                    held,
-                    slots.q[slot, :, :],
-                    output,
-                    transpose_B=True,
-                    policy=BY_ROWS,
-                    clear_accum=True,
-                )
-                multiply_rows(output, units)
-                _find_values(slots, slot, held, units, values)
-                for c, i in T.Parallel(block_v, chunk):
-                    factor = slots.decays[slot, walk.plane(SINCE_START) * chunk + i] * read_scale
-                    output[c, i] = output[c, i] * factor
-                walking.publish(warpgroups)
-                _read_values(values, weights, output)
-                for c, i in T.Parallel(block_v, chunk):
-                    slots.v[slot, i, c] = output[c, i]
+                if False if delta else records > 0:
+                    place = (batch * chunks + index, channel, head, 0)
+                    _record(held, units, history, history_units, place)
+                take_chunk(scan, turn, slot, held, units)
+                walking.replace_values(slots, slot, output)
                 T.sync_threads()
                 for i, c in T.Parallel(chunk, block_v, loop_layout=copy_layout((chunk, block_v))):
-                    out[batch, index * chunk + i, head, channel + c] = slots.v[slot, i, c]
-                walking.add_chunk(walk, slots, slot, values, write_scale, state)
+                    out[batch, index * chunk + i, head, channel + c] = slots.v[slot * chunk + i, c]
             if walk.segment == segments - 1:
                 for c, d in T.Parallel(block_v, width):
                     last[batch, head, d, channel + c] = state[c, d]

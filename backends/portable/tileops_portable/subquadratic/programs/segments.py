@@ -11,6 +11,7 @@ import tilelang.language as T
 
 from tileops_portable.attention.programs import transfers
 from tileops_portable.language import assume_aligned, opaque, strided, warp_size
+from tileops_portable.products import Products
 from tileops_portable.subquadratic.programs import walk as walking
 from tileops_portable.subquadratic.programs.decays import decays_type
 from tileops_portable.subquadratic.programs.tiles import sequence_types, split
@@ -57,10 +58,11 @@ def segment_states(dtype: str, width: int, tiling: Tiling) -> Any:
             T.clear(state)
             total[0] = 1
             for turn in T.serial(walk.turns):
-                walking.wait_for_chunk(tensors, walk, turn, slots)
-                for c, j in T.Parallel(block_v, chunk):
-                    values[c, j] = slots.v[turn % stages, j, c]
-                walking.add_chunk(walk, slots, turn % stages, values, write_scale, state)
+                walking.wait_for_chunk(tensors, walk, turn, slots, Products())
+                walking.look_ahead(tensors, walk, turn, slots)
+                walking.read_values(slots, turn % stages, values)
+                faded = walking.fade(walk, slots, turn % stages, values, write_scale, state)
+                walking.start_writing(faded, slots.k[turn % stages, :, :], state, Products())
                 total[0] *= walking.whole_decay(slots, turn % stages)
             following = opaque(walk.batch * segments + walk.segment + 1)
             totals[following, walk.head] = total[0]

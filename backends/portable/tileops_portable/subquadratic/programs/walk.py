@@ -5,14 +5,9 @@ from dataclasses import dataclass
 import tilelang.language as T
 
 from tileops_portable.attention.programs import transfers
-from tileops_portable.language import Buffer, Expr, opaque
+from tileops_portable.language import Buffer, Expr, opaque, warp_size
+from tileops_portable.products import Products
 from tileops_portable.subquadratic.programs.tiles import split, start_loading
-from tileops_portable.subquadratic.programs.units import (
-    divide_rows,
-    in_two_parts,
-    multiply_rows,
-    units_of,
-)
 from tileops_portable.subquadratic.recurrences import (
     PADDING,
     PLANES,
@@ -75,7 +70,7 @@ def alloc_slots(tensors: Operands, width: int, tiling: Tiling) -> Operands:
     (chunk, block_v, stages), dtype = tiling, tensors.k.dtype
     q_shared = None if tensors.q is None else T.alloc_shared((stages, chunk, width), dtype)
     k_shared = T.alloc_shared((stages, chunk, width), dtype)
-    v_shared = T.alloc_shared((stages, chunk, block_v + PADDING), dtype)
+    v_shared = T.alloc_shared((stages * chunk, block_v + PADDING), dtype)
     decays_shared = T.alloc_shared((stages, len(PLANES) * chunk), "float32")
     mixes_shape = T.meta_var((2 * stages, chunk, chunk))
     mixes_shared = None if tensors.mixes is None else T.alloc_shared(mixes_shape, dtype)
@@ -84,14 +79,16 @@ def alloc_slots(tensors: Operands, width: int, tiling: Tiling) -> Operands:
 
 @T.macro
 def _start_loading_chunk(tensors: Operands, walk: Walk, turn: Expr, slots: Operands) -> None:
-    stages, chunk, padded = map(int, slots.v.shape)
+    stages, chunk, _ = map(int, slots.k.shape)
     index, slot = opaque(walk.start + turn * walk.sign), turn % stages
     T.assume(index >= 0)
     corner = (walk.batch, index * chunk, walk.head)
     if tensors.q is not None:
         start_loading(tensors.q, (*corner, 0), slots.q, slot)
     start_loading(tensors.k, (*corner, 0), slots.k, slot)
-    start_loading(tensors.v, (*corner, walk.channel), slots.v, slot, padded - PADDING)
+    start_loading(
+        tensors.v, (*corner, walk.channel), slots.v, slot, (chunk, int(slots.v.shape[1]) - PADDING)
+    )
     if tensors.mixes is not None:
         for part in (0, 1):
             place = (walk.batch, index * chunk, 2 * walk.head + part, 0)
@@ -103,33 +100,61 @@ def _start_loading_chunk(tensors: Operands, walk: Walk, turn: Expr, slots: Opera
 
 @T.macro
 def begin(tensors: Operands, walk: Walk, slots: Operands) -> None:
-    if int(slots.v.shape[0]) == 2:
+    if int(slots.k.shape[0]) == 2:
         _start_loading_chunk(tensors, walk, 0, slots)
 
 
 @T.macro
-def publish(warpgroups: bool) -> None:
-    """Show what this thread has put in shared memory to the products of the whole block."""
-    if warpgroups:
-        T.fence_proxy_async()
-    T.sync_threads()
+def wait_for_chunk(
+    tensors: Operands, walk: Walk, turn: Expr, slots: Operands, products: Products
+) -> None:
+    """Until it lies in slot `turn % stages`."""
+    if int(slots.k.shape[0]) == 1:
+        T.sync_threads()
+        _start_loading_chunk(tensors, walk, turn, slots)
+    T.ptx_wait_group(0)
+    products.publish()
 
 
 @T.macro
-def wait_for_chunk(
-    tensors: Operands, walk: Walk, turn: Expr, slots: Operands, warpgroups: bool = False
-) -> None:
-    """Until it lies in slot `turn % stages`. The next one then loads, if it has a slot."""
-    if int(slots.v.shape[0]) == 1:
-        T.sync_threads()
-        _start_loading_chunk(tensors, walk, turn, slots)
-        T.ptx_wait_group(0)
-        publish(warpgroups)
-    else:
-        T.ptx_wait_group(0)
-        publish(warpgroups)
-        if turn + 1 < walk.turns:
-            _start_loading_chunk(tensors, walk, turn + 1, slots)
+def look_ahead(tensors: Operands, walk: Walk, turn: Expr, slots: Operands) -> None:
+    """Start loading the next chunk, if it has a slot."""
+    if turn + 1 < walk.turns if int(slots.k.shape[0]) == 2 else False:
+        _start_loading_chunk(tensors, walk, turn + 1, slots)
+
+
+@T.macro
+def _alloc_upright(chunk: int, block_v: int, dtype: str) -> Buffer:
+    """In the registers that a product gives its transpose."""
+    upright = T.alloc_fragment((chunk, block_v), dtype)
+    if warp_size() == 32:
+        layout = T.Fragment(
+            upright.shape,
+            forward_thread_fn=lambda j, c: c // 16 * 32 + c % 8 * 4 + j % 8 // 2,
+            forward_index_fn=lambda j, c: j // 8 * 4 + c % 16 // 8 * 2 + j % 2,
+        )
+        T.annotate_layout({upright: layout})
+    return upright
+
+
+@T.macro
+def read_values(slots: Operands, slot: Expr, values: Buffer) -> None:
+    """Transposed. A copy between tiles of two dimensions can move whole matrices at a time."""
+    block_v, chunk = values.shape
+    upright = _alloc_upright(chunk, block_v, slots.v.dtype)
+    T.copy(slots.v[slot * chunk : (slot + 1) * chunk, 0:block_v], upright)
+    for c, j in T.Parallel(block_v, chunk):
+        values[c, j] = upright[j, c]
+
+
+@T.macro
+def replace_values(slots: Operands, slot: Expr, output: Buffer) -> None:
+    """The reverse of `read_values`."""
+    block_v, chunk = output.shape
+    upright = _alloc_upright(chunk, block_v, slots.v.dtype)
+    for c, i in T.Parallel(block_v, chunk):
+        upright[i, c] = output[c, i]
+    T.copy(upright, slots.v[slot * chunk : (slot + 1) * chunk, 0:block_v])
 
 
 def forgets(decays: Buffer, batch: Expr, head: Expr, index: Expr, backwards: Expr) -> Expr:
@@ -143,10 +168,11 @@ def whole_decay(slots: Operands, slot: Expr) -> Expr:
 
 
 @T.macro
-def add_chunk(
+def fade(
     walk: Walk, slots: Operands, slot: Expr, values: Buffer, scale: Expr, state: Buffer
-) -> None:
-    """Take the state from one end of the chunk to the other. It and `values` are transposed."""
+) -> Buffer:
+    """Decay the state over the chunk, and give what is left of the values at its end. All three
+    are transposed."""
     block_v, chunk = values.shape
     faded = T.alloc_fragment((block_v, chunk), values.dtype)
     for c, j in T.Parallel(block_v, chunk):
@@ -155,11 +181,9 @@ def add_chunk(
     whole = whole_decay(slots, slot)
     for c, d in T.Parallel(*state.shape):
         state[c, d] *= whole
-    if slots.mixes is None:
-        T.gemm(faded, slots.k[slot, :, :], state, policy=T.GemmWarpPolicy.FullRow)
-    else:  # The delta rule's corrections are as large as the state that they undo.
-        units = units_of(faded, slots.k.dtype)
-        divide_rows(state, units)
-        for part in in_two_parts(faded, units, slots.k.dtype):
-            T.gemm(part, slots.k[slot, :, :], state, policy=T.GemmWarpPolicy.FullRow)
-        multiply_rows(state, units)
+    return faded
+
+
+@T.macro
+def start_writing(faded: Buffer, keys: Buffer, state: Buffer, products: Products) -> None:
+    products.start(faded, keys, state, policy=T.GemmWarpPolicy.FullRow)
