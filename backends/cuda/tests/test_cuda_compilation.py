@@ -2,6 +2,7 @@
 
 import os
 import re
+from dataclasses import replace
 
 import pytest
 import torch
@@ -31,6 +32,7 @@ SCANS = ("chunked_scan", "chunked_scan_backward")
 ONE_PRODUCT_AT_A_TIME = (
     "hopper_latent_attention",
     "hopper_index_scores",
+    "hopper_sparse_mla_backward",
     "hopper_gemm_fp8",
     "hopper_gemm_int4",
     "hopper_gemm_sparse24",
@@ -144,7 +146,8 @@ def test_hopper_kernel_overlaps_its_products(
     code = "".join(map(disassemble, compile_default(op, name, compiling_target(*CARDS["sm_90a"]))))
     gathers = "mla" in op or "mixed" in name  # Small pages, row by row, which TMA cannot.
     assert ("LDGSTS" if gathers else "UTMALDG") in code
-    assert "USETMAXREG" in code or op in DENSE  # Their small tiles have registers to spare.
+    # Small tiles have registers to spare, and the sparse backward has no producer.
+    assert "USETMAXREG" in code or op in (*DENSE, "sparse_mla_backward")
     # Where ptxas cannot prove an overlap safe, it quietly waits after every WGMMA.
     assert code.count("GMMA") > code.count("WARPGROUP.DEPBAR")
     if name not in ONE_PRODUCT_AT_A_TIME:
@@ -184,6 +187,19 @@ def test_hopper_backward_fits_its_registers(dim, v_dim, softcap, compiling_targe
     code = "".join(map(disassemble, binaries))
     assert not re.search(r"\b(STL|LDL)\b", code)
     assert code.count("GMMA") > 4 * code.count("WARPGROUP.DEPBAR")
+
+
+def test_hopper_backward_keeps_an_order_when_asked(compiling_target, disassemble):
+    target = compiling_target(*CARDS["sm_90a"])
+    kernel = make_kernel("attention_backward", "hopper_attention_backward", target)
+    narrow, wide = (
+        replace(backward_call(3000, (4, 1), dim, dim), deterministic=True) for dim in (128, 256)
+    )
+    assert "order that varies" in kernel.decline(wide)
+    assert [config["parts"] for config in kernel.configs(narrow)] == [1]
+    (binary,) = compile_default("attention_backward", kernel.name, target, narrow)
+    code = disassemble(binary)
+    assert "LDG.E.STRONG.GPU" in code and not re.search(r"\b(STL|LDL)\b", code)
 
 
 @pytest.mark.parametrize(

@@ -8,6 +8,7 @@ from tileops_cuda.experts.moe import HopperMoe
 from tileops_cuda.int4.hopper import HopperGemmInt4
 from tileops_cuda.int4.mma import MmaGemmInt4
 from tileops_cuda.latent.attention import HopperLatentAttention
+from tileops_cuda.latent.backward import HopperSparseMLABackward
 from tileops_cuda.latent.index_scores import HopperIndexScores
 from tileops_cuda.matmul.fp8 import HopperGemmFP8
 from tileops_cuda.matmul.gemm import (
@@ -49,5 +50,6 @@ EVERY: Recipes = {
     "attention_varlen_backward": [HopperAttentionBackward, *AMPERE["attention_varlen_backward"]],
     "mla_decode": [HopperLatentAttention, *AMPERE["mla_decode"]],
     "sparse_mla": [HopperLatentAttention, *AMPERE["sparse_mla"]],
+    "sparse_mla_backward": [HopperSparseMLABackward, *AMPERE["sparse_mla_backward"]],
     "index_scores": [HopperIndexScores, *AMPERE["index_scores"]],
 }

@@ -1,11 +1,11 @@
 """The backward of `sparse_mla`."""
 
 from collections.abc import Sequence
-from typing import ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 
-from tileops.backend import Config, Steps
+from tileops.backend import Config, Program, Steps
 from tileops_portable.attention.variant import ALIGN
 from tileops_portable.authoring import TileKernel, round_up
 from tileops_portable.latent.attention import MAX_WIDTH, PANEL, program
@@ -54,9 +54,11 @@ class SparseMLABackward(TileKernel):
             and tiling.heads < 2 * max(self.heads, 16)
         ][:3]
 
+    def program(self, **static: Any) -> Program:
+        return program("backward:sparse_mla_backward", **static)
+
     def steps(self, config: Config, step: Steps) -> None:
-        backward = program(
-            "backward:sparse_mla_backward",
+        backward = self.program(
             dtype=self.dtype,
             index_dtype=self.dtype_of("indices"),
             has_grad_lse="grad_lse" in self.inputs,
