@@ -6,11 +6,13 @@ import torch
 
 from tileops.backend import Steps, View
 from tileops_portable.attention.variant import LSE_COLUMNS
-from tileops_portable.authoring import ceil_div
+from tileops_portable.authoring import ceil_div, round_up
 
 # The blocks of a whole batch are counted in int32.
 _MAX_KEYS = 2**35
 _MAX_SEQUENCES = 2**26
+# Floats. Rows that start within a sector of the cache are written far more slowly.
+_SECTOR = 8
 
 
 def too_many_keys(sequences: int, keys: int) -> str | None:
@@ -32,8 +34,8 @@ def count_workers(sequences: int, blocks: int, most: int, merge_cost: int) -> in
 def share_scratch(step: Steps, workers: int, out: Sequence[int]) -> dict[str, View]:
     """For an output of that shape, with its width padded."""
     sequences, queries, heads, width = out
-    partials = (2 * workers, queries, heads, width + LSE_COLUMNS)
+    padded = (2 * workers, queries, heads, round_up(width + LSE_COLUMNS, _SECTOR))
     return {
-        "partials": step.scratch("partials", partials, torch.float32),
+        "partials": step.scratch("partials", padded, torch.float32)[..., : width + LSE_COLUMNS],
         "directory": step.scratch("directory", (sequences, 2), torch.int32),
     }

@@ -44,6 +44,20 @@ _ACCUMULATORS = 2 * WARPGROUP
 _SCORER = 1
 """Its number for `sync_consumer`. The accumulators meet at the barrier before its own."""
 
+# A thread holds two neighbours of every eight columns, for two rows in turn.
+_PRELUDE = """
+__device__ __forceinline__ void store_row(
+    void* tensor, long long offset, const float* left, const float* right, int first) {
+  if (offset < 0) return;
+  float2* row = (float2*)((char*)tensor + offset);
+#pragma unroll
+  for (int i = 0; i < 64; i += 4) {
+    row[i] = make_float2(left[first + i], left[first + i + 1]);
+    row[128 + i] = make_float2(right[first + i], right[first + i + 1]);
+  }
+}
+"""
+
 
 @dataclass(frozen=True)
 class _Shared:
@@ -205,8 +219,21 @@ def accumulate(shared: _Shared, share: Share, count: Buffer, split: Split) -> No
     for part in tuple(spent):
         part.ring.release(part.step)
     if T.Not(share.whole):
-        shares.store_rows(share.worker, left, split.partials, opaque(share.slot))
-        shares.store_rows(share.worker, right, split.partials, opaque(share.slot), _HALF)
+        _store_partial((left, right), share, split.partials)
+
+
+@T.macro
+def _store_partial(halves: tuple[Buffer, Buffer], share: Share, partials: Buffer) -> None:
+    """In few instructions, since a short call fetches each from memory."""
+    thread = T.get_thread_binding() % _ACCUMULATORS
+    column = thread // WARPGROUP * (_HALF // 2) + thread % 4 * 2
+    for lower in (0, 1):
+        i = thread % WARPGROUP // WARP * 16 + lower * 8 + thread % WARP // 4
+        query = opaque(share.worker.query(i))
+        row = T.meta_var((share.slot, query, share.worker.head(i, query)))
+        offset = pipeline.row_offset(partials, row, query < partials.shape[1], column)
+        registers = T.meta_var([half.access_ptr("r") for half in halves])
+        T.call_extern("handle", "store_row", partials.data, offset, *registers, 2 * lower)
 
 
 @T.macro
@@ -237,7 +264,7 @@ def hopper_latent_attention(variant: LatentVariant, by_tma: bool) -> Any:
         variant
     )
     writers = WARP if by_tma else WARPGROUP
-    prelude = pipeline.PRELUDE + pipeline.GATHER_PRELUDE
+    prelude = pipeline.PRELUDE + pipeline.GATHER_PRELUDE + _PRELUDE
     prelude += latent_fp8.prelude(variant.dtype) if variant.packed else ""
     loader_registers, scorer_registers, accumulator_registers = (
         (40, 120, 168) if by_tma else (96, 96, 160) if variant.packed else (80, 96, 168)
@@ -258,11 +285,13 @@ def hopper_latent_attention(variant: LatentVariant, by_tma: bool) -> Any:
         scale_log2: T.float32,
         behind: T.int32,
         ahead: T.int32,
+        even_workers: T.int32,
     ) -> None:
         T.annotate_pass_configs({**pipeline.PASS_CONFIGS, "tl.enable_fast_math": True})
         sequences = Sequences(variant.attention, q, cache, (None, None, kv_len, block_table))
+        results = (out, lse, partials, directory)
         split = Split(
-            sequences, (behind, ahead), BLOCK, 1, None, out, lse, partials, directory, setup=1
+            sequences, (behind, ahead), BLOCK, 1, None, *results, setup=1, even_workers=even_workers
         )
         keys = Keys(variant, sequences, cache, scales, rotary)
         with T.Kernel(split.grid(BLOCK), threads=4 * WARPGROUP, prelude=prelude) as item:

@@ -19,25 +19,34 @@ from tileops_portable.language import Buffer, Expr, assume_aligned, divide, opaq
 # Blocks that a large GPU holds at once. Most sequences need no merge, and each further wave of
 # blocks would take a microsecond to find that out.
 _WAVE = 384
+_WAVE_OF_SMALL = 1056
+# Rows wider than this take long to read, so a block should not have many more groups than shares.
+_NARROW = 256
 
 
 @T.macro
 def merge_shares(op: str, split: Split, overlap: bool) -> None:
     """With `overlap`, this launch starts early, and waits on the device for the one before. That
     is idle time, in which it checks the call's lengths and pages."""
-    if split.workers > 4 * split.sequences.count:
+    wide = T.meta_var(_width(split) > _NARROW)
+    count = T.meta_var(split.sequences.count)
+    if split.workers > (32 if wide else 4) * count:
         _merge(op, split, 1, 16, 4, overlap)
+    elif split.workers > 4 * count if wide else False:
+        _merge(op, split, 1, 4, 4, overlap, _WAVE_OF_SMALL)
     else:
         _merge(op, split, 8, 1, 2, overlap)
 
 
 @T.macro
-def _merge(op: str, split: Split, rows: int, ways: int, in_flight: int, overlap: bool) -> None:
+def _merge(
+    op: str, split: Split, rows: int, ways: int, in_flight: int, overlap: bool, wave: int = _WAVE
+) -> None:
     """A block takes `rows` heads of one query at a time, and `ways` groups of threads take each
     one's shares in turn."""
     batches, queries, heads, _ = split.out.shape
     head_tiles = T.meta_var(T.ceildiv(heads, rows))
-    per_sequence = T.meta_var(T.min(queries * head_tiles, T.ceildiv(_WAVE, batches)))
+    per_sequence = T.meta_var(T.min(queries * head_tiles, T.ceildiv(wave, batches)))
     threads = rows * ways * _lanes(split)
     with T.Kernel(batches * per_sequence, threads=threads) as item:
         assume_aligned(split.partials, split.out)
