@@ -21,6 +21,8 @@ from tileops_portable.rows.programs.places import locate
 from tileops_portable.rows.programs.tiling import alloc_rows
 
 _LARGEST_CODE = 448.0
+# Left to itself, nvcc splits each 16-byte store into four.
+_PASS_CONFIGS = {"tl.enable_lower_ldgstg": True, "tl.enable_lower_ldgstg_predicated": True}
 
 
 @T.macro
@@ -120,6 +122,7 @@ def write_cache(
     def program(
         cache: Cache, values: Values, slots: Slots, scale: Scale, owners: Owners, blocks: T.int32
     ) -> None:
+        T.annotate_pass_configs(_PASS_CONFIGS)
         checkers = T.meta_var(T.ceildiv(tokens, tile.threads) if claims else 0)
         with T.Kernel(checkers + blocks, threads=tile.threads) as block:
             if vector > 1:

@@ -83,9 +83,9 @@ def _share_places(keys: _Keys, key: Expr, wanted: tuple[Expr, Expr]) -> None:
     if keys.block_table is not None:
         pages = keys.k.shape[0]
         for i in T.Parallel(keys.page.shape[0]):
-            # A bad page becomes the one past the last, where every read gives 0.
+            # A bad page reads the first. Its keys are either unwanted, or an error.
             good = T.And(keys.page[i] >= 0, keys.page[i] < T.cast(pages, keys.page.dtype))
-            keys.places[i, 0] = T.if_then_else(good, T.cast(keys.page[i], "int32"), pages)
+            keys.places[i, 0] = T.if_then_else(good, T.cast(keys.page[i], "int32"), 0)
             keys.places[i, 1] = keys.row[i]
             read = T.And(key + i >= wanted[0], key + i < wanted[1])
             keys.strays[i] += T.cast(T.And(read, T.Not(good)), "int32")
@@ -96,13 +96,23 @@ def _place(keys: _Keys, key: Expr, i: Expr) -> tuple[Expr, Expr]:
 
 
 @T.macro
+def _assume_in_page(keys: _Keys, page: Expr, row: Expr) -> None:
+    """Checking each load again would take a fifth of the loop's instructions."""
+    if keys.block_table is not None:
+        T.assume(T.And(page >= 0, page < keys.k.shape[0]))
+        T.assume(T.And(row >= 0, row < keys.k.shape[1]))
+
+
+@T.macro
 def _fetch(keys: _Keys, key: Expr) -> None:
     for i, d in T.Parallel(*keys.values.shape):
         page, row = _place(keys, key, i)
+        _assume_in_page(keys, page, row)
         keys.values[i, d] = keys.k[page, row, d]
     if keys.k_scale is not None:
         for i in T.Parallel(keys.scales.shape[0]):
             page, row = _place(keys, key, i)
+            _assume_in_page(keys, page, row)
             keys.scales[i] = keys.k_scale[page, row]
 
 
@@ -178,7 +188,8 @@ def index_scores(
                     bounds[t, 0] = clamped(start, token + t, scores.shape[1])
                     bounds[t, 1] = clamped(end, token + t, scores.shape[1])
                 _share_places(keys, share.first_key, share.wanted)
-                _fetch(keys, share.first_key)
+                if k.shape[0] > 0:
+                    _fetch(keys, share.first_key)
                 _look_up(keys, share.first_key + block_n)
 
             for block in T.serial(share.blocks):
@@ -191,7 +202,7 @@ def index_scores(
                 if wgmma:
                     T.fence_proxy_async()
                 T.sync_threads()
-                if block + 1 < share.blocks:
+                if T.And(block + 1 < share.blocks, k.shape[0] > 0):
                     _fetch(keys, key + block_n)
                     _look_up(keys, key + 2 * block_n)
 
