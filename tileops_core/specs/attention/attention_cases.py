@@ -40,10 +40,12 @@ from tileops_core.specs.attention.inputs import (
     fused,
     no_keys,
     paged,
+    square,
 )
 from tileops_core.specs.attention.option_cases import dense_option_cases
 from tileops_core.specs.attention.peers import LLAMA, sdpa, sdpa_on
 from tileops_core.specs.attention.serving_workloads import dense_steps
+from tileops_core.specs.attention.training_workloads import dense_prompts
 
 
 def _log_counts(counts: Sequence[int]) -> list[Known]:
@@ -294,17 +296,17 @@ def _sequences() -> Iterator[Case]:
 def attention_workloads() -> Iterator[Workload]:
     fa2 = {"FlashAttention-2": sdpa_on(SDPBackend.FLASH_ATTENTION)}
     peers = {"cuDNN": sdpa_on(SDPBackend.CUDNN_ATTENTION), **fa2}
-    llama, long = _square(4, 4096, LLAMA, 128), _square(1, 16384, LLAMA, 128)
+    llama, long = square(4, 4096, LLAMA, 128), square(1, 16384, LLAMA, 128)
     # Few heads, or checking the result would take minutes.
-    shorter, longest = (_square(1, length, (4, 1), 128) for length in (16384, 131072))
+    shorter, longest = (square(1, length, (4, 1), 128) for length in (16384, 131072))
     yield Workload("causal 4x4096 32/8 D128", llama, peers, 1.0)
     yield Workload("causal 1x16384 32/8 D128", long, peers, 1.0)
     yield Workload("causal 1x16384 4/1 D128", shorter, peers)
     yield Workload("causal 1x131072 4/1 D128", longest, peers)
-    yield Workload("full 4x4096 32/8 D128", _square(4, 4096, LLAMA, 128, causal=False), peers, 0.95)
-    yield Workload("causal 16x1024 32/32 D64", _square(16, 1024, (32, 32), 64), peers, 0.95)
-    yield Workload("causal 2x8192 32/8 D64", _square(2, 8192, (32, 8), 64), peers)
-    yield Workload("causal 2x4096 16/8 D256", _square(2, 4096, (16, 8), 256), peers, 0.95)
+    yield Workload("full 4x4096 32/8 D128", square(4, 4096, LLAMA, 128, causal=False), peers, 0.95)
+    yield Workload("causal 16x1024 32/32 D64", square(16, 1024, (32, 32), 64), peers, 0.95)
+    yield Workload("causal 2x8192 32/8 D64", square(2, 8192, (32, 8), 64), peers)
+    yield Workload("causal 2x4096 16/8 D256", square(2, 4096, (16, 8), 256), peers, 0.95)
     yield Workload("causal 4x4096 32/8 D128 sm80", llama, fa2, 0.9, backend="cuda-sm80")
 
     yield Workload("backward 4x4096 32/8 D128", llama, peers, 0.95, backward=True)
@@ -312,27 +314,24 @@ def attention_workloads() -> Iterator[Workload]:
     yield Workload("backward 1x16384 4/1 D128", shorter, peers, backward=True)
     yield Workload("backward 1x131072 4/1 D128", longest, peers, backward=True)
 
-    mla, cudnn = _square(1, 4096, (128, 128), 192, v_dim=128), {"cuDNN": peers["cuDNN"]}
+    mla, cudnn = square(1, 4096, (128, 128), 192, v_dim=128), {"cuDNN": peers["cuDNN"]}
     yield Workload("MLA prefill 1x4096 128 D192/128", mla, cudnn, 0.95)
     yield Workload("backward MLA 1x4096 128 D192/128", mla, cudnn, backward=True)
 
-    gemma = _square(2, 8192, (32, 16), 128, window=(1023, 0), softcap=50.0)
+    gemma = square(2, 8192, (32, 16), 128, window=(1023, 0), softcap=50.0)
     yield Workload("window softcap 2x8192 32/16", gemma, {"FlexAttention": _flex}, 1.5)
 
     for batch, keys, floor in ((64, 4096, 0.97), (1, 32768, 0.95)):
         decode = paged(dense(batch, 1, keys, LLAMA, 128, kv_len=[keys] * batch), 64)
         name = f"paged decode {batch}x{keys} 32/8"
         yield Workload(name, decode, peers, floor, for_peers=_without_pages)
+    yield from dense_prompts()
     yield from dense_steps()
-    yield Workload("host", _square(1, 128, (8, 8), 128), {"SDPA": sdpa}, 1.0, host=True)
+    yield Workload("host", square(1, 128, (8, 8), 128), {"SDPA": sdpa}, 1.0, host=True)
 
 
 def attention_backward_cases() -> Iterator[Case]:
     return backward_cases(Attention())
-
-
-def _square(batch: int, length: int, heads: tuple[int, int], dim: int, **options: Any) -> Arguments:
-    return dense(batch, length, length, heads, dim, **{"causal": True, **options})
 
 
 def _without_pages(arguments: dict[str, Any]) -> dict[str, Any]:

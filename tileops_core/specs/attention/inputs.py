@@ -55,6 +55,11 @@ def dense(
     return arguments
 
 
+def square(batch: int, length: int, heads: tuple[int, int], dim: int, **options: Any) -> Arguments:
+    """Causal, unless the options say otherwise."""
+    return dense(batch, length, length, heads, dim, **{"causal": True, **options})
+
+
 def fused(make: Inputs) -> dict[str, Any]:
     """`q`, `k` and `v` as parts of one projection."""
     parts = make.randn(2, 70, 8, 64).split([4, 2, 2], dim=2)

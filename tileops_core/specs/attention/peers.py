@@ -32,6 +32,10 @@ SOFTMAX_RIVAL = {
 """For ops that PyTorch lacks: the softmax attention that they stand in for."""
 
 
-def flash_attention_3(h100: float, h200: float) -> dict[str, dict[str, float]]:
+def _recorded(peer: str, h100: float, h200: float) -> dict[str, dict[str, float]]:
     """From the microseconds that its source of mid-2026 took, timed by our method."""
-    return {"FlashAttention-3": {"NVIDIA H100 80GB HBM3": h100 / 1e6, "NVIDIA H200": h200 / 1e6}}
+    return {peer: {"NVIDIA H100 80GB HBM3": h100 / 1e6, "NVIDIA H200": h200 / 1e6}}
+
+
+flash_attention_3 = partial(_recorded, "FlashAttention-3")
+flash_mla = partial(_recorded, "FlashMLA")

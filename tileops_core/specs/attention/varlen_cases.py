@@ -37,6 +37,7 @@ from tileops_core.specs.attention.inputs import (
 from tileops_core.specs.attention.option_cases import varlen_option_cases
 from tileops_core.specs.attention.peers import LLAMA, sdpa
 from tileops_core.specs.attention.serving_workloads import mixed_steps
+from tileops_core.specs.attention.training_workloads import short_prompts
 from tileops_core.specs.attention.varlen import AttentionVarlen
 
 _TRAINING = Check.VALUES | Check.GRADIENTS
@@ -285,6 +286,7 @@ def attention_varlen_workloads() -> Iterator[Workload]:
     uneven, fa2 = packed(cu, heads=LLAMA, causal=True), {"FlashAttention-2": _flash_varlen}
     yield Workload("causal 1..8000 32/8", uneven, fa2, 1.6)
     yield Workload("backward 1..8000 32/8", uneven, fa2, backward=True)
+    yield short_prompts()
     yield from mixed_steps()
     one = packed([0, 128], heads=(8, 8), causal=True)
     yield Workload("host", one, {"SDPA": _sdpa_on_one_sequence}, host=True)

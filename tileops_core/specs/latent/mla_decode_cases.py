@@ -21,6 +21,7 @@ from tileops_core.cases import (
     viewed,
 )
 from tileops_core.specs.attention.inputs import first_repeated, no_keys, replaced
+from tileops_core.specs.attention.peers import flash_mla
 from tileops_core.specs.latent.inputs import SMALL, decode, uneven, with_values
 from tileops_core.specs.latent.peers import attend
 
@@ -158,8 +159,13 @@ def mla_decode_workloads() -> Iterator[Workload]:
     yield Workload("128x4096 H16", decode(1, equal, 16), floor=0.92, floor_unit="copy")
     yield Workload("128x4096 H128 Sq2", decode(2, equal, 128))
     yield Workload("128x4096 H64", decode(1, equal, 64))
-    for heads in (128, 16):
-        yield Workload(f"ragged 128x64..8128 H{heads}", decode(1, ragged, heads))
+    for name, arguments, times in (
+        ("equal 128x4096 H128", decode(1, equal, 128), (261, 235)),
+        ("16x1024 H16", decode(1, [1024] * 16, 16), (24.8, 22.8)),
+        ("ragged 128x64..8128 H128", decode(1, ragged, 128), (267, 236)),
+    ):
+        yield Workload(name, arguments, floor=0.93, recorded=flash_mla(*times))
+    yield Workload("ragged 128x64..8128 H16", decode(1, ragged, 16))
     yield Workload("ragged 32x0..32768 H128", decode(1, uneven(32, 32768), 128))
     yield Workload("1x131072 H128", decode(1, [131072], 128))
     yield Workload("host", decode(1, [64], page=None), {"PyTorch": attend}, host=True)

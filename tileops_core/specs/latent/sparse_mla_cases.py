@@ -24,6 +24,7 @@ from tileops_core.cases import (
     viewed,
 )
 from tileops_core.specs.attention.inputs import first_repeated, for_backward
+from tileops_core.specs.attention.peers import flash_mla
 from tileops_core.specs.latent.inputs import SMALL, sparse, with_values
 from tileops_core.specs.latent.packing import WIDTH, packed
 from tileops_core.specs.latent.peers import attend
@@ -58,6 +59,7 @@ def _shapes() -> Iterator[Case]:
     yield Case("poison", "packed", sparse(2, 300, 330, pack=True), dtypes=(torch.float16,))
     yield Case("ragged", "w48", sparse(37, 100, 24, 4, SMALL), _TRAINING)
     yield Case("ragged", "w48_one_token", sparse(1, 1500, 1100, 4, SMALL), _TRAINING)
+    yield Case("ragged", "33_heads", sparse(2, 99, 65, 33), _TRAINING)
     yield Case("ragged", "k1", sparse(5, 30, 1, holes=False))
     yield Case("ragged", "k_above_the_rows", sparse(2, 20, 150), _TRAINING)
     yield Case("ragged", "configs", sparse(2, 300, 150), Check.CONFIGS)
@@ -202,8 +204,18 @@ def sparse_mla_backward_cases() -> Iterator[Case]:
 def sparse_mla_workloads() -> Iterator[Workload]:
     prefill = sparse(2048, 8192, 2048, 128, holes=False)
     yield Workload("2048x8192 k2048 H128", prefill, floor=500, floor_unit="TFLOP/s")
-    yield Workload("2048x8192 k2048 H16", sparse(2048, 8192, 2048, 16, holes=False))
-    yield Workload("backward 2048x8192 k2048 H128", prefill, backward=True)
+    few_heads = sparse(2048, 8192, 2048, 16, holes=False)
+    yield Workload("2048x8192 k2048 H16", few_heads, floor=219, floor_unit="TFLOP/s")
+    yield Workload(
+        "backward 2048x8192 k2048 H128", prefill, floor=267, floor_unit="TFLOP/s", backward=True
+    )
+    few_tokens = sparse(8, 65536, 2048, 64, holes=False, pack=True)
+    for name, arguments, times in (
+        ("prefill H128", prefill, (1775, 1753)),
+        ("prefill H64", sparse(2048, 8192, 2048, 64, holes=False), (918, 905)),
+        ("FP8 decode 8 k2048 H64", few_tokens, (26.0, 25.2)),
+    ):
+        yield Workload(name, arguments, floor=0.93, recorded=flash_mla(*times))
     yield Workload("decode 128x2 k2048 H128", _sparse_decode)
 
     def fp8_decode(make: Inputs) -> dict[str, Any]:
