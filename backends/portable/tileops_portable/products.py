@@ -13,7 +13,7 @@ _WARPGROUP_ROWS = 64
 class Products:
     warpgroups: bool = False
     overlap: bool = True
-    """Without registers for several products at once, the compiler would cut each into steps."""
+    """It takes registers for several products at once."""
 
     def start(self, left: Buffer, right: Buffer, result: Buffer, **options: object) -> None:
         """Nothing but another product may touch `result` until `finish`."""

@@ -28,14 +28,10 @@ class HopperLatentAttention(HopperKernel, LatentAttention):
     def configs(self) -> Sequence[Config]:
         most = self.target.processors // ceil_div(self.rows, BLOCK)
         blocks = ceil_div(self.keys, BLOCK)
-        even = count_workers(self.sequences, blocks, most, _MERGE_COST)
-        # Ragged sequences are cut wherever the shares end, so they may as well have every worker.
-        ragged = even if self.variant.sparse else max(even, min(most, self.sequences * blocks))
-        return [{"workers": ragged, "even_workers": even}]
+        return [{"workers": count_workers(self.sequences, blocks, most, _MERGE_COST)}]
 
     def steps(self, config: Config, step: Steps) -> None:
         # TMA copies short runs of keys more slowly than they are gathered.
         by_tma = self.table is None or self.page % BLOCK == 0
         attend = program("attention:hopper_latent_attention", variant=self.variant, by_tma=by_tma)
-        operands = self.operands(step, config["workers"])
-        step.launch(attend, **operands, even_workers=config["even_workers"])
+        step.launch(attend, **self.operands(step, config["workers"]))

@@ -17,7 +17,7 @@ _MOST_ROWS = 16
 # The partial results that there is room for, for each task that runs at a time.
 _PARTIALS = 4
 # Blocks that stream keys on each processor; fewer where each leaves a partial output to merge.
-_STREAMS, _FEW_STREAMS = 4, 3.5
+_STREAMS, _FEW_STREAMS = 4, 3.9
 _SMALL_BATCH = 512  # Heads, in all sequences.
 
 

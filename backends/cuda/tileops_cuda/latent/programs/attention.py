@@ -285,13 +285,11 @@ def hopper_latent_attention(variant: LatentVariant, by_tma: bool) -> Any:
         scale_log2: T.float32,
         behind: T.int32,
         ahead: T.int32,
-        even_workers: T.int32,
     ) -> None:
         T.annotate_pass_configs({**pipeline.PASS_CONFIGS, "tl.enable_fast_math": True})
         sequences = Sequences(variant.attention, q, cache, (None, None, kv_len, block_table))
-        results = (out, lse, partials, directory)
         split = Split(
-            sequences, (behind, ahead), BLOCK, 1, None, *results, setup=1, even_workers=even_workers
+            sequences, (behind, ahead), BLOCK, 1, None, out, lse, partials, directory, setup=1
         )
         keys = Keys(variant, sequences, cache, scales, rotary)
         with T.Kernel(split.grid(BLOCK), threads=4 * WARPGROUP, prelude=prelude) as item:

@@ -104,8 +104,6 @@ def unpack_share(
     _look_up(held, share, 1, _NEXT)
     for quarter in tuple(range(_AHEAD)):
         _read(held, _NOW, quarter)
-    _prefetch(held, _NOW)
-    _prefetch(held, _NEXT)
     for block in T.serial(share.tile.blocks):
         parts = T.meta_var(parts_at(opaque(count[0])))
         _look_up(held, share, block + 2, _LATER)
@@ -119,7 +117,7 @@ def unpack_share(
             if quarter % 2 == 1:
                 part.ring.commit(part.step)
             if quarter == 1:
-                _prefetch(held, _LATER)
+                _prefetch(held)
         for n in tuple(range(_ROWS)):
             entries[_NOW, n] = entries[_NEXT, n]
             entries[_NEXT, n] = entries[_LATER, n]
@@ -138,10 +136,10 @@ def _look_up(held: _Registers, share: Share, block: Expr, to: int) -> None:
 
 
 @T.macro
-def _prefetch(held: _Registers, block: int) -> None:
+def _prefetch(held: _Registers) -> None:
     cache = held.keys.cache
     for n in tuple(range(_ROWS)):
-        row = held.offset(block, n)
+        row = held.offset(_LATER, n)
         for column in (_lane() * _LINE, CODES + _lane() // 2 * (_KEY_BYTES - CODES - 1)):
             T.call_extern("handle", "prefetch_line", cache.data, row, column)
 

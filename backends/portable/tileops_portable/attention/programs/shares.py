@@ -51,8 +51,6 @@ class Split:
     directory: Buffer
     setup: int = 0
     """What starting a sequence costs, in blocks."""
-    even_workers: Expr = None
-    """The most to use if the sequences are equal, so that the cuts fall on their ends."""
 
     @property
     def workers(self) -> Expr:
@@ -131,7 +129,7 @@ def find_worker(split: Split, item: Expr, block_m: int) -> Worker:
     else:
         found[0] = count * opaque(split.cost(0))
     total = opaque(found[0])
-    used = opaque(T.min(T.max(total // (_LEAST_SHARE + split.setup), count), _most(split, total)))
+    used = opaque(T.min(T.max(total // (_LEAST_SHARE + split.setup), count), split.workers))
     begin, end = _cut(total, index, used), _cut(total, index + 1, used)
     if ragged:
         found[0] = 0
@@ -152,13 +150,6 @@ def find_worker(split: Split, item: Expr, block_m: int) -> Worker:
         opaque(found[1]),
         opaque(found[2]),
     )
-
-
-def _most(split: Split, total: Expr) -> Expr:
-    if split.even_workers is None:
-        return split.workers
-    even = total == split.sequences.count * opaque(split.cost(0))
-    return T.Select(even, split.even_workers, split.workers)
 
 
 def _cut(total: Expr, index: Expr, parts: Expr) -> Expr:

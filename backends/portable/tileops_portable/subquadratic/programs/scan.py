@@ -83,9 +83,10 @@ class _Scan:
 
 
 @T.macro
-def _weigh_pairs(scan: _Scan, slot: Expr, scores: Buffer, scale: Expr) -> None:
+def _weigh_pairs(scan: _Scan, slot: Expr, scores: Buffer) -> None:
     slots, weights, sign = scan.slots, scan.weights, scan.walk.sign
     chunk = weights.high.shape[0]
+    scale = scan.read_scale * scan.write_scale
     for i, j in T.Parallel(chunk, chunk):
         log = slots.decays[slot, LOG * chunk + i] - slots.decays[slot, LOG * chunk + j]
         weight = scores[i, j] * scale * T.exp2(log * T.cast(sign, "float32"))
@@ -166,12 +167,12 @@ def _apply_corrections(scan: _Scan, slot: Expr, values: Buffer) -> None:
 
 
 @T.macro
-def _decay_output(scan: _Scan, slot: Expr, units: Units | None, scale: Expr) -> None:
+def _decay_output(scan: _Scan, slot: Expr, units: Units | None) -> None:
     block_v, chunk = scan.output.shape
     multiply_by(scan.output, units)
     for c, i in T.Parallel(block_v, chunk):
         since = scan.slots.decays[slot, scan.walk.plane(SINCE_START) * chunk + i]
-        scan.output[c, i] *= since * scale
+        scan.output[c, i] *= since * scan.read_scale
 
 
 @T.macro
@@ -182,10 +183,11 @@ def _linear_chunk(scan: _Scan, turn: Expr, slot: Expr, held: Buffer, units: Unit
     keys = T.meta_var(slots.k[slot, :, :])
     products.start(slots.q[slot, :, :], keys, scores, transpose_B=True, clear_accum=True)
     products.start(held, slots.q[slot, :, :], scan.output, **_FRESH)
-    walking.look_ahead(scan.tensors, scan.walk, turn, slots)
+    if products.overlap:
+        walking.look_ahead(scan.tensors, scan.walk, turn, slots)
     products.finish(scores, scan.output)
-    _weigh_pairs(scan, slot, scores, scan.read_scale * scan.write_scale)
-    _decay_output(scan, slot, units, scan.read_scale)
+    _weigh_pairs(scan, slot, scores)
+    _decay_output(scan, slot, units)
     walking.read_values(slots, slot, values)
     faded = walking.fade(scan.walk, slots, slot, values, scan.write_scale, scan.state)
     columns = _publish_weights(scan, scores)
@@ -202,18 +204,16 @@ def _delta_chunk(scan: _Scan, turn: Expr, slot: Expr, held: Buffer, units: Units
     scores = T.alloc_fragment((chunk, chunk), "float32")
     products.start(held, slots.q[slot, :, :], scan.output, **_FRESH)
     products.start(held, slots.k[slot, :, :], values, **_FRESH)
-    walking.look_ahead(scan.tensors, scan.walk, turn, slots)
+    if products.overlap:
+        walking.look_ahead(scan.tensors, scan.walk, turn, slots)
     T.gemm(slots.q[slot, :, :], slots.k[slot, :, :], scores, transpose_B=True, clear_accum=True)
-    # Its keys have a length of 1, so scaled weights would often be too small to go without units.
-    _weigh_pairs(scan, slot, scores, scan.write_scale)
+    _weigh_pairs(scan, slot, scores)
     products.finish(scan.output, values)
-    _decay_output(scan, slot, units, 1.0)
+    _decay_output(scan, slot, units)
     multiply_by(values, units)
     columns = _publish_weights(scan, scores)
     _correct(slots, slot, values, products)
     _apply_corrections(scan, slot, values)
-    for c, i in T.Parallel(block_v, chunk):
-        scan.output[c, i] *= scan.read_scale
     multiply_by(scan.output, columns, axis=1)
 
 
@@ -251,7 +251,7 @@ def chunked_scan(dtype: str, width: int, tiling: Tiling, delta: bool, warpgroups
     if needs_units(dtype):  # Their reductions need the whole prover.
         passes = {name: value for name, value in passes.items() if name not in QUICK_PROVER}
 
-    products = Products(warpgroups, overlap=width <= 128)
+    products = Products(warpgroups, overlap=warpgroups and width <= 128)
     take_chunk = _delta_chunk if delta else _linear_chunk
 
     @T.prim_func
@@ -305,6 +305,8 @@ def chunked_scan(dtype: str, width: int, tiling: Tiling, delta: bool, warpgroups
                 index, slot = opaque(walk.start + turn * walk.sign), turn % stages
                 T.assume(index >= 0)
                 walking.wait_for_chunk(tensors, walk, turn, slots, products)
+                if not products.overlap:  # Otherwise the first products hide these instructions.
+                    walking.look_ahead(tensors, walk, turn, slots)
                 units = units_of(state, dtype)
                 held = rounded(state, units, dtype)
                 if False if delta else records > 0:

@@ -1,6 +1,5 @@
 """What the chunked programs share: their tensors' types, and loading a tile of rows."""
 
-import math
 from collections.abc import Callable
 from functools import reduce
 from operator import add
@@ -11,7 +10,6 @@ from tileops_portable.attention.programs import transfers
 from tileops_portable.attention.programs.transfers import Team
 from tileops_portable.attention.variant import ALIGN
 from tileops_portable.language import Buffer, Expr, divide, in_vectors, opaque, optional, strided
-from tileops_portable.subquadratic.recurrences import PANEL
 
 Place = tuple[Expr, Expr, Expr, Expr]
 """A tile's batch, first row, head and first channel."""
@@ -53,15 +51,11 @@ def start_loading(
     """Into `shared`, or one of its slots. Slots of a given `shape` are bands of a matrix's rows.
     The caller commits the copies."""
     batch, row, head, channel = place
-    rows, width = map(int, shared.shape[-2:] if shape is None else shape)
-    # Copies are asynchronous only while a thread takes one vector of a row.
-    band = T.meta_var(math.gcd(int(width), 2 * PANEL))
-    for first in tuple(range(0, int(width), band)):
-        for i, d in transfers.gather((rows, band), Team(T.get_thread_extent(), None)):
-            value = T.meta_var(tensor[batch, row + i, head, channel + first + d])
-            if slot is None:
-                shared[i, first + d] = value
-            elif shape is None:
-                shared[slot, i, first + d] = value
-            else:
-                shared[slot * rows + i, first + d] = value
+    tile = T.meta_var(tuple(shared.shape[-2:]) if shape is None else shape)
+    for i, d in transfers.gather(tile, Team(T.get_thread_extent(), None)):
+        if slot is None:
+            shared[i, d] = tensor[batch, row + i, head, channel + d]
+        elif shape is None:
+            shared[slot, i, d] = tensor[batch, row + i, head, channel + d]
+        else:
+            shared[slot * shape[0] + i, d] = tensor[batch, row + i, head, channel + d]
