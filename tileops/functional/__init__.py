@@ -17,6 +17,7 @@ from tileops.functional._rows import (
     add_rms_norm,
     cross_entropy,
     gated_activation,
+    gated_rms_norm,
     layer_norm,
     log_softmax,
     reduce,
@@ -28,6 +29,7 @@ from tileops.functional._sample import sample
 from tileops.functional._sparse24 import gemm_sparse24
 from tileops.functional._subquadratic import (
     block_sparse_attention,
+    causal_conv1d,
     gated_delta_rule,
     linear_attention,
 )
@@ -39,10 +41,12 @@ __all__ = [
     "attention",
     "attention_varlen",
     "block_sparse_attention",
+    "causal_conv1d",
     "conv2d",
     "cross_entropy",
     "gated_activation",
     "gated_delta_rule",
+    "gated_rms_norm",
     "gemm",
     "gemm_fp8",
     "gemm_int4",

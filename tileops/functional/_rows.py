@@ -10,6 +10,7 @@ from tileops_core.dispatch import OPERATORS
 
 _RMS_NORM = OPERATORS["rms_norm"]
 _ADD_RMS_NORM = OPERATORS["add_rms_norm"]
+_GATED_RMS_NORM = OPERATORS["gated_rms_norm"]
 _LAYER_NORM = OPERATORS["layer_norm"]
 _ROPE = OPERATORS["rope"]
 _SOFTMAX = OPERATORS["softmax"]
@@ -47,6 +48,28 @@ def add_rms_norm(
     """
     normed, total = _ADD_RMS_NORM((x, residual, weight), (eps, weight_offset))
     return normed, total
+
+
+def gated_rms_norm(
+    x: Tensor,
+    gate: Tensor,
+    weight: Tensor,
+    eps: float = 1e-6,
+    *,
+    activation: str = "silu",
+    gate_first: bool = False,
+    group_size: int | None = None,
+) -> Tensor:
+    """`rms_norm(x, weight) * activation(gate)`, in float32, as after a recurrence. Differentiable.
+
+    Args:
+        gate: of `x`'s shape and dtype.
+        weight: one factor for each column, in `x`'s dtype or float32.
+        activation: `"silu"` or `"sigmoid"`.
+        gate_first: compute `rms_norm(x * activation(gate), weight)` instead, as Mamba-2 does.
+        group_size: normalise each run of that many columns by itself.
+    """
+    return _GATED_RMS_NORM((x, gate, weight), (eps, activation, gate_first, group_size))[0]
 
 
 def layer_norm(
@@ -166,6 +189,29 @@ class AddRMSNormOp(_Op):
 
     def __call__(self, x: Tensor, residual: Tensor, weight: Tensor | None) -> Any:
         return self._call(x=x, residual=residual, weight=weight)
+
+
+class GatedRMSNormOp(_Op):
+    """`tileops.functional.gated_rms_norm` with its options bound."""
+
+    def __init__(
+        self,
+        eps: float = 1e-6,
+        *,
+        activation: str = "silu",
+        gate_first: bool = False,
+        group_size: int | None = None,
+    ) -> None:
+        super().__init__(
+            gated_rms_norm,
+            eps=eps,
+            activation=activation,
+            gate_first=gate_first,
+            group_size=group_size,
+        )
+
+    def __call__(self, x: Tensor, gate: Tensor, weight: Tensor) -> Any:
+        return self._call(x=x, gate=gate, weight=weight)
 
 
 class LayerNormOp(_Op):

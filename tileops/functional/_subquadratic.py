@@ -9,6 +9,7 @@ from tileops_core.dispatch import OPERATORS
 
 _LINEAR_ATTENTION = OPERATORS["linear_attention"]
 _GATED_DELTA_RULE = OPERATORS["gated_delta_rule"]
+_CAUSAL_CONV1D = OPERATORS["causal_conv1d"]
 _BLOCK_SPARSE_ATTENTION = OPERATORS["block_sparse_attention"]
 
 
@@ -67,6 +68,40 @@ def gated_delta_rule(
         `out [B, S, H, Dv]`, or `(out, state)`.
     """
     outputs = _GATED_DELTA_RULE((q, k, v, log_decay, beta, state), (scale,))
+    return outputs if return_state else outputs[0]
+
+
+def causal_conv1d(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    *,
+    activation: str | None = None,
+    dilation: int = 1,
+    state: Tensor | None = None,
+    cu_seqlens: Tensor | None = None,
+    return_state: bool = False,
+) -> Any:
+    """Convolve each channel with its own last few tokens, as before a recurrence. Differentiable.
+
+    `out[t] = activation(bias + Σ_w weight[:, w] * x[t - (W - 1 - w) * dilation])`. To continue a
+    sequence, pass the returned state to the next call.
+
+    Args:
+        x: `[B, S, C]`. Unless `C` is a multiple of 8, kernels work on a padded copy.
+        weight: `[C, W]` with `W` up to 8, in `x`'s dtype or float32.
+        bias: `[C]`, in `weight`'s dtype.
+        activation: None or `"silu"`.
+        state: `[B, (W - 1) * dilation, C]` in `x`'s dtype, the inputs before the first; None for
+            zeros.
+        cu_seqlens: `[N + 1]`, int32 or int64, rising from 0 to `S`: the edges of `N` sequences that
+            lie end to end, and do not see each other. `B` is then 1, and a state has `N` rows.
+        return_state: also return the state after the last token.
+
+    Returns:
+        `out [B, S, C]`, or `(out, state)`.
+    """
+    outputs = _CAUSAL_CONV1D((x, weight, bias, state, cu_seqlens), (activation, dilation))
     return outputs if return_state else outputs[0]
 
 
@@ -133,6 +168,28 @@ class GatedDeltaRuleOp(_Op):
         state: Tensor | None = None,
     ) -> Any:
         return self._call(q=q, k=k, v=v, log_decay=log_decay, beta=beta, state=state)
+
+
+class CausalConv1dOp(_Op):
+    """`tileops.functional.causal_conv1d` with its options bound."""
+
+    def __init__(
+        self, *, activation: str | None = None, dilation: int = 1, return_state: bool = False
+    ) -> None:
+        super().__init__(
+            causal_conv1d, activation=activation, dilation=dilation, return_state=return_state
+        )
+
+    def __call__(
+        self,
+        x: Tensor,
+        weight: Tensor,
+        bias: Tensor | None = None,
+        *,
+        state: Tensor | None = None,
+        cu_seqlens: Tensor | None = None,
+    ) -> Any:
+        return self._call(x=x, weight=weight, bias=bias, state=state, cu_seqlens=cu_seqlens)
 
 
 class BlockSparseAttentionOp(_Op):

@@ -22,6 +22,7 @@ from tileops.functional._rows import (
     AddRMSNormOp,
     CrossEntropyOp,
     GatedActivationOp,
+    GatedRMSNormOp,
     LayerNormOp,
     LogSoftmaxOp,
     ReduceOp,
@@ -33,6 +34,7 @@ from tileops.functional._sample import SampleOp
 from tileops.functional._sparse24 import GemmSparse24Op
 from tileops.functional._subquadratic import (
     BlockSparseAttentionOp,
+    CausalConv1dOp,
     GatedDeltaRuleOp,
     LinearAttentionOp,
 )
@@ -44,10 +46,12 @@ __all__ = [
     "AttentionOp",
     "AttentionVarlenOp",
     "BlockSparseAttentionOp",
+    "CausalConv1dOp",
     "Conv2dOp",
     "CrossEntropyOp",
     "GatedActivationOp",
     "GatedDeltaRuleOp",
+    "GatedRMSNormOp",
     "GemmFP8Op",
     "GemmInt4Op",
     "GemmOp",

@@ -78,8 +78,8 @@ class Steps:
             if view.base in self._copies_back:
                 self.items.append(self._copies_back.pop(view.base))
 
-    def copy(self, to: View, source: View, factor: float = 1.0) -> None:
-        """`source` broadcasts, and may have another dtype."""
+    def copy(self, to: View, source: View | None, factor: float = 1.0) -> None:
+        """`source` broadcasts, and may have another dtype. None stands for zeros."""
         self.items.append(Copy(to, source, factor))
 
     def copy_of(self, view: View, dtype: torch.dtype | None = None, factor: float = 1.0) -> View:

@@ -16,9 +16,18 @@ from tileops_portable.matmul import (
     projections,
     quantize,
 )
-from tileops_portable.rows import cross_entropy, elements, norm, reduce, rope, sample, softmax
+from tileops_portable.rows import (
+    cross_entropy,
+    elements,
+    gated_norm,
+    norm,
+    reduce,
+    rope,
+    sample,
+    softmax,
+)
 from tileops_portable.sparse24 import kernel as sparse24
-from tileops_portable.subquadratic import block_sparse, recurrences
+from tileops_portable.subquadratic import block_sparse, causal_conv, recurrences
 
 PORTABLE: Recipes = {
     "gemm": [gemm.TiledGemm],
@@ -58,6 +67,8 @@ PORTABLE: Recipes = {
     "linear_attention": [recurrences.RecurrentStep, recurrences.ChunkedScan],
     "linear_attention_backward": [recurrences.ChunkedScanBackward],
     "gated_delta_rule": [recurrences.RecurrentStep, recurrences.ChunkedScan],
+    "causal_conv1d": [causal_conv.CausalConv1d],
+    "causal_conv1d_backward": [causal_conv.CausalConv1dBackward],
     "block_sparse_attention": [block_sparse.BlockSparseAttention],
     "rope": [rope.Rope],
     "rope_table_backward": [rope.RopeTableBackward],
@@ -67,6 +78,8 @@ PORTABLE: Recipes = {
     "rms_norm_backward": [norm.RMSNormBackward],
     "add_rms_norm": [norm.AddRMSNorm],
     "add_rms_norm_backward": [norm.AddRMSNormBackward],
+    "gated_rms_norm": [gated_norm.GatedRMSNorm],
+    "gated_rms_norm_backward": [gated_norm.GatedRMSNormBackward],
     "layer_norm": [norm.LayerNorm],
     "layer_norm_backward": [norm.LayerNormBackward],
     "softmax": [softmax.Softmax],

@@ -11,6 +11,7 @@ from tileops_core.specs.rows.gated_activation import (
     GatedActivationBackward,
     GatedActivationRebuild,
 )
+from tileops_core.specs.rows.gated_rms_norm import GatedRMSNorm, GatedRMSNormBackward
 from tileops_core.specs.rows.layer_norm import LayerNorm, LayerNormBackward
 from tileops_core.specs.rows.log_softmax import LogSoftmax, LogSoftmaxBackward
 from tileops_core.specs.rows.reduce import Reduce, ReduceBackward
@@ -31,6 +32,8 @@ SPECS: tuple[Spec, ...] = (
     RMSNormBackward(),
     AddRMSNorm(),
     AddRMSNormBackward(),
+    GatedRMSNorm(),
+    GatedRMSNormBackward(),
     LayerNorm(),
     LayerNormBackward(),
     Softmax(),

@@ -2,6 +2,7 @@
 
 from tileops_core.spec import Spec
 from tileops_core.specs.subquadratic.block_sparse import BlockSparseAttention
+from tileops_core.specs.subquadratic.causal_conv import CausalConv1d, CausalConv1dBackward
 from tileops_core.specs.subquadratic.linear import (
     GatedDeltaRule,
     LinearAttention,
@@ -12,5 +13,7 @@ SPECS: tuple[Spec, ...] = (
     LinearAttention(),
     LinearAttentionBackward(),
     GatedDeltaRule(),
+    CausalConv1d(),
+    CausalConv1dBackward(),
     BlockSparseAttention(),
 )
