@@ -181,8 +181,10 @@ def test_report_does_not_claim_to_train_the_position_bias_of_t5(tokens):
 def test_report_lists_rotation_loss_and_recurrences():
     found = report(patch(tiny.tiny_model(tiny.tiny_config("qwen3_next"))))
     assert "rotation" in found.left["model.rotary_emb"] and "loss" in found.replaced
-    assert "recurrence" in found.left["model.layers.0.linear_attn"]
-    assert "attention" not in report(patch(tiny.tiny_model(tiny.tiny_config("mamba")))).replaced
+    assert found.replaced["model.layers.0.linear_attn"] == "gated_delta_rule"
+    found = report(patch(tiny.tiny_model(tiny.tiny_config("mamba"))))
+    assert "attention" not in found.replaced
+    assert "recurrence" in found.left["backbone.layers.0.mixer"]
 
 
 def test_report_does_not_take_a_container_for_a_norm(tiny_model):

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from tileops.functional import attention, attention_varlen
-from tileops.integrations.transformers._fallback import attempt, leave, subclass_obstacle
+from tileops.integrations.transformers._fallback import attempt, leave, policy_of, subclass_obstacle
 from tileops.integrations.transformers._mask import Mask
 from tileops.integrations.transformers._own_attention import (
     eager_adds_bias,
@@ -52,7 +52,8 @@ def attend(
     may_restart = previous == "flash" or (
         isinstance(attention_mask, Mask) and attention_mask.causal
     )
-    bounds = find_bounds(mask, keywords, keywords.get("position_ids") if may_restart else None)
+    positions = keywords.get("position_ids") if may_restart else None
+    bounds = find_bounds(mask, keywords, positions, policy_of(module).recurrences_pack)
 
     bias = keywords.get(_BIAS) if not eager or eager_adds_bias(type(module)) else None
 

@@ -18,7 +18,7 @@ from transformers.models.phi3.modeling_phi3 import Phi3MLP
 from transformers.models.qwen3_moe.modeling_qwen3_moe import Qwen3MoeTopKRouter
 from transformers.pytorch_utils import Conv1D
 
-from tileops.integrations.transformers import _feed_forward, _linear, _norms
+from tileops.integrations.transformers import _feed_forward, _gated_norms, _linear, _norms
 from tileops.integrations.transformers._rewrite import Rewritten, rewritten_members
 from tileops.integrations.transformers._style import Style
 
@@ -65,6 +65,10 @@ def _derive(original: type, forward: Any) -> type[Style] | None:
         if code == _KNOWN_CODE[known] and (original is known or known not in _EXACT):
             name = original.__name__ if known in _EXACT else f"TileOPs{original.__name__}"
             return _subclass(name, style, original, known_forward=forward)
+    name = original.__name__
+    for known, style in _gated_norms.known_norms().items() if "NormGated" in name else ():
+        if code == _original_code(known):
+            return _subclass(f"TileOPs{name}", style, original, known_forward=forward)
     return None
 
 

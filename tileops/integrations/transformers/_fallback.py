@@ -40,6 +40,8 @@ class Policy:
     strict: bool = False
     warned: set[str] = field(default_factory=set)
     quiet: bool = False
+    recurrences_pack: bool = False
+    """Whether the model's recurrent layers all keep packed sequences apart."""
 
     def warn(self, reason: str, stacklevel: int = 2) -> None:
         if reason not in self.warned and not self.quiet:
@@ -50,6 +52,10 @@ class Policy:
 
 # For modules that `patch` never saw, whose configuration was given the implementation's name.
 _DEFAULT_POLICY = Policy()
+
+
+def policy_of(module: object) -> Policy:
+    return getattr(module, POLICY, _DEFAULT_POLICY)
 
 
 class Part:
@@ -103,7 +109,7 @@ def subclass_obstacle(x: object) -> str | None:
 
 def leave(module: nn.Module | Part, reason: str) -> Any:
     """Note that this call runs on the model's own code, or raise if the model is strict."""
-    if getattr(module, POLICY, _DEFAULT_POLICY).strict:
+    if policy_of(module).strict:
         raise strict_error(f"{type(module).__name__}: {reason}")
     if is_dynamo_compiling():  # A warning would break the graph, so it is given while tracing.
         comptime(_note_while_tracing)

@@ -43,13 +43,17 @@ def bounds_of(starts: Tensor, may_count: bool) -> Tensor | None:
 
 
 def find_bounds(
-    mask: Mask, given: dict[str, Any], position_ids: Tensor | None
+    mask: Mask, given: dict[str, Any], position_ids: Tensor | None, recurrences_pack: bool
 ) -> tuple[Tensor, Tensor] | None:
-    """The queries' and the keys' bounds, if sequences are packed. `given` is the hook's kwargs."""
+    """The queries' and the keys' bounds, if sequences are packed. `given` is the hook's kwargs.
+
+    With `recurrences_pack`, the model's recurrent layers honour the bounds that it is given.
+    """
     of_queries: Any = given.get("cu_seq_lens_q")
     of_keys: Any = given.get("cu_seq_lens_k")
     _, _, queries, keys = mask.shape
-    if (of_queries is not None or of_keys is not None) and _is_over_text(mask):
+    explicit = (of_queries is not None or of_keys is not None) and _is_over_text(mask)
+    if explicit:
         if keys != queries:
             raise UnsupportedError(
                 "TileOPs cannot keep packed sequences apart in a static cache or after cached "
@@ -63,7 +67,8 @@ def find_bounds(
         of_queries = of_keys = mask.bounds
     if of_queries is None:
         return None
-    if _is_recurrent(mask.config) and not _recurrences_take_bounds(given):
+    kept_apart = (explicit and recurrences_pack) or recurrences_take_bounds(given)
+    if count_recurrent_layers(mask.config) and not kept_apart:
         whole_rows = (of_queries % queries == 0).all()
         if is_tracing(whole_rows):
             torch._assert_async(whole_rows, _RECURRENT)
@@ -94,12 +99,12 @@ def _restart_bounds(mask: Mask, position_ids: Tensor) -> Tensor | None:
     return bounds
 
 
-def _is_recurrent(config: Any) -> bool:
+def count_recurrent_layers(config: Any) -> int:
     kinds = getattr(config, "layer_types", None) or getattr(config, "layers_block_type", None)
-    return any(kind in _RECURRENT_LAYERS for kind in kinds or ())
+    return len([kind for kind in kinds or () if kind in _RECURRENT_LAYERS])
 
 
-def _recurrences_take_bounds(given: dict[str, Any]) -> bool:
+def recurrences_take_bounds(given: dict[str, Any]) -> bool:
     """Transformers' own recurrences ignore these arguments, and other packages' honour them."""
     bounds = given.get("cu_seq_lens_q")
     marked = bounds is not None and bounds.is_cuda and given.get("seq_idx") is not None

@@ -12,6 +12,11 @@ from tileops.integrations.transformers._fallback import POLICY, Part, Policy, de
 from tileops.integrations.transformers._forecast import foresee
 from tileops.integrations.transformers._loss import CausalLoss, has_known_loss
 from tileops.integrations.transformers._own_attention import PREVIOUS, attention_method
+from tileops.integrations.transformers._recurrent_lines import (
+    all_keep_sequences_apart,
+    guard_packing,
+    is_recurrent,
+)
 from tileops.integrations.transformers._report import (
     NOT_PATCHED,
     PARTS,
@@ -69,6 +74,10 @@ def _move(model: Model, fused_loss: bool, strict: bool = False, quiet: bool = Fa
             or getattr(module, "own_op", None)
         ):
             vars(module)[POLICY] = policy
+        if is_recurrent(type(module)):
+            vars(module.conv1d)[POLICY] = policy
+    policy.recurrences_pack = all_keep_sequences_apart(model)
+    guard_packing(model)
     _switch_attention(model)
     for reason in reasons:
         policy.warn(reason, stacklevel=3)

@@ -17,6 +17,7 @@ from tileops.integrations.transformers._fallback import LEFT, describe, subclass
 from tileops.integrations.transformers._feed_forward import Gated, Gelu
 from tileops.integrations.transformers._loss import CausalLoss, has_known_loss
 from tileops.integrations.transformers._own_attention import attention_method, model_obstacle
+from tileops.integrations.transformers._recurrent_lines import is_recurrent
 from tileops.integrations.transformers._rewrite import Rewritten
 from tileops.integrations.transformers._rotation import ROTATION_PART
 from tileops.integrations.transformers._style import REPLACED_FORWARD, Style
@@ -99,8 +100,16 @@ def findings(model: nn.Module) -> Iterator[Finding]:
     for name, module, owner in modules_and_owners(model):
         if module not in movable:
             continue
-        if op := getattr(rewritten_class(type(module)) or type(module), "own_op", None):
-            yield Finding(name, module, op, None if isinstance(module, Rewritten) else NOT_PATCHED)
+        kind = rewritten_class(type(module)) or type(module)
+        if op := getattr(kind, "own_op", None):
+            reason = None if isinstance(module, Rewritten) else NOT_PATCHED
+            reason = (
+                REPLACED_FORWARD if is_recurrent(kind) and "forward" in vars(module) else reason
+            )
+            yield Finding(name, module, op, reason)
+            if is_recurrent(kind):
+                movable.discard(convolution := module.get_submodule("conv1d"))
+                yield Finding(f"{name}.conv1d", convolution, "causal_conv1d", reason)
         elif _is_attention(module):
             reason = attention_obstacle(module, owner) or _call_obstacle(module)
             config = getattr(module, "config", None)

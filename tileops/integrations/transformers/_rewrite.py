@@ -19,7 +19,7 @@ from typing import Any, ClassVar
 from torch import nn
 from transformers import PreTrainedModel
 
-from tileops.integrations.transformers import _latent_lines, _rotation
+from tileops.integrations.transformers import _latent_lines, _recurrent_lines, _rotation
 from tileops.integrations.transformers._feed_forward import mlp_and_add
 from tileops.integrations.transformers._linear import project
 from tileops.integrations.transformers._loss import fused_loss
@@ -150,7 +150,8 @@ def rewritten_members(original: type[nn.Module]) -> dict[str, Any] | None:
         rules = (_PROJECTIONS, *(_ROTATIONS if rotation else ()))
     else:
         rules = _RESIDUALS if "self_attn" in names else ()
-    rules += tuple(_rule(*each) for each in _latent_lines.rules(original, names))
+    recurrent_rules, recurrent_members = _recurrent_lines.recognise(inner, _as_method)
+    rules += tuple(_rule(*r) for r in (*_latent_lines.rules(original, names), *recurrent_rules))
     changed = _changed(inner, rules) if rules else None
     rewritten = changed and _decorated_as(known, changed)
     if changed is None or rewritten is None:
@@ -163,11 +164,17 @@ def rewritten_members(original: type[nn.Module]) -> dict[str, Any] | None:
 
     rotates = {"_rotate", "_norm_and_rotate"} & set(changed.__code__.co_names)
     place = {"__module__": original.__module__, "__qualname__": original.__qualname__}
-    place |= _latent_lines.members(changed)
+    place |= _latent_lines.members(changed) | recurrent_members
     return {**place, "forward": forward, "known_rotation": rotation if rotates else None}
 
 
-def _changed(function: FunctionType, rules: tuple[Rule, ...]) -> FunctionType | None:
+def _as_method(function: FunctionType, rules: _recurrent_lines.Rules) -> FunctionType | None:
+    return _changed(function, tuple(_rule(*each) for each in rules), adds_self=True)
+
+
+def _changed(
+    function: FunctionType, rules: tuple[Rule, ...], adds_self: bool = False
+) -> FunctionType | None:
     code = function.__code__
     private = any(
         re.match(r"_\w+__\w", name) for name in code.co_names
@@ -180,10 +187,12 @@ def _changed(function: FunctionType, rules: tuple[Rule, ...]) -> FunctionType | 
     body = before = "\n".join(map(ast.unparse, statements))
     for pattern, replacement in rules:
         body = pattern.sub(replacement, body)
-    if body == before or code.co_varnames[:1] != ("self",):
+    if body == before or (code.co_varnames[:1] == ("self",)) == adds_self:
         return None
     parameters = inspect.signature(function).parameters.values()
     bare = [each.replace(annotation=each.empty, default=each.empty) for each in parameters]
+    if adds_self:
+        bare.insert(0, inspect.Parameter("self", inspect.Parameter.POSITIONAL_OR_KEYWORD))
     source = f"def forward{inspect.Signature(bare)}:\n{textwrap.indent(body, '    ')}\n"
     name = f"<{function.__module__}.{function.__qualname__}, fused by TileOPs>"
     linecache.cache[name] = (len(source), None, source.splitlines(True), name)  # For tracebacks.
