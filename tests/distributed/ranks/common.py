@@ -111,6 +111,8 @@ def calls():
     yield "gemm", wide(a=(1, 1), b=(1, 1), bias=(1,)), {}
     yield "rms_norm", wide(x=(1, 5, 7), weight=(7,)), {}
     yield "add_rms_norm", wide(x=rows, residual=rows, weight=(7,)), {}
+    yield "gated_rms_norm", wide(x=rows, gate=rows, weight=(7,)), {}
+    yield "causal_conv1d", wide(x=rows, weight=(7, 3), bias=(7,), state=(3, 2, 7)), {}
     yield "layer_norm", wide(x=rows, weight=(7,), bias=(7,)), {}
     yield "gated_activation", wide(gate=rows, up=rows), {}
     yield "activation", wide(x=rows), {"kind": "gelu"}

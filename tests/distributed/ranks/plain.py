@@ -13,6 +13,14 @@ def rms_norm(x, weight):
     return F.rms_norm(x, weight.shape, weight, 1e-6)
 
 
+def gated_rms_norm(x, gate, weight):
+    return rms_norm(x, weight) * F.silu(gate)
+
+
+def causal_conv1d(x, weight, bias, state):
+    return F.conv1d(torch.cat([state, x], 1).mT, weight[:, None], bias, groups=len(bias)).mT
+
+
 def add_rms_norm(x, residual, weight):
     return rms_norm(x + residual, weight), x + residual
 
