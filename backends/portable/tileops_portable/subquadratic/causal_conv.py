@@ -33,6 +33,8 @@ class Filter(NamedTuple):
     """The channels in a thread."""
     depth: int
     """The tokens whose loads are in flight together."""
+    resident: int
+    """The blocks that a processor holds, which caps their registers."""
 
     @property
     def tile(self) -> RowTile:
@@ -63,12 +65,14 @@ class CausalConv1d(TileKernel):
         return super().decline()
 
     def configs(self) -> Sequence[Config]:
-        return [{"vector": 4, "depth": 8, "run": self.longest_run}]
+        wide = self.width > 4 or self.first.dtype.itemsize > 2  # Those need more registers.
+        shape = {"vector": 4 if wide else 8, "depth": 4, "resident": 4}
+        return [{**shape, "run": self.longest_run, "ahead": 8}]
 
     def walk(self, config: Config, step: Steps) -> tuple[Filter, dict[str, Any]]:
         """What both passes take. A run is the tokens of one block, `dilation` apart."""
         dtypes = self.dtype, str(self.dtype_of("weight")), self.dtype_of("cu_seqlens")
-        variant = Filter(*dtypes, self.width, config["vector"], config["depth"])
+        variant = Filter(*dtypes, self.width, *(config[name] for name in Filter._fields[4:]))
         batches, chunks = self.inputs["x"].shape[0], ceil_div(self.channels, variant.tile.shape[1])
         # Short runs read more rows twice, which pays only while processors are idle.
         run = batches * self.length * chunks // (8 * self.target.processors)
@@ -88,7 +92,7 @@ class CausalConv1d(TileKernel):
             "biased": int("bias" in self.inputs),
             "resumes": int("state" in self.inputs and self.reach > 0),
             "activates": int(self.options["activation"] is not None),
-            **{"dilation": self.dilation, "run": run, "parts": parts},
+            **{"dilation": self.dilation, "run": run, "parts": parts, "ahead": config["ahead"]},
             "runs": slots * self.dilation,
         }
 
@@ -121,7 +125,8 @@ class CausalConv1dBackward(CausalConv1d):
     longest_run = 128
 
     def configs(self) -> Sequence[Config]:
-        return [{"vector": 4, "depth": 4, "run": self.longest_run}]
+        shape = {"vector": 4, "depth": 4, "resident": 4 if self.width <= 4 else 2}
+        return [{**shape, "run": self.longest_run, "ahead": 8}]
 
     def steps(self, config: Config, step: Steps) -> None:
         dx, dweight, dbias, dstate = self.outputs.values()

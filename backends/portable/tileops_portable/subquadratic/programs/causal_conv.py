@@ -33,6 +33,7 @@ from tileops_portable.language import (
 from tileops_portable.rows.programs.tiling import alloc_rows, wide
 from tileops_portable.subquadratic.causal_conv import Filter
 
+_LINE_BYTES = 128
 _PASSES = {**QUICK_PROVER, "tl.enable_fast_math": True}
 
 
@@ -152,6 +153,16 @@ def _recall(x: Buffer, state: Buffer, resumes: Expr, run: Run, at: Expr, tile: B
 
 
 @T.macro
+def _prefetch(conv: Filter, x: Buffer, run: Run, at: Expr, dilation: Expr, end: Expr) -> None:
+    """Ask L2 for a later turn's rows, or memory would idle during the arithmetic."""
+    step = T.meta_var(_LINE_BYTES // x.dtype.bytes)
+    for n, j in T.Parallel(conv.depth, conv.tile.shape[1] // step):
+        position, column = at + n * dilation, run.column + j * step
+        if position < T.min(end, run.length) and column < x.shape[2]:
+            T.prefetch_l2(x[run.batch, run.start + position, column])
+
+
+@T.macro
 def _move(source: Buffer, target: Buffer) -> None:
     for i, j in T.Parallel(*target.shape):
         target[i, j] = source[i, j]
@@ -249,12 +260,13 @@ def causal_conv1d(conv: Filter) -> Any:
         activates: T.int32,
         dilation: T.int32,
         run: T.int32,
+        ahead: T.int32,
         parts: T.int32,
         runs: T.int32,
     ) -> None:
         T.annotate_pass_configs(_PASSES)
         with T.Kernel(runs * T.ceildiv(x.shape[2], chunk), threads=conv.tile.threads) as block:
-            T.annotate_min_blocks_per_sm(4 if width <= 4 else 2)
+            T.annotate_min_blocks_per_sm(conv.resident)
             assume_aligned(x, weight, bias, state)
             sizes = T.meta_var((dilation, run, parts, 0))
             own = _locate(conv, block, x, cu_seqlens, sizes, "causal_conv1d")
@@ -264,6 +276,7 @@ def causal_conv1d(conv: Filter) -> Any:
             _recall_window(conv, x, state, resumes, own, own.first, dilation, rows)
             for step in T.serial(_steps(own.first, own.length, dilation, run, depth)):
                 at = opaque(own.first + step * depth * dilation)
+                _prefetch(conv, x, own, at + ahead * dilation, dilation, own.first + run * dilation)
                 slide(x, out, own, (taps, rows, spare), (at, dilation, activates))
             if own.first < dilation:
                 keep(x, state, last, own, spare[0], resumes, dilation)
@@ -367,12 +380,13 @@ def causal_conv1d_backward(conv: Filter) -> Any:
         activates: T.int32,
         dilation: T.int32,
         run: T.int32,
+        ahead: T.int32,
         parts: T.int32,
         runs: T.int32,
     ) -> None:
         T.annotate_pass_configs(_PASSES)
         with T.Kernel(runs * T.ceildiv(x.shape[2], chunk), threads=conv.tile.threads) as block:
-            T.annotate_min_blocks_per_sm(4 if width <= 4 else 2)
+            T.annotate_min_blocks_per_sm(conv.resident)
             assume_aligned(grad, grad_state, x, weight, bias, state, weight_shares, bias_shares)
             reach = (width - 1) * dilation
             sizes = T.meta_var((dilation, run, parts, reach))
@@ -388,6 +402,8 @@ def causal_conv1d_backward(conv: Filter) -> Any:
             _recall_window(conv, x, state, resumes, own, begin, dilation, rows)
             for step in T.serial(_steps(begin, end, dilation, run + width, depth)):
                 at = opaque(begin + step * depth * dilation)
+                _prefetch(conv, x, own, at + ahead * dilation, dilation, end)
+                _prefetch(conv, grad, own, at + ahead * dilation, dilation, end)
                 tiles = T.meta_var((taps, rows, grads, pulls, shares))
                 slide((x, grad, grad_state, dx, dstate), own, tiles, (at, end, dilation, activates))
 
