@@ -113,10 +113,15 @@ def test_gradients(tokens, family):
     model = patch(make(family))
     with record_calls() as calls:
         assert_close(trained(model, tokens), trained(make(family), tokens), **CLOSE)
-    for op in ops_of(family) - {"gated_delta_rule"}:
+    for op in ops_of(family):
         assert count(calls, f"{op}_backward") == len(layers_of(model))
-    left = " ".join(report(model).left.values())
-    assert ("gated_delta_rule has no backward pass" in left) == (family in DELTA)
+
+
+def test_in_float16_the_delta_rule_trains_on_the_models_own_code_and_says_so():
+    model = patch(make("qwen3_5_text").half())
+    with tileops.use_backend("interpreter"):
+        layers_of(model)[0](torch.ones(1, 3, model.config.hidden_size).half())
+    assert "declines gated_delta_rule_backward" in " ".join(report(model).left.values())
 
 
 @pytest.mark.parametrize("family", ["qwen3_next", "nemotron_h", "mamba2"])
@@ -135,7 +140,7 @@ def test_on_kernels(tokens, backend, device, family):
         actual = results(patch(model))
     for name, expected in exact.items():
         assert (actual[name] - expected).norm() <= 2 * (usual[name] - expected).norm(), name
-    backward = {f"{op}_backward" for op in ops_of(family) - {"gated_delta_rule"}}
+    backward = {f"{op}_backward" for op in ops_of(family)}
     assert ops_of(family) | backward <= {call.op for call in calls}
     assert {call.backend for call in calls} == {backend}
 
@@ -148,7 +153,7 @@ def test_packed_sequences_do_not_see_each_other(tokens, family, use_cache):
     assert_close(actual, separately(make(family), tokens), **CLOSE)
 
 
-@pytest.mark.parametrize("family", PACKING_MAMBA)
+@pytest.mark.parametrize("family", DELTA + PACKING_MAMBA)
 def test_packed_training(tokens, family):
     model, stock = patch(make(family)).train(), make(family)
     expected = outcome(stock, separately(stock, tokens))

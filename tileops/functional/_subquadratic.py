@@ -55,11 +55,12 @@ def gated_delta_rule(
     state: Tensor | None = None,
     return_state: bool = False,
 ) -> Any:
-    """Linear attention in which a token replaces what its key recalls. Not differentiable.
+    """Linear attention in which a token replaces what its key recalls. Differentiable.
 
     With `S' = exp(log_decay_t) * S_{t-1}`, each head computes
     `S_t = S' + beta_t * k_tᵀ (v_t - k_t S')` and `out_t = scale * q_t S_t`. Normalise `k` first:
-    the state may grow without bound where `beta * |k|²` exceeds 2.
+    the state may grow without bound where `beta * |k|²` exceeds 2. Kernels have no backward
+    pass in float16.
 
     Args:
         beta: `[B, S, H]`, in float32 or `q`'s dtype. The others are as in `linear_attention`.

@@ -27,7 +27,7 @@ from tileops_portable.rows import (
     softmax,
 )
 from tileops_portable.sparse24 import kernel as sparse24
-from tileops_portable.subquadratic import block_sparse, causal_conv, recurrences
+from tileops_portable.subquadratic import block_sparse, causal_conv, delta_backward, recurrences
 
 PORTABLE: Recipes = {
     "gemm": [gemm.TiledGemm],
@@ -67,6 +67,7 @@ PORTABLE: Recipes = {
     "linear_attention": [recurrences.RecurrentStep, recurrences.ChunkedScan],
     "linear_attention_backward": [recurrences.ChunkedScanBackward],
     "gated_delta_rule": [recurrences.RecurrentStep, recurrences.ChunkedScan],
+    "gated_delta_rule_backward": [delta_backward.DeltaRuleBackward],
     "causal_conv1d": [causal_conv.CausalConv1d],
     "causal_conv1d_backward": [causal_conv.CausalConv1dBackward],
     "block_sparse_attention": [block_sparse.BlockSparseAttention],

@@ -142,8 +142,6 @@ def delta_rule(
     use_qk_l2norm_in_kernel: bool = False,
     **_: Any,
 ) -> tuple[Tensor, Tensor | None] | None:
-    if torch.is_grad_enabled() and any(x.requires_grad for x in (query, key, value, g, beta)):
-        return leave(layer, "gated_delta_rule has no backward pass")
     (heads, dim), q, k = (value.shape[2], key.shape[3]), query, key
     if use_qk_l2norm_in_kernel:
         unit = key.new_full([dim], dim**-0.5, dtype=torch.float32)
@@ -151,7 +149,9 @@ def delta_rule(
         if q is None or k is None:
             return None
     inputs = _for_each(heads, q), _for_each(heads, k), value, _forgetting(g, starts), beta
-    state = None if initial_state is None else initial_state.float()
+    state = initial_state
+    if state is not None:  # The cache overwrites its own, which a backward pass would need.
+        state = state.to(torch.float32, copy=torch.is_grad_enabled())
     found = attempt(layer, gated_delta_rule, *inputs, state=state, return_state=True)
     if found is None:
         return None

@@ -5,6 +5,7 @@ from tileops_core.specs.subquadratic.block_sparse import BlockSparseAttention
 from tileops_core.specs.subquadratic.causal_conv import CausalConv1d, CausalConv1dBackward
 from tileops_core.specs.subquadratic.linear import (
     GatedDeltaRule,
+    GatedDeltaRuleBackward,
     LinearAttention,
     LinearAttentionBackward,
 )
@@ -13,6 +14,7 @@ SPECS: tuple[Spec, ...] = (
     LinearAttention(),
     LinearAttentionBackward(),
     GatedDeltaRule(),
+    GatedDeltaRuleBackward(),
     CausalConv1d(),
     CausalConv1dBackward(),
     BlockSparseAttention(),

@@ -1,4 +1,4 @@
-"""Linear attention, its backward, and the gated delta rule."""
+"""Linear attention, the gated delta rule, and their backwards."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -119,6 +119,7 @@ class GatedDeltaRule(Spec):
     name = "gated_delta_rule"
     outputs = ("out", "final_state")
     autocast = ("q", "k", "v")
+    backward_cost = 3.0
 
     def infer(
         self,
@@ -135,6 +136,71 @@ class GatedDeltaRule(Spec):
     def reference(self, **arguments: Any) -> tuple[Tensor, ...]:
         return recurrence.forward(**arguments)
 
+    def gradients(self, backward: Backward) -> Mapping[str, Tensor]:
+        grad, grad_state = backward.grads
+        found = backward.run(
+            "gated_delta_rule_backward", grad=grad, grad_state=grad_state, **backward.arguments
+        )
+        return dict(zip(self.tensor_names, found, strict=True))
+
     def flops(self, q: Tensor, v: Tensor, **_: Any) -> int:
         """Each token writes the state once and reads it twice."""
         return 6 * q.numel() * v.shape[3]
+
+
+_DELTA_RULE = GatedDeltaRule()
+
+
+class GatedDeltaRuleBackward(Spec):
+    """The gradients of `gated_delta_rule`."""
+
+    name = "gated_delta_rule_backward"
+    outputs = ("dq", "dk", "dv", "dlog_decay", "dbeta", "dstate")
+
+    def infer(
+        self,
+        grad: Tensor,
+        grad_state: Tensor,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        log_decay: Tensor,
+        beta: Tensor,
+        state: Tensor | None = None,
+        scale: float | None = None,
+    ) -> tuple[Output, ...]:
+        out, final = _DELTA_RULE.infer(q, k, v, log_decay, beta, state, scale)
+        check_like(out, "as the forward's output", grad=grad)
+        check_like(final, "as the forward's final state", grad_state=grad_state)
+        dstate = final if state is None else Output(state.shape, state.dtype)
+        return *(Output(x.shape, x.dtype) for x in (q, k, v, log_decay, beta)), dstate
+
+    def reference(
+        self,
+        grad: Tensor,
+        grad_state: Tensor,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        log_decay: Tensor,
+        beta: Tensor,
+        state: Tensor | None,
+        scale: float | None,
+    ) -> tuple[Tensor, ...]:
+        dq, dk, dv, dlog_decay, dbeta = map(torch.zeros_like, (q, k, v, log_decay, beta))
+        tokens, pull = recurrence.tokens_of(q, k, v, log_decay, beta), grad_state.to(q.dtype)
+        first = recurrence.first_state(k, v, log_decay, state)
+        for t, before, after in recurrence.backwards(tokens, first):
+            token, row = tokens[t], recurrence.scale_of(q, scale) * grad[:, t, :, None]
+            faded, pull = (token.decay * before).to(q.dtype), pull + token.q.mT * row
+            miss, felt = token.v - token.k @ faded, token.k @ pull
+            written, of_v = ((beta[:, t, :, None, None] * x).to(q.dtype) for x in (miss, felt))
+            dq[:, t] = (row @ after.mT)[:, :, 0]
+            dk[:, t] = (written @ pull.mT - of_v @ faded.mT)[:, :, 0]
+            dv[:, t], dbeta[:, t] = of_v[:, :, 0], (felt * miss).sum((2, 3))
+            pull = (token.decay * (pull - token.k.mT * of_v)).to(q.dtype)
+            dlog_decay[:, t] = (pull * before).sum((2, 3))
+        return dq, dk, dv, dlog_decay, dbeta, pull
+
+    def flops(self, **arguments: Any) -> int:
+        return int(_DELTA_RULE.backward_cost * _DELTA_RULE.flops(**arguments))

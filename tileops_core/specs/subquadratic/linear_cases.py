@@ -1,6 +1,7 @@
-"""Cases and workloads for `linear_attention`, its backward, and `gated_delta_rule`."""
+"""Cases and workloads for `linear_attention`, `gated_delta_rule`, and their backwards."""
 
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -69,11 +70,26 @@ def linear_attention_cases() -> Iterator[Case]:
 
 
 def gated_delta_rule_cases() -> Iterator[Case]:
+    """No kernel has a backward pass in float16."""
+    for case in _delta_rule_cases():
+        if Check.GRADIENTS in case.checks and torch.float16 in case.dtypes:
+            checks = case.checks & ~Check.GRADIENTS
+            yield replace(case, dtypes=(torch.float16,), checks=checks)
+            yield replace(case, dtypes=(torch.bfloat16,))
+        else:
+            yield case
+
+
+def _delta_rule_cases() -> Iterator[Case]:
     call = partial(recurrent, delta=True)
-    yield from _shared(call, Check.VALUES)
+    yield from _shared(call, _TRAINING)
+    for unused in ("out", "final_state"):
+        yield Case("basic", f"unused_{unused}", call(1, 70), Check.GRADIENTS, unused=(unused,))
+    some = edited(call(1, 70), "beta", (_ALL, [0, 1, 31, 32, 50, 69]), 0.0)
+    yield Case("extreme", "some_betas_0", some, _TRAINING)
     unchanged = [Known("final_state", lambda given: given["state"])]
     yield Case("basic", "beta_0", edited(call(1, 70, decay=0.0), "beta", ..., 0.0), known=unchanged)
-    yield Case("extreme", "beta_2", edited(call(1, 150), "beta", ..., 2.0))
+    yield Case("extreme", "beta_2", edited(call(1, 150), "beta", ..., 2.0), _TRAINING)
 
     # Every token overwrites the one key, and reads its own value back.
     one_key = edited(call(1, 150, decay=0.0, state=False, scale=1.0), "beta", ..., 1.0)
@@ -85,8 +101,8 @@ def gated_delta_rule_cases() -> Iterator[Case]:
     # The same with nothing that is exact in 16 bits: any key, and random gates.
     for name, decay in (("same_key", 0.0), ("same_key_fading", 0.05)):
         same = viewed(call(1, 160, decay=decay, state=False), first_repeated(1), "q", "k")
-        yield Case("extreme", name, same)
-        yield Case("extreme", f"{name}_beta_1", edited(same, "beta", ..., 1.0))
+        yield Case("extreme", name, same, _TRAINING)
+        yield Case("extreme", f"{name}_beta_1", edited(same, "beta", ..., 1.0), _TRAINING)
 
 
 def _positions(given: dict[str, Any]) -> Tensor:
@@ -195,24 +211,34 @@ def _sequences(call: Call, checks: Check) -> Iterator[Case]:
         yield Case("basic", name, first, Check.COMPILE_STORM, then=later, hardware=stride == 7)
 
 
-def _for_backward(base: Arguments, decay_gradient: bool = True) -> Arguments:
+def _for_backward(base: Arguments, **options: bool) -> Arguments:
     def arguments(make: Inputs) -> dict[str, Any]:
         given = base(make)
         wide = torch.promote_types(make.dtype, torch.float32)
         grad_state = make.randn(*given["state"].shape, dtype=wide)
         grads = {"grad": make.randn(*given["v"].shape), "grad_state": grad_state}
-        return given | grads | {"decay_gradient": decay_gradient}
+        return given | grads | options
 
     return arguments
 
 
 def linear_attention_backward_cases() -> Iterator[Case]:
-    yield from backward_only(linear_attention_cases(), _for_backward)
+    after = partial(_for_backward, decay_gradient=True)
+    yield from backward_only(linear_attention_cases(), after)
     yield Case("basic", "fixed_decay", _for_backward(recurrent(2, 70), decay_gradient=False))
-    base = _for_backward(recurrent(2, 70))
+    base = after(recurrent(2, 70))
     for view in (amid_poison, misaligned, every_other):
         yield Case("views", view.__name__, viewed(base, view, "grad", "grad_state"))
-    huge = _for_backward(recurrent(2**31 // (130 * 32 * 128) + 3, 130, 32, 128, 8))
+    huge = after(recurrent(2**31 // (130 * 32 * 128) + 3, 130, 32, 128, 8))
+    yield Case("huge", "tokens", huge, batched=(*_TENSORS, "grad", "grad_state"))
+
+
+def gated_delta_rule_backward_cases() -> Iterator[Case]:
+    yield from backward_only(gated_delta_rule_cases(), _for_backward)
+    base = _for_backward(recurrent(2, 70, delta=True))
+    for view in (amid_poison, misaligned, every_other):
+        yield Case("views", view.__name__, viewed(base, view, "grad", "grad_state"))
+    huge = _for_backward(recurrent(2**31 // (130 * 32 * 128) + 3, 130, 32, 128, 8, delta=True))
     yield Case("huge", "tokens", huge, batched=(*_TENSORS, "grad", "grad_state"))
 
 
@@ -230,4 +256,5 @@ def linear_attention_workloads() -> Iterator[Workload]:
 def gated_delta_rule_workloads() -> Iterator[Workload]:
     prefill = recurrent(4, 8192, 32, 128, delta=True, state=False)
     yield Workload("4x8192 32 D128", prefill, rivals=SOFTMAX_RIVAL)
+    yield Workload("backward 4x8192 32 D128", prefill, backward=True)
     yield Workload("decode 128 32 D128", recurrent(128, 1, 32, 128, delta=True))

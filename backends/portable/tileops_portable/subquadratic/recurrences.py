@@ -8,7 +8,7 @@ import torch
 
 from tileops.backend import Config, Steps, View, programs_in
 from tileops_portable.attention.variant import ALIGN
-from tileops_portable.authoring import TileKernel, ceil_div, round_up
+from tileops_portable.authoring import TileKernel, ceil_div, dtype_name, round_up
 
 program = programs_in("tileops_portable.subquadratic.programs")
 
@@ -159,13 +159,16 @@ class ChunkedScan(_Chunked):
         inputs, chunk, mixes = self.read(step), config["chunk"], None
         decays = self.add_up_decays(step, inputs.get("log_decay"), chunk)
         if self.delta:
-            shape = (self.batches, self.length, 2 * self.heads, chunk)
-            mixes = step.scratch("mixes", shape, self.first.dtype)
-            dtypes = {"dtype": self.dtype, "beta_dtype": self.dtype_of("beta")}
-            correct = program("corrections:chunk_corrections", **dtypes, chunk=chunk)
-            step.launch(correct, k=inputs["k"], beta=inputs["beta"], decays=decays, mixes=mixes)
+            mixes = self.find_mixes(step, inputs["k"], inputs["beta"], decays, chunk)
         qkv, results = [inputs[name] for name in "qkv"], [*self.outputs.values()]
         self.scan(config, step, qkv, decays, inputs.get("state"), results, mixes=mixes)
+
+    def find_mixes(self, step: Steps, k: View, beta: View, decays: View, chunk: int) -> View:
+        mixes = step.scratch("mixes", (self.batches, self.length, 2 * self.heads, chunk), k.dtype)
+        dtypes = {"dtype": self.dtype, "beta_dtype": dtype_name(beta.dtype)}
+        correct = program("corrections:chunk_corrections", **dtypes, chunk=chunk)
+        step.launch(correct, k=k, beta=beta, decays=decays, mixes=mixes)
+        return mixes
 
 
 class ChunkedScanBackward(_Chunked):
