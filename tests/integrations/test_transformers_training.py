@@ -140,7 +140,9 @@ def test_a_packed_row_may_be_padded_too(tiny_model, tokens, family):
 
 @pytest.mark.parametrize("form", FORMS)
 def test_a_recurrent_model_refuses_packing(tokens, form):
-    model = patch(tiny.tiny_model(tiny.tiny_config("qwen3_next")))
+    # Qwen3-Next's recurrent layers are told of bounds, but not of positions.
+    family = "kimi_linear" if form == "cu_seq_lens" else "qwen3_next"
+    model = patch(tiny.tiny_model(tiny.tiny_config(family)))
     # Later versions of transformers refuse `cu_seq_lens_q` themselves.
     with pytest.raises((UnsupportedError, ValueError), match="packed sequence"):
         packed(model, tokens, form)

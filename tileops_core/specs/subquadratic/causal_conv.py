@@ -28,7 +28,8 @@ MAX_WIDTH = 8
 class _Convolution(Spec):
     checked = ("cu_seqlens",)
 
-    def bounds(self, x: Tensor, cu_seqlens: Tensor | None, **_: Any) -> Iterable[Bound]:
+    def bounds(self, **given: Any) -> Iterable[Bound]:
+        x, cu_seqlens = given["x"], given["cu_seqlens"]
         if cu_seqlens is not None:
             total, places = x.shape[1], torch.arange(len(cu_seqlens), device=x.device)
             yield ascending("cu_seqlens", cu_seqlens, total)

@@ -61,7 +61,7 @@ def _packed(*lengths: int, **options: Any) -> Arguments:
 def _counting(make: Inputs) -> dict[str, Any]:
     """A state of 1, 2 and 3 and an input of 4, whose weights put each in a place of its own."""
     steps = make.lengths([1, 2, 3, 4], make.dtype)[None, :, None].repeat(1, 1, 8)
-    weight = make.lengths([[27, 9, 3, 1]] * 8, make.dtype)
+    weight = make.lengths([27, 9, 3, 1], make.dtype).repeat(8, 1)
     return {"x": steps[:, 3:].clone(), "weight": weight, "state": steps[:, :3].clone()}
 
 
