@@ -1,49 +1,38 @@
-"""The NPU's launcher, with torch_npu and CANN made up.
+"""The NPU's launcher and the fork's own build, against a made-up torch_npu and CANN.
 
-The library is the compiler's real host function, built to print its launch instead of making it.
+CANN's compiler keeps only the real host function, whose launch reaches a runtime that records it.
 """
 
 import ctypes
 import re
+import shutil
 import subprocess
 import sys
 from contextlib import contextmanager
+from importlib.util import module_from_spec, spec_from_file_location
+from pathlib import Path
 from types import SimpleNamespace
+from unittest.mock import MagicMock
 
 import pytest
 import torch
 
 from tileops.backend import Call, TensorMeta
-from tileops_ascend import device
+from tileops_ascend import device, fork
 from tileops_ascend.kernels import KERNELS
 from tileops_core.steps.recipe import RecipeKernel
 
 pytestmark = pytest.mark.compile
 
 CPU = torch.device("cpu")
-PRINTER = r"""
-#include <cstdint>
-#include <sstream>
-#include <string>
-static std::string launched;
-extern "C" const char *last_launch() { return launched.c_str(); }
-void rtGetC2cCtrlAddr(uint64_t *address, uint32_t *) { *address = 77; }
-template <class T> auto number(T value) { return value; }
-template <class T> auto number(T *pointer) { return uint64_t(pointer); }
-template <class... T> void print(T... values) {
-  std::ostringstream text;
-  ((text << number(values) << ' '), ...);
-  launched = text.str();
-}
-"""
+MOCK_CANN = Path(__file__).with_name("mock_cann")
 
 
 class Machine:
-    """Stands for `torch_npu.npu`, and for the fork's `LibraryGenerator`."""
+    """Stands for `torch_npu.npu`."""
 
-    def __init__(self, folder):
-        self.folder, self.current, self.stream, self.builds = folder, None, 0x7F00_0000_0001, []
-        self.format = 2
+    def __init__(self, cann):
+        self.cann, self.current, self.stream, self.format = cann, None, 0x7F00_0000_0001, 2
 
     def get_device_properties(self, device):
         return SimpleNamespace(cube_core_num=20, vector_core_num=40)
@@ -58,56 +47,63 @@ class Machine:
         assert device == self.current == CPU
         return SimpleNamespace(npu_stream=self.stream)
 
-    def generator(self, *target):
-        self.builds.append(target)
-        return self
+    @property
+    def builds(self):
+        """Each one's options."""
+        return [line.split() for line in (self.cann / "builds").read_text().splitlines()]
 
-    def update_lib_code(self, source):
-        (declared,) = re.findall(r"void \w+_kernel\((.*)\) \{", source)
-        self.names = ["grid", "stream"] + [
-            name.removesuffix("_handle_raw") for name in re.findall(r"(\w+)(?:,|$)", declared)
-        ]
-        host = source[source.index('extern "C" void call(') :]
-        host = re.sub(r"\w+<<<(.*), nullptr, stream>>>\(", r"print(\1, stream, ", host)
-        self.get_source_path().write_text(PRINTER + host)
-
-    def compile_lib(self):
-        command = ["g++", "-std=c++17", "-shared", "-fPIC", self.get_source_path()]
-        subprocess.run([*command, "-o", self.get_lib_path()], check=True)
-
-    def get_source_path(self):
-        return self.folder / "kernel.cpp"
-
-    def get_lib_path(self):
-        return self.folder / "kernel.so"
-
-    def last_launch(self, npu):
+    def last_launch(self):
         """What the kernel would have received, by the names of its own parameters."""
-        (library,) = npu._libraries.values()
-        library.handle.last_launch.restype = ctypes.c_char_p
-        values = library.handle.last_launch().split()
-        return dict(zip(self.names, map(float, values), strict=True))
+        runtime = ctypes.CDLL(self.cann / "lib64/libruntime.so")
+        runtime.last_launch.restype = ctypes.c_char_p
+        pairs = re.findall(r"(\w+?)(?:_handle_raw)?=(\S+)", runtime.last_launch().decode())
+        return {name: float(value) for name, value in pairs}
+
+
+def load(name, path):
+    spec = spec_from_file_location(name, path)
+    spec.loader.exec_module(module := module_from_spec(spec))
+    return module
+
+
+@pytest.fixture(scope="module")
+def cann(tmp_path_factory):
+    home = shutil.copytree(MOCK_CANN, tmp_path_factory.mktemp("mock") / "cann")
+    (libraries := home / "lib64").mkdir()
+    command = ["g++", "-shared", "-fPIC", home / "runtime.cpp", "-o", libraries / "libruntime.so"]
+    subprocess.run(command, check=True)
+    for name in ("ascendcl", "tiling_api", "platform", "c_sec"):
+        (libraries / f"lib{name}.a").write_text("!<arch>\n")
+    return home
 
 
 @pytest.fixture
-def machine(lowered, tmp_path, monkeypatch):
-    machine = Machine(tmp_path)
+def machine(lowered, toolchain, cann, tmp_path, monkeypatch):
+    machine, wheel = Machine(cann), toolchain.wheels / "tilelang"
     # Starts the compiler before the cache folder moves.
     lowered("attention.programs.write_cache:write_cache")
+    paths = {"TILELANG_PACKAGE_PATH": wheel, "TILELANG_TEMPLATE_PATH": str(wheel / "src")}
     modules = {
         "torch_npu": SimpleNamespace(npu=machine, get_npu_format=lambda _: machine.format),
-        "tilelang.jit.adapter.libgen": SimpleNamespace(LibraryGenerator=machine.generator),
+        "tilelang": MagicMock(),
+        "tilelang.env": SimpleNamespace(**paths),
         "tileops_ascend.authoring.lowering": SimpleNamespace(
             PLATFORM="A2", lower=lambda program, static: lowered(program, **static)
         ),
     }
     for name, module in modules.items():
         monkeypatch.setitem(sys.modules, name, module)
-    (tmp_path / "bisheng").touch(0o755)
+    name = "tilelang.jit.adapter.libgen"
+    monkeypatch.setitem(sys.modules, name, load(name, wheel / "jit/adapter/libgen.py"))
+    script = f"#!{sys.executable} -I\n{(cann / 'bisheng.py').read_text()}"
+    (tmp_path / "bisheng").write_text(script)
+    (tmp_path / "bisheng").chmod(0o755)
+    (cann / "builds").write_text("")
     monkeypatch.setenv("PATH", str(tmp_path), prepend=":")
+    monkeypatch.setenv("ASCEND_HOME_PATH", str(cann))
     monkeypatch.setenv("TILEOPS_CACHE_DIR", str(tmp_path / "cache"))
     (tmp_path / "__init__.py").touch()
-    monkeypatch.setattr(device.fork, "folder", lambda: tmp_path)
+    monkeypatch.setattr(fork, "folder", lambda: tmp_path)
     return machine
 
 
@@ -128,8 +124,8 @@ def norm(npu, x, out):
 def test_each_argument_reaches_its_parameter(machine):
     npu, x, out = device.NPU(), torch.ones(3, 24)[:, 4:20], torch.ones(3, 16)
     norm(npu, x, out)(x, None, out)
-    assert machine.builds == [("pto", "A2")]
-    assert machine.last_launch(npu) == {
+    assert "--cce-aicore-arch=dav-c220" in machine.builds[0]
+    assert machine.last_launch() == {
         **{"grid": 20, "cores": 20, "stream": machine.stream, "ffts_Addr": 77},
         **{"x": x.data_ptr(), "x_pitch": 24, "out": out.data_ptr(), "out_pitch": 16},
         **{"bias": 0, "biased": 0, "centred": 0},
@@ -143,7 +139,7 @@ def test_each_launch_takes_the_stream_of_its_time(machine):
     launch = norm(npu, x, out)
     for machine.stream in (0x7F00_0000_0001, 0x7F12_3456_789A):
         launch(x, None, out)
-        assert machine.last_launch(npu)["stream"] == machine.stream
+        assert machine.last_launch()["stream"] == machine.stream
 
 
 def test_sizes_keep_64_bits_and_a_workspace_goes_by_the_cores(machine, monkeypatch):
@@ -154,7 +150,7 @@ def test_sizes_keep_64_bits_and_a_workspace_goes_by_the_cores(machine, monkeypat
     launch = launcher("gemm", npu, out, options, a=a, b=b, bias=bias)
     monkeypatch.setattr(torch, "empty", lambda size, **kw: sizes.append(size) or empty(size, **kw))
     launch(a, b, bias, out)
-    found = machine.last_launch(npu)
+    found = machine.last_launch()
     assert (found["a"], found["a_batch"], found["b_batch"]) == (a.data_ptr(), 2**32 + 16, 40)
     # Two tiles of 32×128 float32 sums for each of 20 cores.
     assert sizes == [20 * 2 * 32 * 128 * 4] and found["unfinished"] != 0
@@ -171,10 +167,48 @@ def test_a_library_is_kept_until_cann_or_the_compiler_changes(machine, tmp_path)
     for _ in range(2):
         norm(device.NPU(), x, x)
     assert len(machine.builds) == 1
-    (tmp_path / "bisheng").write_text("a later release")
+    with open(tmp_path / "bisheng", "a") as compiler:
+        compiler.write("# A later release.\n")
     norm(device.NPU(), x, x)
     assert len(machine.builds) == 2
     (tmp_path / "lib").mkdir()
     (tmp_path / "lib/libtilelang.so").touch()
     norm(device.NPU(), x, x)
     assert len(machine.builds) == 3
+
+
+def test_the_forks_wrapper_builds_and_makes_the_same_call(
+    machine, toolchain, missing_toolchain, tmp_path, monkeypatch
+):
+    """We launch without it, but the fork's first import builds it."""
+    source, folder = (
+        root / "jit/adapter/cython" for root in (toolchain.wheels / "tilelang", tmp_path)
+    )
+    shutil.copytree(source, folder)
+    (folder.parent / "__init__.py").touch()
+    if reason := next(fork._lacks_for_the_first_import(folder), None):
+        missing_toolchain(reason)
+    imported = "".join(file.read_text() for file in folder.glob("*.py*"))
+    for name in re.findall(r"^from ((?:tvm|tilelang)\S*) import", imported, re.MULTILINE):
+        if not name.endswith("libgen"):
+            monkeypatch.setitem(sys.modules, name, MagicMock())
+    sys.modules["tilelang.contrib.cc"].get_cplus_compiler.return_value = "g++ -w"
+    base = SimpleNamespace(BaseKernelAdapter=object)
+    monkeypatch.setitem(sys.modules, "tilelang.jit.adapter.base", base)
+    monkeypatch.setattr(sys, "path", [*sys.path])
+    wrapper = load("tilelang.jit.adapter.cython.adapter", folder / "adapter.py").CythonKernelWrapper
+    with monkeypatch.context() as bare:
+        bare.setenv("PATH", "")  # Once it is built, the probe asks for no tool.
+        assert not [*fork._lacks_for_the_first_import(folder)]
+
+    npu, x, out = device.NPU(), torch.ones(3, 16), torch.ones(3, 16)
+    launcher("softmax", npu, out, {"dim": -1}, x=x)(x, out)
+    ours, (library,) = machine.last_launch(), npu._libraries.values()
+    inputs = [20, x, out, 3, 16, 0, torch.finfo(torch.float32).min]
+    monkeypatch.setattr(torch, "npu", MagicMock(), raising=False)
+    theirs = wrapper(
+        [], [], [], [MagicMock(shape=())] * len(inputs), ctypes.CDLL(library.handle._name)
+    )
+    theirs.set_dynamic_symbolic_map({"x_pitch": (1, 1), "out_pitch": (2, 1)}).set_ptr_map({})
+    theirs.set_buffer_device_map({}).set_buffer_dtype_map({}).forward(inputs, machine.stream + 1)
+    assert machine.last_launch() == ours | {"stream": machine.stream + 1}

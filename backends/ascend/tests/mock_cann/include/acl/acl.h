@@ -1,0 +1,1 @@
+// The host function needs nothing of it.
