@@ -82,6 +82,10 @@ class Steps:
         """`source` broadcasts, and may have another dtype. None stands for zeros."""
         self.items.append(Copy(to, source, factor))
 
+    def zero(self, view: View) -> None:
+        """For padding that the programs leave alone."""
+        self.items.append(Copy(view, None))
+
     def copy_of(self, view: View, dtype: torch.dtype | None = None, factor: float = 1.0) -> View:
         """A contiguous one."""
         result = self.scratch(f"{view.base.name}_copy", view.shape, dtype or view.dtype)
@@ -103,7 +107,7 @@ class Steps:
             return found
         padded = self._padded(view, shape, align, view.dtype)
         if padded.shape != shape:
-            self.items.append(Copy(padded[..., shape[-1] :], None))
+            self.zero(padded[..., shape[-1] :])
         self.copy(padded[..., : shape[-1]].view(view.shape), view)
         return padded
 

@@ -21,6 +21,7 @@ GEMM |= {"trans_a": False, "trans_b": True, "epilogue": True}
 ATTENTION = {"dtype": "bfloat16", "rows": 128, "dim": 128, "v_dim": 128}
 ATTENTION |= {"gathered": False, "shared": False}
 LATENT = ATTENTION | {"rows": 64, "dim": 576, "v_dim": 512, "gathered": True, "shared": True}
+HALF = {"dtype": "bfloat16"}
 ROPE = {"dtype": "float16", "table_dtype": "float32"}
 # Each program, down each branch that is taken at compile time, and an instruction that it needs.
 PROGRAMS = [
@@ -47,6 +48,24 @@ PROGRAMS = [
     ("rows.programs.rope:rope", ROPE | {"interleaved": False}, "Mul"),
     ("rows.programs.rope:rope", ROPE | {"interleaved": True}, "Gather"),
     ("attention.programs.write_cache:write_cache", {}, "copy_ub_to_gm"),
+    *(
+        ("attention.programs.backward:attention_backward", HALF | {"owns_keys": side}, "mma<")
+        for side in (False, True)
+    ),
+    ("attention.programs.merge:merge", {}, "Select"),
+    ("attention.programs.merge:merge_backward", {}, "Select"),
+    ("matmul.programs.groups:clear", {}, "copy_ub_to_gm"),
+    ("experts.programs.route:route", {}, "Compare"),
+    ("experts.programs.route:route_backward", {}, "Exp"),
+    ("experts.programs.sort:sort", {}, "SetValue"),
+    ("experts.programs.pairs:combine", {}, "Add"),
+    ("experts.programs.pairs:gate_backward", {}, "Exp"),
+    ("latent.programs.index_scores:index_scores", HALF, "mma<"),
+    ("latent.programs.topk:topk", {}, "Compare"),
+    ("int4.programs.dequantize:dequantize", {}, "ShiftRight"),
+    ("rows.programs.sample:sample", {}, "Compare"),
+    ("rows.programs.rope:table_backward", {}, "Mul"),
+    ("rows.programs.cross_entropy:scale_pull", {}, "Div"),
 ]
 
 
@@ -67,11 +86,11 @@ def lowered(lowered):
 def test_every_program_is_listed():
     root = Path(tileops_ascend.__file__).parent
     named = {
-        f"{path.parent.name}.programs.{program}"
+        program
         for path in root.glob("*/*.py")
         for program in re.findall(r'program\(\s*"([\w:]+)"', path.read_text())
     }
-    assert named == {name for name, _, _ in PROGRAMS}
+    assert named == {name.rpartition(".")[2] for name, _, _ in PROGRAMS}
 
 
 @pytest.mark.parametrize(("program", "static", "instruction"), PROGRAMS)

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 import tileops
 from tileops import functional
 from tileops.backend import Program
-from tileops_ascend.simulator import compiler, target
+from tileops_ascend.simulator import compiler, cycles, target
 from tileops_ascend.target import Library
 
 pytestmark = pytest.mark.compile
@@ -66,6 +66,37 @@ def test_a_damaged_kernel_is_caught(lowered, tmp_path, monkeypatch, pattern, rep
             functional.gemm(a, b, bias)
 
 
+@pytest.mark.parametrize(
+    ("before", "call", "fault"),
+    [
+        ("TSELS", (functional.moe_route, torch.ones(1, 7), 2), "TSELS on S races"),
+        ("float t", (functional.topk_indices, torch.ones(1, 7), 2), "a scalar load on S races"),
+    ],
+)
+def test_the_scalar_unit_must_wait_for_the_vector_unit(
+    lowered, tmp_path, monkeypatch, before, call, fault
+):
+    def library(program):
+        flags, tiles = r"(.*_flag_pipeline<PIPE_V, PIPE_S>.*\n){2}", r"(.*(Tile|TASSIGN).*\n)*"
+        source = re.sub(rf"{flags}(?={tiles} *{before})", "", lowered(program.path))
+        target.build(source, tmp_path / "k.so")
+        return Library(tmp_path / "k.so")
+
+    monkeypatch.setattr(target.SIMULATOR, "library", library)
+    with pytest.raises(RuntimeError, match=f"is faulty: {fault}"):
+        call[0](*call[1:])
+
+
+def test_the_cost_model_counts_a_products_cycles():
+    """A cube takes 16×16×16 in a cycle, and each of 24 has one tile here."""
+    a, b = torch.zeros(24 * 128, 1024).bfloat16(), torch.zeros(256, 1024).bfloat16()
+    with cycles.modelled() as launches:
+        functional.gemm(a, b)
+    ((name, pipes),) = launches
+    assert name == "gemm" and pipes["M"] == pytest.approx(128 * 256 * 1024 / 16**3, rel=0.05)
+    assert pipes.keys() == {"cube MTE2", "MTE1", "M", "FIX"}
+
+
 def test_the_24_cores_of_a_real_chip(monkeypatch):
     monkeypatch.setattr(target.SIMULATOR, "_cores", 24)
     q, k, v = randn(5, 1, 14, 128), randn(5, 150, 7, 128), randn(5, 150, 7, 128)
@@ -107,9 +138,10 @@ def test_a_dead_compiler_is_replaced(lowered):
     ("call", "reason"),
     [
         ((functional.gemm, torch.ones(2, 8), torch.ones(2, 8)), "float16 or bfloat16, not float32"),
-        ((functional.gemm, randn(2, 65536), randn(2, 65536)), "longer than a load into L1"),
+        ((functional.gemm, *[randn(1, 1).expand(65536, 65536)] * 2), "longer than a load into L1"),
         ((functional.softmax, torch.ones(2).double()), "not float64"),
-        ((functional.topk_indices, torch.ones(2, 8), 2), "no topk_indices kernel"),
+        ((functional.moe_route, torch.ones(2, 513), 2), "up to 512 experts, not 513"),
+        ((functional.conv2d, randn(1, 8, 4, 4), randn(8, 8, 1, 1)), "no conv2d kernel"),
     ],
 )
 def test_other_calls_are_declined_with_a_reason(call, reason):

@@ -1,6 +1,7 @@
 """Bring tensors to the forms that programs read: in place if possible, and else as copies."""
 
 import math
+from collections.abc import Mapping
 from typing import Any, ClassVar
 
 import torch
@@ -13,6 +14,10 @@ ACTIVATIONS = (None, "relu", "silu", "gelu", "gelu_tanh")
 LOWEST = torch.finfo(torch.float32).min
 # A copy's pitch has 16 bits on the way to L1. To UB it is counted in bytes, in 31 bits.
 L1_PITCH, UB_PITCH = 2**16 - 1, 2**29 - 1
+VECTOR_CORES = 48
+"""The most that a chip has. Work is cut for that many."""
+MOST_COLUMNS = 1 << 24
+"""Of a program that counts or numbers them in float32."""
 
 
 class AscendKernel(Recipe):
@@ -24,6 +29,21 @@ class AscendKernel(Recipe):
         if dtype not in self.dtypes:
             return f"it takes {' or '.join(map(dtype_name, self.dtypes))}, not {dtype_name(dtype)}"
         return None
+
+    def run(
+        self,
+        step: Steps,
+        recipe: type[Recipe],
+        outputs: Mapping[str, View],
+        options: Mapping[str, Any],
+        **inputs: View,
+    ) -> None:
+        """Add another kernel's steps."""
+        recipe(self.target, inputs, outputs, options).default_steps(step)
+
+
+def ceil_div(value: int, size: int) -> int:
+    return -(-value // size)
 
 
 def dtype_name(dtype: torch.dtype) -> str:
@@ -59,6 +79,24 @@ def in_rows(step: Steps, view: View, axis: int = -2, longest: int = UB_PITCH) ->
 def matrix(name: str, view: View, axis: int = -2) -> dict[str, Any]:
     """The arguments of `Program.matrix`."""
     return {name: view, f"{name}_pitch": pitch_of(view, axis)}
+
+
+def any_floats(arguments: Mapping[str, Any]) -> dict[str, Any]:
+    """From the arguments of `Program.matrix` to those of `Program.any_floats`."""
+    found = dict(arguments)
+    for name, view in arguments.items():
+        if isinstance(view, View):
+            del found[name]
+            found |= {f"{name}_16": view, f"{name}_32": view}
+            found[f"{name}_kind"] = FLOATS.index(view.dtype)
+    return found
+
+
+def in_float32(step: Steps, view: View | None) -> View | None:
+    """And dense."""
+    if view is None:
+        return None
+    return dense(step, view) if view.dtype == torch.float32 else step.copy_of(view, torch.float32)
 
 
 def as_matrix(step: Steps, name: str, view: View, width: int) -> dict[str, Any]:

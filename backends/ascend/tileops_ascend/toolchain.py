@@ -134,6 +134,7 @@ def _build_runtime(toolchain: Toolchain, folder: Path) -> None:
     """What every kernel shares. Parsing the headers would be most of each kernel's build."""
     shutil.copytree(RUNTIME_SOURCES, folder)
     _run(*toolchain.cxx, "-x", "c++-header", "instructions.h", cwd=folder)
+    _run(*toolchain.chip_cxx, "-x", "c++-header", "chip.h", cwd=folder)
     _run(*toolchain.cxx, "-O3", "-c", "machine.cpp", cwd=folder)
 
 

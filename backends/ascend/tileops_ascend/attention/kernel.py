@@ -6,25 +6,23 @@ from typing import Any
 
 import torch
 
-from tileops.backend import Config, Steps, View, programs_in
+from tileops.backend import Config, Steps, View
+from tileops_ascend.attention.arguments import LENGTHS, OPTIONS, problem, program
+from tileops_ascend.attention.merge import merge
 from tileops_ascend.operands import (
     L1_PITCH,
-    LOWEST,
+    VECTOR_CORES,
     AscendKernel,
-    dense,
     dtype_name,
     in_rows,
     indices,
     matrix,
 )
 
-program = programs_in("tileops_ascend.attention.programs")
-
 _BLOCK = 128
 _FEW_ROWS = 32
 _WIDEST = 1024
-_LENGTHS = ("cu_seqlens_q", "cu_seqlens_k", "q_len", "kv_start", "kv_len", "block_table")
-_OPTIONS = ("causal", "scale", "window", "softcap", "deterministic")
+_LEAST_SPLIT = 2 * _BLOCK
 
 
 def _tile_rows(longest: int, v_dim: int) -> int:
@@ -46,25 +44,6 @@ def _direct_span(page: int) -> int | None:
 def _far(view: View, axis: int) -> bool:
     """Whether rows lie too far apart for a load into L1, in the tensor or in a copy of it."""
     return max(view.stride[axis], math.prod(view.shape[axis + 1 :])) > L1_PITCH
-
-
-def _bias(step: Steps, bias: View | None, keys: int) -> dict[str, Any]:
-    """A float32 copy that repeats only along the keys."""
-    rows, strides = None, [0, 0, 0]
-    if bias is not None:
-        whole = bias[(None,) * (4 - len(bias.shape))]
-        once = whole[tuple(slice(None if stride else 1) for stride in whole.stride[:3])]
-        rows = step.copy_of(once.expand((*once.shape[:3], keys)), torch.float32)
-        strides = [
-            stride * (size > 1) for size, stride in zip(rows.shape, rows.stride, strict=True)
-        ]
-    return {
-        **dict(zip(("bias_batch", "bias_head", "bias_token"), strides, strict=False)),
-        "bias": rows,
-        "bias_pitch": keys,
-        "has_bias": bias is not None,
-        "boolean_bias": bias is not None and bias.dtype == torch.bool,
-    }
 
 
 class _AttentionKernel(AscendKernel):
@@ -107,53 +86,50 @@ class _AttentionKernel(AscendKernel):
             shared=self.latent and not span and dim > 64,
         )
         q, k, v = in_rows(step, q), in_rows(step, k, 1), in_rows(step, v, 1)
+        keys = k.shape[1] * (table.shape[1] if table else 1)
+        batch = boundaries.shape[0] - 1 if boundaries else q.shape[0]
+        splits = self._splits(q, k.shape[2], batch, keys)
+        parts = step.scratch("parts", (splits, *out.shape), torch.float32)
+        lses = step.scratch("lses", (splits, *lse.shape), torch.float32)
         values: dict[str, Any] = {}
         # Packed sequences are all in the one entry of their batch dimension.
-        for name, view in (("q", q), ("out", out), ("lse", lse)):
+        for name, view in (("q", q), ("out", out), ("lse", lses[0] if splits > 1 else lse)):
             values |= {**matrix(name, view), f"{name}_token": view.stride[1]}
             values[f"{name}_batch"] = view.stride[0] if view.shape[0] > 1 else 0
         for name, view in (("k", k), ("v", v)):
             values |= {**matrix(name, view, 1), f"{name}_head": view.stride[2]}
             values[f"{name}_page"] = view.stride[0] if view.shape[0] > 1 else 0
-        for name in _LENGTHS:
-            values |= indices(step, name, lengths.get(name))
-        if sinks := self.inputs.get("sinks"):
-            wide = sinks.dtype == torch.float32
-            sinks = dense(step, sinks) if wide else step.copy_of(sinks, torch.float32)
-
-        batch = boundaries.shape[0] - 1 if boundaries else q.shape[0]
-        capacity = k.shape[1] * (table.shape[1] if table else 1)
-        unlimited = q.shape[1] + capacity
-        left, right = (
-            unlimited if side < 0 else min(side, unlimited)
-            for side in options.get("window") or (-1, -1)
-        )
-        scale = dim**-0.5 if options["scale"] is None else options["scale"]
-        softcap = options.get("softcap") or 0.0
+        if splits > 1:
+            values["lse"] = lses
+        values |= problem(step, lengths, options, q, keys)
         step.launch(
             forward,
             **values,
-            **_bias(step, self.inputs.get("bias"), capacity),
-            batch=batch,
-            queries=q.shape[1],
-            capacity=capacity,
             kv_heads=k.shape[2],
             group=q.shape[2] // k.shape[2],
-            dim=dim,
             v_dim=v_dim,
-            left=left,
-            right=0 if options.get("causal") else right,
             span=span or _BLOCK,
+            splits=splits,
+            parts=parts if splits > 1 else None,
+            parts_pitch=v_dim,
+            parts_split=math.prod(out.shape),
+            lse_split=math.prod(lse.shape),
             sparse=self.sparse,
             pages=k.shape[0] if table else max(batch, 1),
             page=k.shape[1],
             table_step=table.shape[1] if table else 0,
-            scale=2 * scale / softcap if softcap else scale,
-            softcap=softcap,
-            sinks=sinks,
-            has_sinks=sinks is not None,
-            lowest=LOWEST,
+            **indices(step, "block_table", table),
         )
+        if splits > 1:
+            merge(step, (out, lse), (parts[0], lses[0]), (parts[1:], lses[1:]))
+
+    def _splits(self, q: View, kv_heads: int, batch: int, keys: int) -> int:
+        """Enough for two turns of each cube core."""
+        # Splits change the order of the sums. A huge bias leaves their lse too coarse to merge.
+        if self.repeatable or "bias" in self.inputs:
+            return 1
+        tiles = max(batch * kv_heads, math.prod(q.shape[:3]) // _FEW_ROWS)
+        return max(min(VECTOR_CORES // tiles, keys // _LEAST_SPLIT), 1)
 
 
 class Attention(_AttentionKernel):
@@ -167,8 +143,9 @@ class Attention(_AttentionKernel):
         "q_scale",
         "k_scale",
         "v_scale",
-        *_LENGTHS,
-        *_OPTIONS,
+        "block_table",
+        *LENGTHS,
+        *OPTIONS,
     )
 
     def steps(self, config: Config, step: Steps) -> None:

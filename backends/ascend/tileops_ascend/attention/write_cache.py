@@ -1,7 +1,9 @@
 """`write_cache_`, for a cache of any dtype and almost any strides."""
 
+import math
+
 from tileops.backend import Config, Steps, View
-from tileops_ascend.attention.kernel import program
+from tileops_ascend.attention.arguments import program
 from tileops_ascend.operands import AscendKernel, in_rows, indices, pitch_of, reshaped
 
 _LEVELS = 3
@@ -21,6 +23,8 @@ def _row_layout(cache: View) -> list[tuple[int, int]]:
 
 
 class WriteCache(AscendKernel):
+    """As a step of another kernel, it may get a row of slots for each token."""
+
     name = "vector_write_cache"
     arguments = ("cache", "values", "slots", "scale")
 
@@ -32,7 +36,7 @@ class WriteCache(AscendKernel):
         return None
 
     def steps(self, config: Config, step: Steps) -> None:
-        cache, values, slots = self.inputs.values()
+        cache, values, slots = (self.inputs[name] for name in ("cache", "values", "slots"))
         (width, _), (runs, run_step), (planes, plane_step) = _row_layout(cache)
         size, tokens = cache.dtype.itemsize, slots.shape[0]
         values = in_rows(step, reshaped(step, values, tokens, -1))
@@ -47,6 +51,7 @@ class WriteCache(AscendKernel):
             values=values,
             values_pitch=pitch_of(values) * size,
             tokens=tokens,
+            copies=math.prod(slots.shape[1:]),
             pages=cache.shape[0],
             page=cache.shape[1],
             planes=planes,

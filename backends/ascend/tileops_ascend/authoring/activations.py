@@ -11,6 +11,8 @@ _RELU, _SILU, _GELU, _GELU_TANH = range(1, 5)
 _ERFC_P = 0.3275911
 _ERFC_COEFFICIENTS = (1.061405429, -1.453152027, 1.421413741, -0.284496736, 0.254829592)
 _NO_TAIL_PAST = 20.0
+# Past this, tanh is 1 in float32 and the exponential would soon overflow.
+_SATURATED = 40.0
 
 
 def activate(kind: Expr, x: Buffer, a: Buffer, b: Buffer) -> None:
@@ -45,6 +47,23 @@ def slope(kind: Expr, out: Buffer, x: Buffer, a: Buffer, b: Buffer) -> None:
         _tanh_exponent(b, out, 3.0)
         vector.fill(out, 1.0)
         _sigmoid_slope(out, a, b)
+
+
+def cap(x: Buffer, scratch: Buffer, limit: Expr) -> None:
+    """`limit · tanh(x / 2)`, in place."""
+    vector.minimum(x, x, _SATURATED)
+    vector.exp(x, x)
+    vector.add(scratch, x, 1.0)
+    vector.add(x, x, -1.0)
+    vector.div(x, x, scratch)
+    vector.mul(x, x, limit)
+
+
+def cap_slope(out: Buffer, capped: Buffer, inverse_limit: Expr) -> None:
+    vector.mul(out, capped, inverse_limit)
+    vector.mul(out, out, out)
+    vector.mul(out, out, -1.0)
+    vector.add(out, out, 1.0)
 
 
 def _tanh_exponent(out: Buffer, x: Buffer, cubes: float) -> None:

@@ -57,13 +57,19 @@ class Channel:
 
     @contextmanager
     def drain(self) -> Iterator[Buffer]:
-        emit(T.wait_flag(*self._full))
+        self.acquire()
         yield self.tiles[0]
+        self.release()
+
+    def acquire(self) -> None:
+        emit(T.wait_flag(*self._full))
+
+    def release(self) -> None:
         emit(T.set_flag(*self._free))
 
     def open(self, core: str) -> None:
         if core == self._core:
-            emit(T.set_flag(*self._free))
+            self.release()
 
     def close(self, core: str) -> None:
         if core == self._core:

@@ -1,6 +1,8 @@
 """Products of tiles in L1. One half of L0A and L0B loads while the other half multiplies."""
 
+from collections.abc import Iterable
 from itertools import cycle
+from typing import Any
 
 import tilelang.language as T
 
@@ -17,8 +19,19 @@ class Cube:
             tiles = (program.tile(m, f"{m}_{index}", _HALF_OF_L0, dtype) for m in ("L0A", "L0B"))
             return Channel(program, "mte1", "m", *tiles)
 
-        self._program = program
+        self._program, self._dtype = program, dtype
         self._halves = cycle([half(0), half(1)])
+
+    def in_l1(self, name: str, *shapes: tuple[int, int]) -> Channel:
+        """Operands of those shapes."""
+        return Channel(self._program, "mte2", "mte1", *self._tiles("L1", name, shapes, self._dtype))
+
+    def in_l0c(self, name: str, *shapes: tuple[int, int]) -> Channel:
+        """Sums of those shapes."""
+        return Channel(self._program, "m", "fix", *self._tiles("L0C", name, shapes, "float32"))
+
+    def _tiles(self, memory: str, name: str, shapes: Iterable[Any], dtype: str) -> list[Buffer]:
+        return [self._program.tile(memory, f"{name}_{n}", s, dtype) for n, s in enumerate(shapes)]
 
     def multiply(
         self,

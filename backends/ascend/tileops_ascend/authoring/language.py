@@ -6,7 +6,7 @@ ordinary classes. `for` over `serial` and `with when` are run-time; `range` and 
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 import tilelang.language as T
 from tvm import tir
@@ -33,11 +33,17 @@ def scalars() -> Iterator[None]:
         _latch.pop()
 
 
-def variable(name: str) -> Buffer:
-    """A 64-bit integer that can change, as `variable[0]`. It starts at 0."""
-    found = IRBuilder.name(name, T.alloc_var("int64"))
-    T.buffer_store(found, integer(0), [0])
+def variable(name: str, dtype: str = "int64") -> Buffer:
+    """A scalar that can change, as `variable[0]`. It starts at 0."""
+    found = IRBuilder.name(name, T.alloc_var(dtype))
+    assign(found, 0)
     return found
+
+
+def assign(variable: Buffer, value: Expr) -> None:
+    if isinstance(value, int | float):
+        value = tir.const(value, variable.dtype)
+    T.buffer_store(variable, value, [0])
 
 
 def integer(value: Expr) -> Expr:
@@ -46,9 +52,13 @@ def integer(value: Expr) -> Expr:
     return value if value.dtype == "int64" else T.Cast("int64", value)
 
 
+def narrow(value: Expr) -> Expr:
+    return T.Cast("int32", value)
+
+
 def real(value: Expr) -> Expr:
     """An integer that float32 holds exactly."""
-    return T.Cast("float32", T.Cast("int32", value))
+    return T.Cast("float32", narrow(value))
 
 
 def bind(value: Expr, name: str = "t") -> Expr:
@@ -73,7 +83,13 @@ def let(value: Expr, name: str = "t") -> Expr:
 
 
 def select(condition: Expr, yes: Expr, no: Expr) -> Expr:
+    """Between integers. A `variable` must go through `let` first, or the source is garbled."""
     return let(tir.Select(condition, integer(yes), integer(no)))
+
+
+def choose(condition: Expr, yes: Expr, no: Expr) -> Expr:
+    """Between floats. It reads only the one that it gives."""
+    return bind(T.if_then_else(condition, yes, no))
 
 
 def least(a: Expr, b: Expr) -> Expr:
@@ -118,6 +134,27 @@ def every(first: Expr, stop: Expr, step: Expr) -> Iterator[Expr]:
     # If `stop` is below `first`, the count is at most 0 whichever way the division rounds.
     for index in serial(ceil_div(stop - first, step)):
         yield let(first + index * step, "at")
+
+
+class Run(NamedTuple):
+    """Consecutive rows that lie in one unit: a page of keys, or a token's group of heads."""
+
+    done: Expr
+    """The rows in the runs before it."""
+    unit: Expr
+    within: Expr
+    count: Expr
+
+
+def runs(first: Expr, count: Expr, size: Expr) -> Iterator[Run]:
+    """Cut `count` rows, from `first`, at the multiples of `size`."""
+    first, end = let(first), let(first + count)
+    first_unit = floor_div(first, size)
+    for index in serial(select(count > 0, ceil_div(end, size) - first_unit, 0)):
+        unit = first_unit + index
+        start = greatest(unit * size, first)
+        length = least((unit + 1) * size, end) - start
+        yield Run(start - first, unit, start - unit * size, let(length))
 
 
 @contextmanager

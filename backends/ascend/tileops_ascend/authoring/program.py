@@ -11,8 +11,20 @@ from tvm import DataType, tir
 from tvm.script.ir_builder import IRBuilder
 from tvm.script.ir_builder import tir as builder
 
-from tileops_ascend.authoring.language import Buffer, Expr, emit, every, integer, let, scalars
-from tileops_ascend.authoring.tensors import Indices, Matrix
+from tileops_ascend.authoring.language import (
+    Buffer,
+    Expr,
+    assign,
+    divide,
+    emit,
+    every,
+    floor_div,
+    integer,
+    let,
+    scalars,
+    variable,
+)
+from tileops_ascend.authoring.tensors import AnyFloats, Indices, Matrix
 
 KIB = 1024
 # Of UB's 192 KiB, the instruction library keeps the last 8 for itself.
@@ -40,7 +52,7 @@ class Program(ExitStack):
         self._places: dict[Buffer, tuple[str, int]] = {}
         self._views: dict[str, Buffer] = {}
         self._used = dict.fromkeys(CAPACITY, 0)
-        self._reduction_bytes = 0
+        self._scratch_bytes = 0
 
     def __enter__(self) -> "Program":
         self._builder = self.enter_context(IRBuilder())
@@ -69,11 +81,18 @@ class Program(ExitStack):
 
     def matrix(self, name: str, dtype: str, pitch: int | None = None) -> Matrix:
         """Unless the pitch is given, it is the parameter `<name>_pitch`."""
+        return self._matrices(name, {name: dtype}, pitch)[0]
+
+    def any_floats(self, name: str, pitch: int | None = None) -> AnyFloats:
+        dtypes = {f"{name}_16": "float16", f"{name}_32": "float32"}
+        return AnyFloats(*self._matrices(name, dtypes, pitch), *self.integers(f"{name}_kind"))
+
+    def _matrices(self, name: str, dtypes: dict[str, str], pitch: int | None) -> list[Matrix]:
         step = tir.Var(f"{name}_pitch", "int32") if pitch is None else pitch
-        buffer = self._declare(name, Matrix.declaration(step, dtype))
+        buffers = [self._declare(n, Matrix.declaration(step, dtype)) for n, dtype in dtypes.items()]
         if pitch is None:
             IRBuilder.name(f"{name}_pitch", step)  # Naming the tensor has named it too.
-        return Matrix(buffer, integer(step))
+        return [Matrix(buffer, integer(step)) for buffer in buffers]
 
     def workspace(self, name: str, rows: int, columns: int, dtype: str) -> Matrix:
         """Global memory with that many rows for each block."""
@@ -114,15 +133,17 @@ class Program(ExitStack):
         return tile
 
     def will_reduce(self, tile: Buffer) -> None:
-        """Keep room for the scratch that the compiler gives to a reduction of its rows."""
         rows, columns = map(int, tile.shape)
-        needed = rows * max(2 * columns, _REDUCTION_ROW_BYTES)
-        self._reduction_bytes = max(self._reduction_bytes, needed)
-        self._check_room("ub", f"reducing {tile.name}")
+        self.keep_scratch(rows * max(2 * columns, _REDUCTION_ROW_BYTES), f"reducing {tile.name}")
+
+    def keep_scratch(self, size: int, cause: str) -> None:
+        """Leave room for the bytes that the compiler gives to a reduction, a choice or a gather."""
+        self._scratch_bytes = max(self._scratch_bytes, size)
+        self._check_room("ub", cause)
 
     def _check_room(self, memory: str, cause: str) -> None:
         """The compiler would crash, or let tiles overlap."""
-        needed = self._used[memory] + (self._reduction_bytes if memory == "ub" else 0)
+        needed = self._used[memory] + (self._scratch_bytes if memory == "ub" else 0)
         if needed > CAPACITY[memory]:
             raise ValueError(
                 f"with {cause}, {self._name} needs {needed} bytes of {memory.upper()}, "
@@ -153,3 +174,18 @@ class Program(ExitStack):
             for channel in self.channels:
                 channel.close(kind)
             emit(T.barrier_all())
+
+
+class Dealer:
+    """Deals several runs of work out to the blocks, each from where the last one ended."""
+
+    def __init__(self, program: Program) -> None:
+        self._program, self._dealt = program, variable("dealt")
+
+    def share(self, count: Expr) -> Iterator[tuple[Expr, Expr]]:
+        """This block's part of `range(count)`, each with the number that it has had before."""
+        block, blocks, dealt = self._program.block, self._program.blocks, let(self._dealt[0])
+        assign(self._dealt, dealt + count)
+        first = divide(block + blocks - divide(dealt, blocks)[1], blocks)[1]
+        for item in every(first, count, blocks):
+            yield item, floor_div(dealt + item, blocks)

@@ -8,6 +8,8 @@ from tvm import ir, tir
 from tileops_ascend.authoring.language import Buffer, Expr, bind, emit, integer, let
 
 _MOST_ROWS = 4095
+KINDS = ("float16", "bfloat16", "float32")
+"""As `operands.FLOATS` orders them."""
 
 
 def region(buffer: Buffer, starts: tuple[Expr, ...], sizes: tuple[Expr, ...]) -> Buffer:
@@ -44,6 +46,19 @@ class Matrix(NamedTuple):
     def _window(self, offset: Expr, rows: Expr, columns: Expr) -> Buffer:
         sizes = (n if isinstance(n, int) else T.Cast("int32", let(n)) for n in (rows, columns))
         return region(self.buffer, (let(offset), 0, 0), (1, *sizes))
+
+
+class AnyFloats(NamedTuple):
+    """A matrix whose dtype is a run-time `kind`, so that one program serves all three."""
+
+    narrow: Matrix
+    wide: Matrix
+    kind: Expr
+    """Its place in `KINDS`."""
+
+    @property
+    def pitch(self) -> Expr:
+        return self.wide.pitch
 
 
 class Indices(NamedTuple):

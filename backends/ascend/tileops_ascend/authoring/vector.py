@@ -10,10 +10,11 @@ from typing import Any
 import tilelang.language as T
 
 from tileops_ascend.authoring.channels import order
-from tileops_ascend.authoring.language import INF, Buffer, Expr, emit, serial
+from tileops_ascend.authoring.language import INF, Buffer, Expr, bind, emit, narrow, serial
+from tileops_ascend.authoring.program import Program
 
 
-def _in_order(instruction: Callable[..., Any]) -> Callable[..., None]:
+def in_order(instruction: Callable[..., Any]) -> Callable[..., None]:
     def run(*operands: Any) -> None:
         emit(instruction(*(T.float32(x) if isinstance(x, float) else x for x in operands)))
         emit(T.pipe_barrier("v"))
@@ -21,36 +22,39 @@ def _in_order(instruction: Callable[..., Any]) -> Callable[..., None]:
     return run
 
 
-fill = _in_order(T.tile.fill)
-add = _in_order(T.tile.add)
-sub = _in_order(T.tile.sub)
-mul = _in_order(T.tile.mul)
-div = _in_order(T.tile.div)
-maximum = _in_order(T.tile.max)
-minimum = _in_order(T.tile.min)
-absolute = _in_order(T.tile.abs)
-exp = _in_order(T.tile.exp)
-log = _in_order(T.tile.ln)
-sqrt = _in_order(T.tile.sqrt)
+fill = in_order(T.tile.fill)
+add = in_order(T.tile.add)
+sub = in_order(T.tile.sub)
+mul = in_order(T.tile.mul)
+div = in_order(T.tile.div)
+maximum = in_order(T.tile.max)
+minimum = in_order(T.tile.min)
+absolute = in_order(T.tile.abs)
+exp = in_order(T.tile.exp)
+log = in_order(T.tile.ln)
+sqrt = in_order(T.tile.sqrt)
+# Of unsigned integers.
+shift_left = in_order(T.tile.bitwise_lshift)
+shift_right = in_order(T.tile.bitwise_rshift)
 # By a tile of indices. `T.tile.gather` shifts its offsets and uses them with no barrier between.
-gather = _in_order(T.tile.gather_mask)
+gather = in_order(T.tile.gather_mask)
 
 # A value for each of a tile's rows is kept in a tile of one dimension.
-row_max = _in_order(lambda out, tile: T.reduce_max(tile, out, dim=-1))
-row_sum = _in_order(lambda out, tile: T.reduce_sum(tile, out, dim=-1))
-sub_by_row = _in_order(T.tile.row_expand_sub_experiment)
-mul_by_row = _in_order(T.tile.row_expand_mul_experiment)
-div_by_row = _in_order(T.tile.row_expand_div_experiment)
-repeat_column = _in_order(lambda out, values: T.tile.broadcast(out, values, axis=1))
-repeat_row = _in_order(lambda out, row: T.tile.broadcast(out, row, axis=0))
+row_max = in_order(lambda out, tile: T.reduce_max(tile, out, dim=-1))
+row_sum = in_order(lambda out, tile: T.reduce_sum(tile, out, dim=-1))
+sub_by_row = in_order(T.tile.row_expand_sub_experiment)
+mul_by_row = in_order(T.tile.row_expand_mul_experiment)
+div_by_row = in_order(T.tile.row_expand_div_experiment)
+repeat_column = in_order(lambda out, values: T.tile.broadcast(out, values, axis=1))
+repeat_row = in_order(lambda out, row: T.tile.broadcast(out, row, axis=0))
 
 
-@_in_order
+@in_order
 def convert(out: Buffer, tile: Buffer) -> Any:
     """Copy, widen, or round to the nearest."""
     if out.dtype == tile.dtype:
         return T.copy(tile, out)
-    mode = "CAST_NONE" if out.dtype == "float32" else "CAST_RINT"
+    mode = "CAST_NONE" if out.dtype == "float32" and tile.dtype != "int32" else "CAST_RINT"
     return T.tile.cast(out, tile, mode, math.prod(out.shape))
 
 
@@ -64,7 +68,24 @@ def set_each(row: Buffer, value_at: Callable[[Expr], Expr]) -> None:
 
 def set_one(row: Buffer, index: Expr, value: Expr) -> None:
     """By the scalar unit, which the caller must order."""
-    T.buffer_store(row, value, [T.Cast("int32", index)])
+    T.buffer_store(row, value, [narrow(index)])
+
+
+def get_one(row: Buffer, index: Expr) -> Expr:
+    """As `set_one`."""
+    value = row[narrow(index)]
+    return bind(narrow(value) if row.dtype == "uint8" else value)  # Which has no name in C++.
+
+
+def pattern(
+    program: Program, tile: Buffer, of_column: Callable[[Expr], Expr], of_row: Callable[[int], Any]
+) -> None:
+    """Fill a tile with `of_column(column) + of_row(row)`, where `of_row(0)` is 0."""
+    (count, width), dtype = map(int, tile.shape), tile.dtype.replace("uint", "int")
+    first, *others = (program.view(tile, (width,), dtype, 4 * width * r) for r in range(count))
+    set_each(first, of_column)
+    for index, row in enumerate(others, 1):
+        add(row, first, of_row(index))
 
 
 def keep_where(out: Buffer, x: Buffer, mask: Buffer) -> None:

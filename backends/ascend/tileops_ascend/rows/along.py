@@ -2,6 +2,8 @@
 
 from typing import Any, ClassVar
 
+import torch
+
 from tileops.backend import Config, Steps, View
 from tileops_ascend.operands import LOWEST, as_matrix, dense, output_matrix
 from tileops_ascend.rows.tiles import VectorKernel, program, sizes, small_tiles, tiles
@@ -60,6 +62,14 @@ class Reduce(_Along):
         scale = 1 / given["width"] if kind == "mean" else float(sign or 1)
         launched = program("reduce:reduce", **small_tiles(out.dtype))
         step.launch(launched, **given, out=out, sign=sign, scale=scale)
+
+
+def sum_rows(step: Steps, matrix: View) -> View:
+    """In float32, for another kernel."""
+    sums = step.scratch("sums", matrix.shape[:1], torch.float32)
+    inputs = {"x": matrix if matrix.dtype == torch.float32 else step.copy_of(matrix, torch.float32)}
+    Reduce(None, inputs, {"out": sums}, {"kind": "sum", "dim": -1}).default_steps(step)
+    return sums
 
 
 class ReduceBackward(_Along):

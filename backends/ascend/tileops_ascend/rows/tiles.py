@@ -1,7 +1,7 @@
 """What the kernels on the vector cores share."""
 
 import math
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 
@@ -12,7 +12,7 @@ program = programs_in("tileops_ascend.rows.programs")
 
 
 class VectorKernel(AscendKernel):
-    dtypes = FLOATS
+    dtypes: ClassVar[tuple[torch.dtype, ...]] = FLOATS
 
 
 def tiles(dtype: torch.dtype, width: int) -> dict[str, Any]:

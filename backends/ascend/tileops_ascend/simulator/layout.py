@@ -11,6 +11,9 @@ _FLAGS = (
     "-std=c++23 -O1 -w -fmax-errors=3 -fPIC -pthread -fno-strict-aliasing -fno-gnu-unique "
     "-DNDEBUG -D__CPU_SIM"
 )
+_CHIP_FLAGS = (
+    "-std=c++23 -w -fmax-errors=3 -fPIC -fno-gnu-unique -D__DAV_C220_VEC__ -D__DAV_C220_CUBE__"
+)
 
 
 class Toolchain:
@@ -22,7 +25,7 @@ class Toolchain:
         self.wheels = self.folder / "wheels"
         self.gxx = self.folder / "gxx"
         sources = b"".join(path.read_bytes() for path in sorted(RUNTIME_SOURCES.iterdir()))
-        digest = hashlib.sha256(sources + _FLAGS.encode()).hexdigest()
+        digest = hashlib.sha256(sources + (_FLAGS + _CHIP_FLAGS).encode()).hexdigest()
         self.runtime = self.folder / f"runtime-{digest[:16]}"
 
     @staticmethod
@@ -49,6 +52,11 @@ class Toolchain:
     @property
     def cxx(self) -> list[str]:
         return self.cxx_with(_FLAGS)
+
+    @property
+    def chip_cxx(self) -> list[str]:
+        """For the chip's own templates."""
+        return self.cxx_with(_CHIP_FLAGS)
 
     def cxx_with(self, flags: str) -> list[str]:
         headers = (self.wheels / "tilelang" / name for name in ("src", "3rdparty/pto-isa/include"))

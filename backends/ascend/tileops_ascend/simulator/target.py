@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tileops.backend import no_fork
+from tileops.backend import Loaded, Program, no_fork
 from tileops_ascend.simulator.compiler import lower
 from tileops_ascend.simulator.layout import Toolchain
 from tileops_ascend.simulator.type_check import type_check
@@ -25,16 +25,18 @@ _REWRITES = (
     (r"#endif", "}"),
     (r"(\w+)<<<(.*), nullptr, stream>>>(\(.*\));", r"machine::launch(\2, [=] { \1\3; });"),
     (r"(\w+)\.SetValue\(", r"pto::store_scalar(\1, "),
+    (r"(\w+)\.GetValue\(", r"pto::load_scalar(\1, "),
 )
 
 
-def build(source: str, library: Path) -> None:
+def build(source: str, library: Path, compiler: Sequence[str | Path] = ()) -> None:
+    """`compiler` brings in the instructions and the machine: by default, the simulator's."""
     toolchain = Toolchain()
     for pattern, replacement in _REWRITES:
         source = re.sub(pattern, replacement, source)
-    inputs = ["-include", toolchain.runtime / "instructions.h", toolchain.runtime / "machine.o"]
+    inputs = [f"--include={toolchain.runtime}/instructions.h", f"{toolchain.runtime}/machine.o"]
     linking = ["-shared", "-static-libstdc++", "-static-libgcc", "-Wl,-Bsymbolic", "-o", library]
-    command = [*toolchain.cxx, *inputs, "-x", "c++", "-", *linking]
+    command = [*(compiler or [*toolchain.cxx, *inputs]), "-x", "c++", "-", *linking]
     done = subprocess.run(list(map(str, command)), input=source, capture_output=True, text=True)
     if done.returncode:
         raise RuntimeError(f"the simulator's build failed:\n{done.stderr[:6000]}")
@@ -46,6 +48,16 @@ class Simulator(Target):
         super().__init__()
         self._cores = cores
         self._running = threading.Lock()
+        self.stand_in: Target | None = None
+        """It gets the launches instead, while it is set."""
+
+    def load(self, program: Program) -> Loaded:
+        own = super().load(program).function
+
+        def launch(**values: Any) -> None:
+            (self.stand_in.load(program).function if self.stand_in else own)(**values)
+
+        return Loaded(launch)
 
     def cores(self, device: torch.device) -> int:
         return self._cores

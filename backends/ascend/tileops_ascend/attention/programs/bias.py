@@ -18,13 +18,13 @@ from tileops_ascend.authoring.tensors import rows_from
 class Bias:
     def __init__(self, program: Program, problem: Problem) -> None:
         self._problem, self._values = problem, Heads(program, "bias", "float32")
-        self._given, self._boolean = program.integers("has_bias boolean_bias")
+        self.given, self._boolean = program.integers("has_bias boolean_bias")
         (self._head_step,) = program.integers("bias_head")
 
     def apply(self, scores: Buffer, scratch: Buffer, tile: Tile, block: Block, first: Expr) -> None:
         """For the rows from `first`. They load one by one, since a copy's pitch cannot be 0."""
         group, sequence = self._problem.group, tile.sequence
-        with when(self._given > 0):
+        with when(self.given > 0):
             vector.fill(scratch, 0.0)
             order("v", "mte2")
             for row in serial(clamp(sequence.live_rows - first, 0, int(scores.shape[0]))):

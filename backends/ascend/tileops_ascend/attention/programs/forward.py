@@ -15,14 +15,14 @@ from itertools import cycle
 
 from tileops_ascend.attention.programs.bias import Bias
 from tileops_ascend.attention.programs.keys import GatheredKeys, Keys, Load
-from tileops_ascend.attention.programs.problem import KEYS, Heads, Problem, Run, Tile
+from tileops_ascend.attention.programs.problem import KEYS, Heads, Problem, Tile
 from tileops_ascend.attention.programs.results import Results
 from tileops_ascend.attention.programs.scores import Scores
 from tileops_ascend.attention.programs.staging import Stager
 from tileops_ascend.authoring import vector
 from tileops_ascend.authoring.channels import Channel, Ring
 from tileops_ascend.authoring.cube import Cube
-from tileops_ascend.authoring.language import Buffer, Expr, clamp, least, let, serial, when
+from tileops_ascend.authoring.language import Buffer, Expr, Run, clamp, least, let, serial, when
 from tileops_ascend.authoring.program import Program
 from tileops_ascend.authoring.running_softmax import RunningSoftmax
 
@@ -68,17 +68,10 @@ class _Attention:
         program, problem, dtype, rows = self.program, self.problem, self.dtype, self.rows
         cube = Cube(program, dtype)
 
-        def in_l1(name: str, *shapes: tuple[int, int]) -> Channel:
-            tiles = (program.tile("L1", f"{name}_{n}", s, dtype) for n, s in enumerate(shapes))
-            return Channel(program, "mte2", "mte1", *tiles)
-
-        def in_l0c(name: str) -> Channel:
-            return Channel(program, "m", "fix", program.tile("L0C", name, (rows, KEYS), "float32"))
-
-        queries = in_l1("q_slice", *((rows, size) for _, size in _slices(self.dim)))
-        weights = in_l1("weights_l1", (rows, KEYS))
-        feeds = cycle([in_l1(f"feed_{n}", (KEYS, CHANNELS)) for n in range(3)])
-        outputs = cycle([in_l0c(f"sums_{n}") for n in range(2)])
+        queries = cube.in_l1("q_slice", *((rows, size) for _, size in _slices(self.dim)))
+        weights = cube.in_l1("weights_l1", (rows, KEYS))
+        feeds = cycle([cube.in_l1(f"feed_{n}", (KEYS, CHANNELS)) for n in range(3)])
+        outputs = cycle([cube.in_l0c(f"sums_{n}", (rows, KEYS)) for n in range(2)])
 
         def fetch(load: Load, width: Expr, start: int, size: int) -> Channel:
             feed = next(feeds)

@@ -7,10 +7,10 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 
-from tileops_ascend.attention.programs.problem import KEYS, Problem, Run, Tile
+from tileops_ascend.attention.programs.problem import KEYS, Problem, Tile
 from tileops_ascend.attention.programs.staging import Stager
 from tileops_ascend.authoring.channels import Ring
-from tileops_ascend.authoring.language import Buffer, Expr, clamp, divide, let, select, when
+from tileops_ascend.authoring.language import Buffer, Expr, Run, clamp, divide, let, select, when
 from tileops_ascend.authoring.program import Program
 
 Load = Callable[[Buffer, int, Expr], None]

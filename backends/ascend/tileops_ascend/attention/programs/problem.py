@@ -2,29 +2,26 @@
 
 The query heads that share a key head are laid out as rows, token by token: row `r` of a sequence is
 head `r % group` of token `r // group`. So one tile reads each key once for the whole group, and
-decoding is only a sequence with few rows.
+decoding is only a sequence with few rows. If that leaves cores idle, each tile's blocks are cut
+into `splits`, whose results a second program merges.
 """
 
 from collections.abc import Iterator
 from typing import NamedTuple
-
-import tilelang.language as T
 
 from tileops_ascend.authoring.language import (
     Expr,
     ceil_div,
     clamp,
     divide,
-    every,
     floor_div,
     greatest,
     least,
     let,
     select,
     serial,
-    variable,
 )
-from tileops_ascend.authoring.program import Program
+from tileops_ascend.authoring.program import Dealer, Program
 from tileops_ascend.authoring.tensors import Indices
 
 KEYS = 128
@@ -52,34 +49,14 @@ class Tile(NamedTuple):
     row: Expr
     key_start: Expr
     key_end: Expr
-    """Of the keys that any of its rows sees."""
+    """Of the keys that any of its rows sees, from its split on."""
     blocks: Expr
+    split: Expr
 
 
 class Block(NamedTuple):
     start: Expr
     count: Expr
-
-
-class Run(NamedTuple):
-    """Consecutive rows that lie in one unit: a page of keys, or a token's group of heads."""
-
-    done: Expr
-    """The rows in the runs before it."""
-    unit: Expr
-    within: Expr
-    count: Expr
-
-
-def runs(first: Expr, count: Expr, size: Expr) -> Iterator[Run]:
-    """Cut `count` rows, from `first`, at the multiples of `size`."""
-    first, end = let(first), let(first + count)
-    first_unit = floor_div(first, size)
-    for index in serial(select(count > 0, ceil_div(end, size) - first_unit, 0)):
-        unit = first_unit + index
-        start = greatest(unit * size, first)
-        length = least((unit + 1) * size, end) - start
-        yield Run(start - first, unit, start - unit * size, let(length))
 
 
 class Heads:
@@ -106,32 +83,29 @@ class Problem:
         self.dim, self.v_dim = program.integers("dim v_dim")
         self.left, self.right = program.integers("left right")
         # Blocks end at its multiples, so a row's result does not depend on the rest of its tile.
-        (self.span,) = program.integers("span")
+        self.span, self.splits = program.integers("span splits")
         self._cu_q, self._cu_k, self._q_len, self._kv_start, self._kv_len = map(
             program.indices, ("cu_seqlens_q", "cu_seqlens_k", "q_len", "kv_start", "kv_len")
         )
 
     def tiles(self) -> Iterator[Tile]:
         """This block's tiles. They are dealt out in turn, sequence after sequence."""
-        program = self._program
-        dealt = variable("dealt")
-        for sequence in self._sequences():
+        dealer = Dealer(self._program)
+        for sequence in self.sequences():
             down = ceil_div(sequence.rows, self.tile_rows)
-            count = let(down * self.kv_heads)
-            first = divide(program.block + program.blocks - dealt[0], program.blocks)[1]
-            T.buffer_store(dealt, divide(dealt[0] + count, program.blocks)[1], [0])
-            for item in every(first, count, program.blocks):
+            for index, _ in dealer.share(down * self.kv_heads * self.splits):
+                item, split = divide(index, self.splits)
                 head = floor_div(item, down)
                 # Turned by one for each head, or a core could get every long causal tile.
                 row = divide(item + head, down)[1] * self.tile_rows
-                yield self._tile(sequence, head, let(row))
+                yield self._tile(sequence, head, let(row), let(split))
 
     def block(self, tile: Tile, turn: Expr) -> Block:
         boundary = (floor_div(tile.key_start, self.span) + turn) * self.span
         start = greatest(boundary, tile.key_start)
         return Block(start, let(least(boundary + self.span, tile.key_end) - start))
 
-    def _sequences(self) -> Iterator[Sequence]:
+    def sequences(self) -> Iterator[Sequence]:
         """Packed rows before the first sequence and after the last are two more, of padding."""
         margin = select(self._cu_q.given, 1, 0)
         for turn in serial(self.batch + 2 * margin):
@@ -153,12 +127,15 @@ class Problem:
         start = clamp(start, 0, total)
         return start, let(clamp(end, start, total) - start)
 
-    def _tile(self, sequence: Sequence, head: Expr, row: Expr) -> Tile:
+    def _tile(self, sequence: Sequence, head: Expr, row: Expr, split: Expr) -> Tile:
         end_row = least(row + self.tile_rows, sequence.live_rows)
         earliest = sequence.position + floor_div(row, self.group) - self.left
         start = floor_div(greatest(earliest, 0), self.span) * self.span
         start = greatest(start, sequence.key_start)
         end = sequence.position + ceil_div(end_row, self.group) + self.right
         end = select(row < end_row, clamp(end, 0, sequence.key_end), 0)
-        blocks = select(start < end, ceil_div(end, self.span) - floor_div(start, self.span), 0)
-        return Tile(sequence, head, row, start, end, blocks)
+        first = floor_div(start, self.span)
+        blocks = select(start < end, ceil_div(end, self.span) - first, 0)
+        each = ceil_div(blocks, self.splits)
+        start = greatest(start, (first + split * each) * self.span)
+        return Tile(sequence, head, row, start, end, clamp(blocks - split * each, 0, each), split)

@@ -1,9 +1,9 @@
 """Divide a vector core's rows by their totals, and store them and their `lse`."""
 
-from tileops_ascend.attention.programs.problem import Heads, Problem, Tile, runs
+from tileops_ascend.attention.programs.problem import Heads, Problem, Tile
 from tileops_ascend.authoring import vector
 from tileops_ascend.authoring.channels import order
-from tileops_ascend.authoring.language import Buffer, Expr, clamp, divide, real, when
+from tileops_ascend.authoring.language import Buffer, Expr, clamp, divide, let, real, runs, when
 from tileops_ascend.authoring.program import Program
 from tileops_ascend.authoring.running_softmax import RunningSoftmax
 from tileops_ascend.authoring.tensors import rows_from
@@ -16,6 +16,9 @@ class Results:
     def __init__(self, program: Program, problem: Problem, dtype: str) -> None:
         self._program, self._problem = program, problem
         self._out, self._lse = Heads(program, "out", dtype), Heads(program, "lse", "float32")
+        # A split's result stays in float32. It lies as `out` does, and after the earlier ones.
+        self._parts = program.matrix("parts", "float32")
+        self._part_step, self._lse_step = program.integers("parts_split lse_split")
         self._sinks = program.array("sinks", "float32")
         (self._has_sinks,) = program.integers("has_sinks")
         (self.lowest,) = program.reals("lowest")
@@ -31,7 +34,7 @@ class Results:
         softmax, factor, other = self._softmax, self._factor, self._other
         group, sequence = self._problem.group, tile.sequence
         self._forget_padding(clamp(sequence.live_rows - first_row, 0, self._rows))
-        with when(self._has_sinks > 0):
+        with when(self._has_sinks > 0, tile.split == 0):
             heads = tile.head * group
             vector.set_each(other, lambda r: self._sinks[heads + divide(first_row + r, group)[1]])
             softmax.raise_peak(other)
@@ -51,12 +54,15 @@ class Results:
 
         order("v", "mte3")
         for run in runs(first_row, clamp(sequence.rows - first_row, 0, self._rows), group):
-            for tensor, values, columns in (
-                (self._out, self._rounded, self._problem.v_dim),
-                (self._lse, self._lse_rows, 1),
-            ):
-                offset = tensor.offset(sequence, run.unit, tile.head * group + run.within)
-                tensor.matrix.store(rows_from(values, run.done), offset, run.count, columns)
+            place = sequence, run.unit, tile.head * group + run.within
+            offset, size = let(self._out.offset(*place)), (run.count, self._problem.v_dim)
+            with when(self._problem.splits == 1):
+                self._out.matrix.store(rows_from(self._rounded, run.done), offset, *size)
+            with when(self._problem.splits > 1):
+                part = offset + tile.split * self._part_step
+                self._parts.store(rows_from(sums, run.done), part, *size)
+            offset = self._lse.offset(*place) + tile.split * self._lse_step
+            self._lse.matrix.store(rows_from(self._lse_rows, run.done), offset, run.count, 1)
         order("mte3", "v")
         order("mte3", "mte2")
 

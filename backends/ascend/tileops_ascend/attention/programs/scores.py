@@ -7,25 +7,23 @@ row needs its token's number, and a block that no edge crosses needs no mask at 
 
 from collections.abc import Callable
 
-from tileops_ascend.attention.programs.problem import KEYS, Block, Problem, Tile
+from tileops_ascend.attention.programs.problem import Block, Problem, Tile
 from tileops_ascend.authoring import vector
+from tileops_ascend.authoring.activations import cap
 from tileops_ascend.authoring.channels import order
 from tileops_ascend.authoring.language import INF, Buffer, Expr, clamp, let, real, when
 from tileops_ascend.authoring.program import Program
-
-# Past this, tanh is 1 in float32 and the exponential would soon overflow.
-_SATURATED = 40.0
 
 
 class Scores:
     def __init__(self, program: Program, problem: Problem) -> None:
         self._program, self._problem = program, problem
-        self._scale, self._softcap = program.reals("scale softcap")
+        self._scale, self.softcap = program.reals("scale softcap")
 
     def allocate(self, scratch: Buffer) -> None:
         """`scratch` has the scores' shape. It may share bytes with a tile that MTE2 fills."""
-        self.scratch, self._rows = scratch, int(scratch.shape[0])
-        self._key_numbers, self._ceiling = self._program.floats("key_numbers ceiling", KEYS)
+        self.scratch, (self._rows, self._keys) = scratch, map(int, scratch.shape)
+        self._key_numbers, self._ceiling = self._program.floats("key_numbers ceiling", self._keys)
         (self.row_numbers,) = self._program.floats("row_numbers", self._rows)
 
     def start(self) -> None:
@@ -35,13 +33,8 @@ class Scores:
     def scale(self, values: Buffer) -> None:
         """With a cap, the parameter `scale` already holds the factor `2 / softcap`."""
         vector.mul(values, values, self._scale)
-        with when(self._softcap > 0):
-            vector.minimum(values, values, _SATURATED)
-            vector.exp(values, values)
-            vector.add(self.scratch, values, 1.0)
-            vector.add(values, values, -1.0)
-            vector.div(values, values, self.scratch)
-            vector.mul(values, values, self._softcap)
+        with when(self.softcap > 0):
+            cap(values, self.scratch, self.softcap)
             order("v", "mte2")
 
     def mask(self, values: Buffer, tile: Tile, block: Block, first_row: Expr) -> None:
@@ -53,7 +46,7 @@ class Scores:
             self._bound(values, highest, keep_above=False)
         with when(too_low > -self._rows):
             self._bound(values, too_low, keep_above=True)
-        with when(block.count < KEYS):
+        with when(block.count < self._keys):
             vector.add(self._ceiling, self._key_numbers, real(-block.count))
             vector.repeat_row(self.scratch, self._ceiling)
             self._limit(values, 0.5, -INF)
@@ -66,7 +59,7 @@ class Scores:
 
     def _bound(self, values: Buffer, bound: Expr, keep_above: bool) -> None:
         group = self._problem.group
-        near = clamp(bound, -self._rows, KEYS * group)  # So that float32 holds it exactly.
+        near = clamp(bound, -self._rows, self._keys * group)  # So that float32 holds it exactly.
         vector.mul(self._ceiling, self._key_numbers, real(group))
         vector.add(self._ceiling, self._ceiling, real(-near))
         vector.repeat_row(self.scratch, self._ceiling)

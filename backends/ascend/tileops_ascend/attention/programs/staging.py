@@ -6,10 +6,9 @@ Rows pass through UB with no arithmetic, so the copies overlap the vector pipe's
 from collections.abc import Callable
 from itertools import cycle
 
-from tileops_ascend.attention.programs.problem import Run, runs
 from tileops_ascend.authoring import vector
 from tileops_ascend.authoring.channels import Channel, order
-from tileops_ascend.authoring.language import Buffer, Expr, clamp, every, when
+from tileops_ascend.authoring.language import Buffer, Expr, Run, clamp, every, runs, when
 from tileops_ascend.authoring.program import Program
 from tileops_ascend.authoring.tensors import Matrix, rows_from
 

@@ -5,7 +5,15 @@ A run is as much of a row as is contiguous. A row has `planes × runs` of them.
 """
 
 from tileops_ascend.authoring.channels import Channel
-from tileops_ascend.authoring.language import ceil_div, divide, every, least, serial, when
+from tileops_ascend.authoring.language import (
+    ceil_div,
+    divide,
+    every,
+    floor_div,
+    least,
+    serial,
+    when,
+)
 from tileops_ascend.authoring.program import Program
 from tileops_ascend.authoring.tensors import rows_from
 
@@ -18,6 +26,7 @@ def write_cache(program: Program) -> None:
     tokens, pages, page, planes, runs, width = program.integers(
         "tokens pages page planes runs width"
     )
+    (copies,) = program.integers("copies")  # The slots for each token.
     page_step, row_step, plane_step, run_step = program.integers(
         "cache_page cache_row cache_plane cache_run"
     )
@@ -41,8 +50,9 @@ def write_cache(program: Program) -> None:
                                 source = first * Values.pitch + piece * width + byte
                                 Values.load(rows_from(tile, 0), source, count, size)
                             with stage.drain() as tile:
-                                for token in serial(count):
-                                    slot = slots.read(first + token)
+                                for copy in serial(count * copies):
+                                    slot = slots.read(first * copies + copy)
+                                    token = floor_div(copy, copies)
                                     with when(slot >= 0, slot < pages * page):
                                         which, row = divide(slot, page)
                                         target = which * page_step + row * row_step + within

@@ -4,6 +4,8 @@ A 128×256 tile of sums fills L0C. Operands reach L1 in two stages, 256 deep so 
 load is 512 bytes, and go on to L0 in steps of 64. So loading from memory, loading from L1 and
 multiplying all overlap. With no bias or activation the sums are rounded on their way out of L0C.
 Otherwise they go through a workspace to the two vector cores, while the cube starts the next tile.
+
+A grouped product is the same walk, once for each group of the rows or of the depth.
 """
 
 from collections.abc import Iterator
@@ -19,13 +21,14 @@ from tileops_ascend.authoring.language import (
     ceil_div,
     divide,
     every,
-    floor_div,
     least,
     let,
+    select,
     when,
 )
-from tileops_ascend.authoring.program import Program, nbytes
+from tileops_ascend.authoring.program import Dealer, Program, nbytes
 from tileops_ascend.authoring.streams import Reader, Writer
+from tileops_ascend.matmul.programs.groups import Groups
 
 DEPTH, STEP, STAGES = 256, 64, 2
 STRIP = 32
@@ -69,6 +72,8 @@ class _Tile(NamedTuple):
     columns: Expr
     offset: Expr
     """Of its corner, in the output."""
+    first_k: Expr
+    k: Expr
 
 
 def gemm(
@@ -84,21 +89,30 @@ def gemm(
     A = _Operand(program, "a", dtype, tile_m, k_last=not trans_a)
     B = _Operand(program, "b", dtype, tile_n, k_last=trans_b)
     Out = program.matrix("out", out_dtype)
-    batches, m, n, k = program.integers("batches m n k")
+    batches, m, n, k, out_batch = program.integers("batches m n k out_batch")
+    groups = Groups(program)
     if epilogue:
         Bias = program.matrix("bias", dtype, tile_n)
         biased, activation = program.integers("biased activation")
         ring = Ring(program, "unfinished", "cube", (tile_m, tile_n), "float32", depth=2)
 
     def tiles() -> Iterator[_Tile]:
-        down, across = ceil_div(m, tile_m), ceil_div(n, tile_n)
-        for index in every(program.block, batches * down * across, program.blocks):
-            batch, within = divide(index, down * across)
-            i, j = divide(within, across)
-            row, column = let(i * tile_m), let(j * tile_n)
-            size = least(m - row, tile_m), least(n - column, tile_n)
-            turn = floor_div(index, program.blocks)
-            yield _Tile(turn, batch, row, column, *size, let((batch * m + row) * n + column))
+        dealer, across = Dealer(program), ceil_div(n, tile_n)
+        for group, start, size in groups.each(select(groups.of_depth, k, m)):
+            first_row, rows = select(groups.of_depth, 0, start), select(groups.of_depth, m, size)
+            depth = select(groups.of_depth, start, 0), select(groups.of_depth, size, k)
+            count = select(size > 0, ceil_div(rows, tile_m) * across, 0)
+            for index, turn in dealer.share(batches * count):
+                batch, within = divide(index, count)
+                i, j = divide(within, across)
+                batch, row, column = (
+                    let(batch + group),
+                    let(first_row + i * tile_m),
+                    let(j * tile_n),
+                )
+                shape = least(rows - i * tile_m, tile_m), least(n - column, tile_n)
+                offset = let(batch * out_batch + row * Out.pitch + column)
+                yield _Tile(turn, batch, row, column, *shape, offset, *depth)
 
     def multiply() -> None:
         cube = Cube(program, dtype)
@@ -106,16 +120,14 @@ def gemm(
             Channel(program, "mte2", "mte1", A.allocate(stage), B.allocate(stage))
             for stage in range(STAGES)
         ]
-        result = Channel(
-            program, "m", "fix", program.tile("L0C", "sums", (tile_m, tile_n), "float32")
-        )
+        result = cube.in_l0c("sums", (tile_m, tile_n))
 
         def accumulate(sums: Buffer, tile: _Tile, stage: Channel, at: Expr) -> None:
             a, b = stage.tiles
-            depth = least(k - at, DEPTH)
+            depth = least(tile.k - at, DEPTH)
             with stage.fill():
-                A.load(a, tile.batch, tile.row, tile.rows, at, depth)
-                B.load(b, tile.batch, tile.column, tile.columns, at, depth)
+                A.load(a, tile.batch, tile.row, tile.rows, tile.first_k + at, depth)
+                B.load(b, tile.batch, tile.column, tile.columns, tile.first_k + at, depth)
             with stage.drain():
                 for ahead in range(0, DEPTH, STEP):
                     with when(depth > ahead):
@@ -125,9 +137,9 @@ def gemm(
         with program.core("cube"):
             for tile in tiles():
                 with result.fill() as sums:
-                    for start in every(0, k, STAGES * DEPTH):
+                    for start in every(0, tile.k, STAGES * DEPTH):
                         for index, stage in enumerate(stages):
-                            with when(start + index * DEPTH < k):
+                            with when(start + index * DEPTH < tile.k):
                                 accumulate(sums, tile, stage, start + index * DEPTH)
                 with result.drain() as sums:
                     if epilogue:
@@ -158,7 +170,7 @@ def gemm(
                             vector.add(values, values, other)
                         activate(activation, values, other, scratch)
                         rows = least(tile.rows - row, shape[0])
-                        writer.write(values, Out, tile.offset + row * n, rows, tile.columns)
+                        writer.write(values, Out, tile.offset + row * Out.pitch, rows, tile.columns)
 
     with program.kernel():
         multiply()

@@ -1,13 +1,17 @@
 """Cross entropy and its gradient. Memory is the bound, and each reads the logits once."""
 
 from tileops_ascend.authoring import vector
+from tileops_ascend.authoring.activations import cap, cap_slope
 from tileops_ascend.authoring.channels import order
 from tileops_ascend.authoring.language import (
     INF,
     Buffer,
     Expr,
+    bind,
+    ceil_div,
     clamp,
     every,
+    greatest,
     least,
     real,
     select,
@@ -16,8 +20,10 @@ from tileops_ascend.authoring.language import (
 )
 from tileops_ascend.authoring.program import Program
 from tileops_ascend.authoring.running_softmax import RunningSoftmax
-from tileops_ascend.authoring.streams import Place, Reader, Writer
-from tileops_ascend.rows.programs.walk import Walk, add_rows
+from tileops_ascend.authoring.streams import ANY, Place, Reader, Writer
+from tileops_ascend.authoring.walk import Tail, Walk, add_rows
+
+_PULL_PIECE = 8192
 
 
 class _Targets:
@@ -56,10 +62,25 @@ class _Targets:
         vector.maximum(out, out, 0.0)
 
 
+class _Change:
+    """What a model does to its logits. With a cap, `scale` already holds `2 / softcap`."""
+
+    def __init__(self, program: Program) -> None:
+        (self.given,), (self._scale, self.softcap) = (
+            program.integers("changed"),
+            program.reals("scale softcap"),
+        )
+
+    def apply(self, values: Buffer, scratch: Buffer) -> None:
+        vector.mul(values, values, self._scale)
+        with when(self.softcap > 0):
+            cap(values, scratch, self.softcap)
+
+
 def cross_entropy(program: Program, dtype: str, tile_rows: int, tile_width: int) -> None:
     Logits, walk = program.matrix("logits", dtype), Walk(program, tile_rows, tile_width)
     results = [program.matrix(name, "float32", tile_rows) for name in ("losses", "lse", "counts")]
-    targets, (lowest,) = _Targets(program, walk), program.reals("lowest")
+    targets, change, (lowest,) = _Targets(program, walk), _Change(program), program.reals("lowest")
 
     with program.kernel():
         reader = Reader(program, "x_in", walk.shape, dtype)
@@ -67,18 +88,24 @@ def cross_entropy(program: Program, dtype: str, tile_rows: int, tile_width: int)
         values, scratch = program.floats("values scratch", *walk.shape)
         picked, part, loss, lse, flag = program.floats("picked found loss sums flag", tile_rows)
         flat = [program.view(tile, (1, tile_rows)) for tile in (loss, lse, flag)]
-        softmax = RunningSoftmax(program, tile_rows)
+        softmax, tail = RunningSoftmax(program, tile_rows), Tail(program, walk)
         targets.allocate()
         program.will_reduce(values)
 
         with program.core("vector"):
             targets.prepare()
+            tail.prepare(change.given > 0)
             for band in walk.bands():
                 targets.read(band)
                 softmax.start(lowest)
                 vector.fill(picked, -INF)
                 for place in walk.across(band):
-                    reader.read(values, *place.of(Logits), -INF)
+                    with when(change.given == 0):
+                        reader.read(values, *place.of(Logits), -INF)
+                    with when(change.given > 0):
+                        reader.read(values, *place.of(Logits))
+                        change.apply(values, scratch)
+                        tail.lower(values, scratch, place)
                     targets.one_hot(scratch, place)
                     vector.keep_where(scratch, values, scratch)
                     vector.row_max(part, scratch)
@@ -134,12 +161,13 @@ def cross_entropy_backward(program: Program, dtype: str, tile_rows: int, tile_wi
     Grad, Lse, Counts = (program.matrix(n, "float32", tile_rows) for n in ("grad", "lse", "counts"))
     walk = Walk(program, tile_rows, tile_width)
     targets, (mean,) = _Targets(program, walk), program.integers("mean")
+    change, (inverse_cap,) = _Change(program), program.reals("inverse_cap")
 
     with program.kernel():
         reader = Reader(program, "x_in", walk.shape, dtype)
         own = Reader(program, "row_in", (1, tile_rows), "float32")
         writer = Writer(program, "y", walk.shape, dtype)
-        values, scratch = program.floats("values scratch", *walk.shape)
+        values, scratch, slopes = program.floats("values scratch slopes", *walk.shape)
         factor, shift = program.floats("factor shift", tile_rows)
         flat = [program.view(tile, (1, tile_rows)) for tile in (factor, shift)]
         lines = [
@@ -160,12 +188,44 @@ def cross_entropy_backward(program: Program, dtype: str, tile_rows: int, tile_wi
                 ignored = [select(targets.is_ignored(band, row), 1, 0) for row in range(tile_rows)]
                 for place in walk.across(band):
                     reader.read(values, *place.of(Logits))
+                    with when(change.given > 0):
+                        change.apply(values, scratch)
+                        cap_slope(slopes, values, inverse_cap)
                     vector.sub_by_row(values, values, shift)
                     vector.exp(values, values)
                     targets.one_hot(scratch, place)
                     vector.sub(values, values, scratch)
+                    with when(change.softcap > 0):
+                        vector.mul(values, values, slopes)
                     vector.mul_by_row(values, values, factor)
                     for line, skipped in zip(lines, ignored, strict=True):
                         with when(skipped > 0):
                             vector.fill(line, 0.0)
                     writer.write(values, *place.of(Out))
+
+
+def scale_pull(program: Program) -> None:
+    """`pull · grad · scale / count`, for the backward pass of `linear_cross_entropy`."""
+    shape = (1, _PULL_PIECE)
+    Pull, Out = (
+        program.matrix("pull", "float32", _PULL_PIECE),
+        program.any_floats("out", _PULL_PIECE),
+    )
+    grad, count = program.array("grad", "float32"), program.indices("count")
+    (size,), (scale,) = program.integers("size"), program.reals("scale")
+
+    with program.kernel():
+        reader, writer = Reader(program, "x_in", shape, "float32"), Writer(program, "y", shape, ANY)
+        values, factors = program.floats("values factors", *shape)
+
+        with program.core("vector"):
+            vector.fill(factors, bind(grad[0] * scale))
+            vector.fill(values, real(greatest(count.read(0, 1), 1)))
+            vector.div(factors, factors, values)
+            for piece in program.share(ceil_div(size, _PULL_PIECE)):
+                place = Place(
+                    0, piece * _PULL_PIECE, 1, least(size - piece * _PULL_PIECE, _PULL_PIECE)
+                )
+                reader.read(values, *place.along(Pull))
+                vector.mul(values, values, factors)
+                writer.write(values, *place.along(Out))

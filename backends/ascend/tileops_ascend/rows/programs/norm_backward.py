@@ -5,7 +5,7 @@ from tileops_ascend.authoring import vector
 from tileops_ascend.authoring.language import Buffer, ceil_div, every, least, when
 from tileops_ascend.authoring.program import Program
 from tileops_ascend.authoring.streams import Place, Reader, Writer
-from tileops_ascend.rows.programs.walk import Tail, Walk, add_rows
+from tileops_ascend.authoring.walk import Tail, Walk, add_rows
 
 
 def norm_backward(program: Program, dtype: str, tile_rows: int, tile_width: int) -> None:

@@ -4,7 +4,7 @@ from tileops_ascend.authoring import vector
 from tileops_ascend.authoring.language import INF, when
 from tileops_ascend.authoring.program import Program
 from tileops_ascend.authoring.streams import Reader, Writer
-from tileops_ascend.rows.programs.walk import Tail, Walk, add_rows
+from tileops_ascend.authoring.walk import Tail, Walk, add_rows
 
 
 def reduce(program: Program, dtype: str, tile_rows: int, tile_width: int) -> None:

@@ -6,7 +6,7 @@ from tileops_ascend.authoring.language import INF, when
 from tileops_ascend.authoring.program import Program
 from tileops_ascend.authoring.running_softmax import RunningSoftmax
 from tileops_ascend.authoring.streams import Reader, Writer
-from tileops_ascend.rows.programs.walk import Walk, add_rows
+from tileops_ascend.authoring.walk import Walk, add_rows
 
 
 def softmax(program: Program, dtype: str, tile_rows: int, tile_width: int) -> None:

@@ -2,7 +2,7 @@
 //
 // Most run as the simulator has them. Copies and the matrix product are written here, because its
 // loads clear memory that the chip leaves alone, it cannot round a result on the way out of L0C,
-// and its product is too slow for a test suite.
+// and its product is too slow for a test suite. So are comparisons, which it has only in part.
 #include <algorithm>
 #include <bit>
 #include <cmath>
@@ -91,7 +91,8 @@ constexpr bool has_bfloat16 = requires { requires std::same_as<typename T::DType
 VECTOR(TABS) VECTOR(TADD) VECTOR(TADDS) VECTOR(TCOLEXPAND) VECTOR(TDIV) VECTOR(TEXP)
 VECTOR(TGATHER) VECTOR(TLOG) VECTOR(TMAX) VECTOR(TMAXS) VECTOR(TMINS) VECTOR(TMIN) VECTOR(TMUL)
 VECTOR(TMULS) VECTOR(TROWEXPAND) VECTOR(TROWEXPANDDIV) VECTOR(TROWEXPANDMUL)
-VECTOR(TROWEXPANDSUB) VECTOR(TROWMAX) VECTOR(TROWSUM) VECTOR(TSHRS) VECTOR(TSQRT) VECTOR(TSUB)
+VECTOR(TROWEXPANDSUB) VECTOR(TROWMAX) VECTOR(TROWSUM) VECTOR(TSHLS) VECTOR(TSHRS) VECTOR(TSQRT)
+VECTOR(TSUB)
 CHECKED(TCVT, V, false) CHECKED(TEXPANDS, V, false) CHECKED(TFILLPAD_INPLACE, V, false)
 CHECKED(TMOV, V, false) CHECKED(TEXTRACT, MTE1, false)
 
@@ -99,6 +100,50 @@ template <class Tile>
 void store_scalar(Tile &tile, int64_t index, typename Tile::DType value) {
   machine::require(0 <= index && index < Tile::Numel, "a scalar store misses its tile");
   if (issue(machine::S, "a scalar store", tile)) tile.SetValue(index, value);
+}
+
+template <class Tile>
+typename Tile::DType load_scalar(Tile &tile, int64_t index) {
+  if (!machine::require(0 <= index && index < Tile::Numel, "a scalar load misses its tile")) return 0;
+  machine::issue(machine::S, "a scalar load");
+  return touch(tile, false) ? tile.GetValue(index) : 0;
+}
+
+template <class Operand>
+float element(Operand &operand, int index) {
+  if constexpr (is_tile_data_v<Operand>) return operand.data()[index];
+  else return operand;
+}
+
+template <class Mask, class Tile>
+[[gnu::noinline]] void checked_TCMP(Mask &mask, Tile &a, auto &&b, CmpMode mode) {
+  static_assert(Tile::Rows == 1 && Tile::Cols % 64 == 0 && Mask::Cols * 8 >= Tile::Cols);
+  machine::require(mode != CmpMode::NE && mode != CmpMode::LE, "that relation is not simulated");
+  if (!issue(machine::V, "TCMP", mask, a, b)) return;
+  std::fill_n(mask.data(), Tile::Cols / 8, 0);
+  for (int i = 0; i < Tile::Cols; ++i) {
+    const float x = a.data()[i], y = element(b, i);
+    const bool holds = mode == CmpMode::EQ   ? x == y
+                       : mode == CmpMode::GE ? x >= y
+                       : mode == CmpMode::GT ? x > y
+                                             : x < y;
+    mask.data()[i / 8] |= holds << i % 8;
+  }
+}
+
+template <class Tile>
+[[gnu::noinline]] void checked_TSEL(Tile &out, auto &mask, Tile &yes, auto &&no, auto &scratch) {
+  static_assert(Tile::Rows == 1);
+  if (!issue(machine::V, "TSEL", out, mask, yes, no) || !touch(scratch, true)) return;
+  for (int i = 0; i < Tile::Cols; ++i) {
+    out.data()[i] = mask.data()[i / 8] >> i % 8 & 1 ? yes.data()[i] : element(no, i);
+  }
+}
+
+// As on the chip, the number goes through the scratch.
+void checked_TSELS(auto &out, auto &mask, auto &yes, auto &scratch, float no) {
+  issue(machine::S, "TSELS", scratch);
+  checked_TSEL(out, mask, yes, no, scratch);
 }
 
 template <class Tile, class Global>
@@ -164,6 +209,8 @@ void checked_TMATMUL_ACC(auto &c, auto &, auto &a, auto &b) { multiply(c, a, b, 
 #define TABS checked_TABS
 #define TADD checked_TADD
 #define TADDS checked_TADDS
+#define TCMP checked_TCMP
+#define TCMPS checked_TCMP
 #define TCOLEXPAND checked_TCOLEXPAND
 #define TCVT checked_TCVT
 #define TDIV checked_TDIV
@@ -189,6 +236,9 @@ void checked_TMATMUL_ACC(auto &c, auto &, auto &a, auto &b) { multiply(c, a, b, 
 #define TROWEXPANDSUB checked_TROWEXPANDSUB
 #define TROWMAX checked_TROWMAX
 #define TROWSUM checked_TROWSUM
+#define TSEL checked_TSEL
+#define TSELS checked_TSELS
+#define TSHLS checked_TSHLS
 #define TSHRS checked_TSHRS
 #define TSQRT checked_TSQRT
 #define TSTORE checked_TSTORE

@@ -23,6 +23,7 @@ template <> struct PadValueMap<bfloat16_t, PadValue::Min> { static constexpr uin
 #define float32_t float  // In C++23 it is also a name in std.
 
 // The chip's templates that the cost model leaves out.
+#include <pto/npu/a2a3/TBitwiseSOp.hpp>
 #include <pto/npu/a2a3/TColExpand.hpp>
 #include <pto/npu/a2a3/TExpandS.hpp>
 #include <pto/npu/a2a3/TFillPad.hpp>
@@ -32,3 +33,4 @@ template <> struct PadValueMap<bfloat16_t, PadValue::Min> { static constexpr uin
 #include <pto/npu/a2a3/TRowExpandSub.hpp>
 
 #define __CCE_AICORE__
+#include "tl_templates/pto/common.h"
