@@ -97,7 +97,7 @@ def training_step(model):
 @pytest.mark.parametrize(
     ("config", "fused_loss", "own"),
     [
-        (LLAMA, False, {"cross_entropy_backward", "gated_activation_backward"}),
+        (LLAMA, False, {"cross_entropy_backward", "gated_activation_rebuild"}),
         (LLAMA, True, {"linear_cross_entropy_backward"}),
         (EXPERTS, False, {"grouped_gemm_backward", "moe_gate_backward"}),
     ],

@@ -328,6 +328,7 @@ def attention_workloads() -> Iterator[Workload]:
     yield from dense_prompts()
     yield from dense_steps()
     yield Workload("host", square(1, 128, (8, 8), 128), {"SDPA": sdpa}, 1.0, host=True)
+    yield Workload("host, 16 tokens", square(1, 16, (8, 8), 64), {"SDPA": sdpa}, 1.0, host=True)
 
 
 def attention_backward_cases() -> Iterator[Case]:

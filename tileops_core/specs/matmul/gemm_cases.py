@@ -276,4 +276,4 @@ def gemm_workloads() -> Iterator[Workload]:
         (16, 14336, 4096, 0.97),
     ):
         yield timed_product(f"{m}x{n}x{k}", (m, n, k), floor)
-    yield replace(timed_product("host", (16, 256, 256), 0.9), host=True)
+    yield replace(timed_product("host", (16, 256, 256), 1.2), host=True)
