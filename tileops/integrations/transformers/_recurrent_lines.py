@@ -81,26 +81,19 @@ def all_keep_sequences_apart(model: nn.Module) -> bool:
 
 
 def guard_packing(model: nn.Module) -> None:
-    """In 5.17, Mamba-2 drops the keywords that mark packed sequences, and has no attention that
-    would refuse them."""
+    """In 5.17, Mamba-2's language model drops the keywords that mark packed sequences, and has no
+    attention that would refuse them."""
     for module in model.modules():
-        kind, guarded = (
-            type(module),
-            _recurrent.refuse_packing in module._forward_pre_hooks.values(),
-        )
-        if (
-            kind.__module__ == _MAMBA2
-            and hasattr(kind, "config_class")
-            and not guarded
-            and _drops_keywords()
-        ):
+        guarded = _recurrent.refuse_packing in module._forward_pre_hooks.values()
+        if type(module).__name__ == "Mamba2ForCausalLM" and not guarded and _drops_keywords():
             module.register_forward_pre_hook(_recurrent.refuse_packing, with_kwargs=True)
 
 
 @cache
 def _drops_keywords() -> bool:
-    code = inspect.unwrap(import_module(_MAMBA2).Mamba2Model.forward).__code__
-    return all(each.argval != "kwargs" for each in dis.get_instructions(code))
+    """Whether only its loss gets them, and not its backbone too."""
+    code = inspect.unwrap(import_module(_MAMBA2).Mamba2ForCausalLM.forward).__code__
+    return sum(each.argval == "kwargs" for each in dis.get_instructions(code)) < 2
 
 
 def _plain(function: Any) -> Any:
