@@ -7,6 +7,13 @@ from concurrent.futures import Future, wait
 from typing import Any
 
 
+def fulfil(result: Future[Any], work: Callable[[], Any]) -> None:
+    try:
+        result.set_result(work())
+    except Exception as error:
+        result.set_exception(error)
+
+
 class Background(dict[Hashable, Future[Any]]):
     """Each key's latest piece. An executor would keep the process from ending until all is done."""
 
@@ -18,10 +25,7 @@ class Background(dict[Hashable, Future[Any]]):
         def run() -> None:
             self._here.working = True
             with self._turn:
-                try:
-                    result.set_result(work())
-                except Exception as error:
-                    result.set_exception(error)
+                fulfil(result, work)
 
         result = self[key] = Future[Any]()
         threading.Thread(target=run, daemon=True).start()

@@ -7,11 +7,13 @@ import signal
 import subprocess
 import threading
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future
 from contextlib import suppress
-from multiprocessing.pool import ThreadPool
+from functools import partial
 from typing import TypeVar
 
 from tileops_core.compiling.queue import start_python
+from tileops_core.tuning.background import fulfil
 from tileops_core.tuning.worker import Job
 
 TIMED_OUT = "it did not finish in time"
@@ -75,22 +77,22 @@ class Pool:
     ) -> Iterator[Result]:
         """`work(worker, item)` for each item, side by side, with the results in order."""
         count = min(len(items), len(os.sched_getaffinity(0)), most)
-        # Its threads are daemons, so that a process can end in the middle of a search.
-        with self._in_use, ThreadPool(max(count, 1)) as threads:
+        with self._in_use:
             if self._closer is not None:
                 self._closer.cancel()
             self._workers += [Worker() for _ in range(count - len(self._workers))]
-            idle = self._workers[::-1]
+            results = [Future[Result]() for _ in items]
+            waiting = iter([*zip(results, items, strict=True)])
 
-            def on_a_worker(item: Item) -> Result:
-                worker = idle.pop()
-                try:
-                    return work(worker, item)
-                finally:
-                    idle.append(worker)
+            def drain(worker: Worker) -> None:
+                for result, item in waiting:
+                    fulfil(result, partial(work, worker, item))
 
+            # Daemons, unlike an executor's threads, let a process end in the middle of a search.
+            for worker in self._workers[:count]:
+                threading.Thread(target=drain, args=(worker,), daemon=True).start()
             try:
-                yield from threads.imap(on_a_worker, items)
+                yield from (result.result() for result in results)
             except BaseException:  # Or an interrupt would wait for the compilers.
                 self.close()
                 raise
