@@ -152,7 +152,9 @@ def _round(exact: Buffer, units: Buffer | None, high: Buffer, low: Buffer | None
 
 @T.macro
 def _round_in_units(exact: Buffer, units: Units | None, high: Buffer, low: Buffer | None) -> None:
-    if False if units is None else units.scaled:
+    if units is None:
+        _round(exact, None, high, low)
+    elif units.scaled:
         _round(exact, units.rows, high, low)
     else:
         _round(exact, None, high, low)
