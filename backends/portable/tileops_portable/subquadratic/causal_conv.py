@@ -141,7 +141,7 @@ class CausalConv1dBackward(CausalConv1d):
         bias_shares = step.scratch("bias_shares", (runs, channels), torch.float32)
         grad, written = self.rows(step, "grad"), step.write(dx, align=_ALIGN)
         step.launch(
-            program("causal_conv:causal_conv1d_backward", conv=variant),
+            program("causal_conv_backward:causal_conv1d_backward", conv=variant),
             **operands,
             **{"grad": grad, "grad_state": self.rows(step, "grad_state") or grad},
             **{"dx": written, "dstate": step.write(dstate, align=_ALIGN) or written},
