@@ -3,7 +3,7 @@
 import tilelang.language as T
 
 from tileops_cuda import pipeline
-from tileops_cuda.hopper import WARP, WARPGROUP
+from tileops_cuda.hopper import WARPGROUP
 from tileops_cuda.pipeline import Ring
 from tileops_portable.attention.programs.transfers import Corner
 from tileops_portable.language import Buffer, Expr, opaque
@@ -53,25 +53,11 @@ def store_tile(
     """Write a fragment through a shared tile that is free. TMA stops at the
     tensor's end; to stop sooner, as a packed sequence must, give `rows` instead of None."""
     batch, row, head = corner
-    width = values.shape[1]
-    T.copy(values, shared[:, 0:width])
-    if False if rows is None else rows < (consumer + 1) * 64:
-        _store_own_rows(shared, int(width), tensor, corner, rows)
+    height, width = values.shape
+    if False if rows is None else rows < height:
+        for i, d in T.Parallel(height, width):
+            if i < rows:
+                tensor[batch, row + i, head, d] = values[i, d]
     else:
+        T.copy(values, shared[:, 0:width])
         pipeline.store_rows(shared, int(width), consumer, tensor, (batch, row, head, 0))
-
-
-@T.macro
-def _store_own_rows(shared: Buffer, width: int, tensor: Buffer, corner: Corner, rows: Expr) -> None:
-    """Those of the first `rows` that this warp has just written, in whole lines."""
-    (batch, row, head), lane = corner, T.get_thread_binding() % WARP
-    first = (T.get_thread_binding() - WARPGROUP) // WARP * 16
-    T.sync_warp()
-    for turn in T.serial(4):
-        i = opaque(first + turn * 4 + lane // 8)
-        T.assume(T.And(i >= 0, i < shared.shape[0]))
-        if i < rows:
-            for panel in T.unroll(width // 64):
-                for d in T.vectorized(8):
-                    column = panel * 64 + lane % 8 * 8 + d
-                    tensor[batch, row + i, head, column] = shared[i, column]
