@@ -124,10 +124,15 @@ def _add_residual(reader: Reader, part: _Part, residual: Buffer) -> None:
     box = opaque(block.slot + reader.consumer * BOX_BYTES)
     for strip in T.unroll(part.values.shape[0] // 8):
         ptx.call(part.form("add_strip", residual), part.values.data, box, strip)
-    T.warpgroup_fence_operand(part.values, num_regs=part.values.shape[0])
+
+
+@T.macro
+def _free_residual(reader: Reader) -> None:
+    """Only once the sums are staged: until then a load may be under way, and TMA can pass it."""
+    T.fence_proxy_async()
     T.sync_warp()
-    reader.free(block.place[0])
-    advance(block)
+    reader.free(reader.block.place[0])
+    advance(reader.block)
 
 
 @T.macro
@@ -143,6 +148,8 @@ def _stage(reader: Reader, part: _Part, tiles: CutTiles, addends: Addends, box: 
     pitch = opaque(T.min(part.width * tiles.out.dtype.bytes, SWIZZLE_BYTES))
     for strip in T.unroll(values.shape[0] // 8):
         ptx.call(part.form("stage_strip", tiles.out), values.data, box, pitch, strip)
+    if variant.residual:
+        _free_residual(reader)
 
 
 @T.macro
