@@ -112,9 +112,11 @@ def test_shipped_host_workloads_pass_their_check(monkeypatch, op):
     if op == "gemm_fp8" and torch.__version__ < "2.11":
         pytest.skip("its peer takes block scales on a CPU only in later releases of PyTorch")
     monkeypatch.setattr(timing, "host_seconds", lambda runs, device: dict.fromkeys(runs, 1.0))
-    (job,) = [job for job in benchmark.select_jobs([SPECS[op]], "reference") if job.workload.host]
-    result = benchmark.run_job(job, getattr(functional, op), torch.device("cpu"), PEAKS)
-    assert (result.failure, result.peer_failures, result.ratio) == (None, {}, 1.0)
+    jobs = [job for job in benchmark.select_jobs([SPECS[op]], "reference") if job.workload.host]
+    assert jobs
+    for job in jobs:
+        result = benchmark.run_job(job, getattr(functional, op), torch.device("cpu"), PEAKS)
+        assert (result.failure, result.peer_failures, result.ratio) == (None, {}, 1.0)
 
 
 def test_a_cpu_backend_is_refused(capsys):

@@ -168,7 +168,8 @@ def test_any_value_is_shown_or_refused_by_name(results, capsys, name, value):
     status = run("bench", "--from", changed(results, {name: value}))
     printed = capsys.readouterr()
     assert status == 0 or (status == 2 and name in printed.err)
-    assert printed.out.count("\n") <= 11 + len(value if isinstance(value, dict) else ())
+    # A family's average is a line, and a changed op is a family of its own.
+    assert printed.out.count("\n") <= 15 + len(value if isinstance(value, dict) else ())
 
 
 @pytest.mark.filterwarnings("ignore:Glyph")
@@ -177,7 +178,7 @@ def test_escape_characters_stay_text(results, capsys):
     row |= {"kernels": [HOSTILE], "peer_failures": {HOSTILE: HOSTILE}}
     chart = results.with_name("chart.svg")
     assert run("bench", "--from", changed(results, row, card=HOSTILE), "--plot", chart) == 0
-    assert capsys.readouterr().out.count(SHOWN) == 7
+    assert capsys.readouterr().out.count(SHOWN) == 10
     assert "".join(ElementTree.parse(chart).getroot().itertext()).count(SHOWN) == 6
 
 

@@ -219,7 +219,8 @@ def test_it_compiles_inside_a_checkpoint(tiny_model):
     run = torch.compile(
         lambda x: checkpoint(mlp, x, use_reentrant=False), fullgraph=True, backend="aot_eager"
     )
-    with backend_without(lambda op: op == "gated_activation"), leaves(model, "no gated_activation"):
+    lacking = backend_without(lambda op: op.startswith("gated_activation"))
+    with lacking, leaves(model, "no gated_activation"):
         assert_close(torch.autograd.grad(run(x).sum(), x), expected, **CLOSE)
 
 

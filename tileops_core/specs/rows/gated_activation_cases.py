@@ -77,18 +77,19 @@ def gated_activation_cases() -> Iterator[Case]:
     yield Case("basic", "sweep", _sizes(1, 128), Check.COMPILE_STORM, then=sweep)
 
 
+def _after(forward: Arguments) -> Arguments:
+    def arguments(make: Inputs) -> dict[str, Any]:
+        given = forward(make)
+        return {**given, "grad": make.randn(*given["up"].shape)}
+
+    return arguments
+
+
 def gated_activation_backward_cases() -> Iterator[Case]:
-    def after(forward: Arguments) -> Arguments:
-        def arguments(make: Inputs) -> dict[str, Any]:
-            given = forward(make)
-            return {**given, "grad": make.randn(*given["up"].shape)}
-
-        return arguments
-
-    yield from backward_only(gated_activation_cases(), after)
-    yield Case("empty", "no_rows", after(_sizes(0, 128)))
+    yield from backward_only(gated_activation_cases(), _after)
+    yield Case("empty", "no_rows", _after(_sizes(0, 128)))
     for view in (amid_poison, misaligned, every_other):
-        yield Case("views", f"{view.__name__}_grad", viewed(after(_halves(5, 192)), view, "grad"))
+        yield Case("views", f"{view.__name__}_grad", viewed(_after(_halves(5, 192)), view, "grad"))
 
     def huge(make: Inputs) -> dict[str, Any]:
         given = _huge(make)
@@ -98,9 +99,11 @@ def gated_activation_backward_cases() -> Iterator[Case]:
 
 
 def gated_activation_rebuild_cases() -> Iterator[Case]:
-    """It differs from the backward op only by an output, so a few of that one's cases will do."""
-    names = ("3x11x128", "gelu_tanh", "silu_saturated", "37x111", "no_rows", "misaligned_grad")
-    return (case for case in gated_activation_backward_cases() if case.name in names)
+    """It differs from the backward op only by an output, so a few cases will do."""
+    yield Case("basic", "3x11x128", _after(_sizes(3, 11, 128)))
+    yield Case("ragged", "37x111", _after(_sizes(37, 111, activation="gelu_tanh")))
+    yield Case("empty", "no_rows", _after(_sizes(0, 128)))
+    yield Case("views", "misaligned_grad", viewed(_after(_halves(5, 192)), misaligned, "grad"))
 
 
 def gated_activation_workloads() -> Iterator[Workload]:
