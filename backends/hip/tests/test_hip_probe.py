@@ -17,6 +17,7 @@ def machine(monkeypatch, tmp_path):
         (tmp_path / "bin").mkdir()
         for tool in tools:
             (tmp_path / "bin" / tool).touch(0o755)
+            (tmp_path / "bin" / tool).write_text("#!/bin/sh\necho V13.0.88 sm_90 sm_94")
         monkeypatch.setenv("PATH", str(tmp_path / "bin"))
         monkeypatch.setenv("CUDA_HOME", str(tmp_path))
         monkeypatch.setenv("ROCM_PATH", str(tmp_path))
