@@ -4,7 +4,6 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from tileops_core.bounds import Bound, ascending
@@ -85,7 +84,7 @@ class CausalConv1d(_Convolution):
     def reference(self, activation: str | None, **given: Any) -> tuple[Tensor, ...]:
         inputs, taps, last = _laid_out(**given)
         total = _sums(inputs, taps, **given)
-        out = F.silu(total) if activation else total
+        out = total * _sigmoid(total) if activation else total
         return out.to(inputs.dtype).view(given["x"].shape), inputs[last]
 
     def gradients(self, backward: Backward) -> Mapping[str, Tensor]:
@@ -137,7 +136,8 @@ class CausalConv1dBackward(_Convolution):
         inputs, taps, last = _laid_out(**given)
         total, pull = _sums(inputs, taps, **given), grad.flatten(0, 1)
         if activation:
-            pull = pull * total.sigmoid() * (1 + total * (1 - total.sigmoid()))
+            opening = _sigmoid(total)
+            pull = pull * opening * (1 + total * (1 - opening))
         found = torch.zeros_like(inputs).index_add(0, last.flatten(), grad_state.flatten(0, 1))
         for places, factor in zip(taps, weight.mT, strict=True):
             found = found.index_add(0, places, (pull * factor).to(x.dtype))
@@ -148,6 +148,12 @@ class CausalConv1dBackward(_Convolution):
 
     def flops(self, **arguments: Any) -> int:
         return int(_FORWARD.backward_cost * _FORWARD.flops(**arguments))
+
+
+def _sigmoid(x: Tensor) -> Tensor:
+    """On a CPU, PyTorch's rounds a tensor's last entries otherwise, which depends on the batch."""
+    small = torch.where(x < 0, x, -x).exp()
+    return torch.where(x < 0, small, 1) / (1 + small)
 
 
 def _laid_out(
@@ -171,7 +177,8 @@ def _laid_out(
 
     def row(sequence: Tensor, token: Tensor) -> Tensor:
         position = token - edges[sequence]
-        return torch.where(position < 0, (sequence + 1) * reach + position, count * reach + token)
+        found = torch.where(position < 0, (sequence + 1) * reach + position, count * reach + token)
+        return found.clamp(0, count * reach + batch * length - 1)  # Bad bounds must not fault.
 
     tokens = arange(batch * length)
     owners = torch.searchsorted(edges[1:-1].contiguous(), tokens, right=True)
