@@ -150,6 +150,9 @@ class Case:
     overflows: bool = False
     """Plain PyTorch overflows on the way to a result that fits. In place of its error, the
     tolerance takes that of the exact result with two roundings."""
+    cancels: bool = False
+    """Its gradients are small differences of large terms, which only a wider dtype can judge. So
+    it does not run in float64."""
     hardware: bool = False
     """Too large for a CPU. A `huge` case always is."""
 

@@ -61,7 +61,8 @@ class Target:
         """The case's dtypes, and on the reference the wide ones that only it takes."""
         if self.backend is not REFERENCE or case.then:
             return case.dtypes
-        return tuple(dict.fromkeys((*case.dtypes, torch.float32, torch.float64)))
+        wide = (torch.float32,) if case.cancels else (torch.float32, torch.float64)
+        return tuple(dict.fromkeys((*case.dtypes, *wide)))
 
     @property
     def absent_ops(self) -> set[str]:

@@ -101,8 +101,8 @@ def _delta_rule_cases() -> Iterator[Case]:
     # The same with nothing that is exact in 16 bits: any key, and random gates.
     for name, decay in (("same_key", 0.0), ("same_key_fading", 0.05)):
         same = viewed(call(1, 160, decay=decay, state=False), first_repeated(1), "q", "k")
-        yield Case("extreme", name, same, _TRAINING)
-        yield Case("extreme", f"{name}_beta_1", edited(same, "beta", ..., 1.0), _TRAINING)
+        for label, given in ((name, same), (f"{name}_beta_1", edited(same, "beta", ..., 1.0))):
+            yield Case("extreme", label, given, _TRAINING, cancels=decay == 0)
 
 
 def _positions(given: dict[str, Any]) -> Tensor:
