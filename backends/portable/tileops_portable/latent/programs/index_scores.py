@@ -25,6 +25,7 @@ from tileops_portable.language import (
     copy_layout,
     opaque,
     quotient,
+    warp_size,
 )
 from tileops_portable.latent.index_scores import ScoresVariant
 from tileops_portable.latent.programs.index_shares import (
@@ -97,8 +98,9 @@ def _place(keys: _Keys, key: Expr, i: Expr) -> tuple[Expr, Expr]:
 
 @T.macro
 def _assume_in_page(keys: _Keys, page: Expr, row: Expr) -> None:
-    """Checking each load again would take a fifth of the loop's instructions."""
-    if keys.block_table is not None:
+    """Checking each load again would take a fifth of the loop's instructions. AMD's chips keep
+    the checks: without them, their compiler moves the waiting keys from registers to memory."""
+    if keys.block_table is not None and warp_size() == 32:
         T.assume(T.And(page >= 0, page < keys.k.shape[0]))
         T.assume(T.And(row >= 0, row < keys.k.shape[1]))
 
