@@ -130,8 +130,11 @@ def test_it_is_benchmarked(python, tmp_path, rich):
 
 TUNE = """
 import torch, tileops
+from tileops_core.tuning.background import BACKGROUND
 tileops.list_backends()
-tileops.functional.layer_norm(torch.randn(4, 64).to("mock"))
+for _ in range(2):  # The first call does not wait for the candidates.
+    tileops.functional.layer_norm(torch.randn(4, 64).to("mock"))
+    BACKGROUND.finish()
 print(tileops.cache_info().tunings)
 """
 

@@ -13,7 +13,6 @@ from tileops_core.routing import describe_call
 from tileops_core.specs import SPECS
 from tileops_core.steps.recipe import RecipeKernel
 from tileops_cuda.target import CudaTarget
-from tileops_portable import compiler
 from tileops_portable.kernels import PORTABLE
 
 AMPERE = (108, 99 << 10, (8, 0))
@@ -55,17 +54,14 @@ def test_a_kernel_from_the_disk_cache_has_a_profile(compiling_target, disassembl
     spec = SPECS["activation_backward"]
     call = describe_call(spec, *spec.split({"grad": x, "x": x, "kind": "gelu"}))
     kernel = RecipeKernel(spec.name, *PORTABLE[spec.name], lambda device: CudaTarget(*AMPERE))
-    kernel.launcher(call, {})
-    compiler._library.cache_clear()
+    target, (program,) = compiling_target(*AMPERE), kernel.steps(call, {}).programs
+    target.load(program)
     hits = tileops.cache_info().disk_hits
-    kernel.launcher(call, {})
+    target.load(program)
     assert tileops.cache_info().disk_hits == hits + 1
     (found,) = kernel.profile(call, {})
     assert re.search(rf"__global__ .* {found.name}\(", found.source)
-    target = compiling_target(*AMPERE)
-    target.load(*kernel.steps(call, {}).programs)
-    (cubin,) = target.binaries
-    assert f"REG:{found.registers} STACK:0 " in disassemble(cubin, "-res-usage")
+    assert f"REG:{found.registers} STACK:0 " in disassemble(target.binaries[-1], "-res-usage")
 
 
 @pytest.mark.gpu

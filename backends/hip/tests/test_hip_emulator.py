@@ -34,7 +34,7 @@ def edited_gemm(emulator, tmp_path_factory):
         build_library(compiled, edit(compiled.kernel_source), path)
         out, partials = torch.empty(128, 128), torch.empty(1, 1, 8)
         tensors = a.bfloat16(), b.bfloat16(), None, None, None, None, out, partials
-        tvm_ffi.load_module(path)["tiled_gemm"](*tensors, 1.0, 0)
+        tvm_ffi.load_module(path)["tiled_gemm"](*tensors, 1.0)
         return torch.equal(out, (a @ b.T).float())
 
     return is_right
