@@ -21,12 +21,13 @@ from torch.distributed.tensor import (
     parallel,
 )
 
-from tileops.functional import moe
-from tileops.layers._frozen import BLOCK, ids_among
+from tileops.layers._frozen import BLOCK
 from tileops.layers._moe import Experts
+from tileops.layers._packed_experts import PackedExperts
 from tileops.layers._quantized import FP8Linear, Int4Linear, QuantizedLinear
 from tileops.layers._sizes import check_width
 from tileops.quant import Int4Weight
+from tileops_core.specs.experts.gradients import ids_among
 from tileops_core.specs.int4 import packing
 
 __all__ = ["ColwiseParallel", "ExpertParallel", "RowwiseParallel"]
@@ -75,16 +76,17 @@ class RowwiseParallel(parallel.RowwiseParallel):
 class ExpertParallel(parallel.ParallelStyle):
     """Gives each rank an equal number of experts, and adds up their results.
 
-    It is for the `experts` of an `MoE` or of a patched model, FP8 or not. Every rank must have the
-    same tokens, as between the layers of a tensor-parallel model.
+    It is for the `experts` of an `MoE` or of a patched model, quantised or not. Every rank must
+    have the same tokens, as between the layers of a tensor-parallel model.
     """
 
     def _apply(self, module: Any, device_mesh: DeviceMesh) -> nn.Module:
-        if not isinstance(module, Experts):
+        if not isinstance(module, Experts | PackedExperts):
             is_patched = getattr(module, "op", None) == "moe"
             if reason := module.obstacle(module) if is_patched else "it does not run on `moe`":
                 raise TypeError(f"ExpertParallel cannot split {type(module).__name__}: {reason}")
-        own = _own_part("the number of experts", len(module.down_proj), device_mesh)
+        count = len(next(iter(module.state_dict().values())))
+        own = _own_part("the number of experts", count, device_mesh)
         for name, buffer in list(module.named_buffers(recurse=False)):
             setattr(module, name, _agreed(buffer, device_mesh, self.src_data_rank)[own].clone())
         _place_parameters(module, device_mesh, Shard(0), self.src_data_rank)
@@ -98,12 +100,13 @@ class ExpertParallel(parallel.ParallelStyle):
         count = own.stop - own.start
         valid = (ids >= -1) & (ids <= count * mesh.size())  # `moe` is to refuse the others.
         ids = ids_among(ids, own.start, count).where(valid, ids)
-        if isinstance(experts.down_proj, DTensor):
-            matrices = experts.gate_up_proj.to_local(), experts.down_proj.to_local()
-            out = moe(x, *matrices, ids, weights, activation=experts.activation)
-        else:
-            out = Experts.forward(experts, x, ids, weights)
+        out = experts._mix(x, ids, weights, partial(_own_tensor, experts))
         return _placed(out, mesh, Partial()).full_tensor()
+
+
+def _own_tensor(module: nn.Module, name: str) -> Any:
+    tensor = getattr(module, name)
+    return tensor.to_local() if isinstance(tensor, DTensor) else tensor
 
 
 def _placed(x: Tensor, mesh: DeviceMesh, placement: Placement) -> DTensor:
@@ -123,7 +126,7 @@ def _leave(style: Any, out: DTensor, bias: Tensor | None = None) -> Tensor:
 
 
 def _split(layer: QuantizedLinear, mesh: DeviceMesh, axis: int, source: int | None) -> None:
-    if layer.sharded:
+    if layer.mesh is not None:
         raise ValueError(f"this {type(layer).__name__} is split already")
     if isinstance(layer, FP8Linear):
         step = 1 if layer.per_channel else BLOCK[axis]
@@ -138,7 +141,7 @@ def _split(layer: QuantizedLinear, mesh: DeviceMesh, axis: int, source: int | No
     elif isinstance(layer, FP8Linear):
         _split_fp8(layer, axis, own)
     setattr(layer, _FEATURES[axis], own.stop - own.start)
-    layer.sharded = True
+    layer.mesh = mesh
     _place_parameters(layer, mesh, Shard(0) if axis == _OUTPUTS else Replicate(), source)
 
 

@@ -9,6 +9,8 @@ import torch.nn.functional as F
 import tileops
 from tileops.functional import moe, moe_route
 from tileops.ops import MoEOp, MoERouteOp
+from tileops.quant import Int4Experts, Int4Weight, MXFP4Weight
+from tileops_core.specs.experts import gradients
 
 FP8 = torch.float8_e4m3fn
 
@@ -140,7 +142,7 @@ def test_bad_routing_names_its_cause(options, message):
 @pytest.mark.parametrize(
     ("change", "error", "message"),
     [
-        ({"w_scales": None}, ValueError, "no scale for w_gate_up"),
+        ({"w_scales": None}, ValueError, "no scale for w_down"),
         ({"w_scales": torch.ones(2)}, TypeError, "w_scales must be 2 tensors"),
         ({"w_scales": (torch.ones(1, 2, 2),) * 2}, ValueError, r"w_scales\[1\] .* \[1, 2, 1\]"),
         ({"w_down": torch.ones(1, 256, 128)}, TypeError, "w_down must have w_gate_up's dtype"),
@@ -152,3 +154,105 @@ def test_bad_routing_names_its_cause(options, message):
 def test_bad_experts_name_their_cause(change, error, message):
     with pytest.raises(error, match=message):
         moe(**{**fp8_layer(), **change})
+
+
+def by_hand(given, middle, biases=None):
+    """A loop over the pairs. `middle` takes the first product's results."""
+    total, (first, second) = torch.zeros_like(given["x"]), biases or (torch.zeros(3, 1),) * 2
+    for token, row in enumerate(given["x"]):
+        for expert, weight in zip(given["ids"][token], given["weights"][token], strict=True):
+            if 0 <= expert < 3:
+                inner = middle(given["w_gate_up"][expert] @ row + first[expert])
+                total[token] += weight * (given["w_down"][expert] @ inner + second[expert])
+    return total
+
+
+def test_gpt_osss_experts():
+    def middle(both):
+        gate, up = both[::2].clamp(max=2), both[1::2].clamp(-2, 2)
+        return (up + 1) * gate * torch.sigmoid(1.702 * gate)
+
+    given, biases = layer(), (torch.randn(3, 8).double(), torch.randn(3, 6).double())
+    op = MoEOp(interleaved=True, limit=2, slope=1.702, offset=1)
+    found = op(**given, gate_up_bias=biases[0], down_bias=biases[1])
+    torch.testing.assert_close(found, by_hand(given, middle, biases))
+
+
+def test_experts_with_no_gate():
+    given = layer()
+    given["w_gate_up"] = given["w_gate_up"][:, :4]
+    found = moe(**given, gated=False, activation="relu2")
+    torch.testing.assert_close(found, by_hand(given, lambda up: up.relu() ** 2))
+
+
+def in_4_bits(kind, experts, n, k):
+    if kind == "int4":
+        return Int4Experts.stack(Int4Weight.quantize(w, 16) for w in torch.randn(experts, n, k) / 8)
+    blocks = torch.randint(256, (experts, n, k // 32, 16), dtype=torch.uint8)
+    return MXFP4Weight.from_checkpoint(blocks, torch.randint_like(blocks[..., 0], 121, 124))
+
+
+@pytest.mark.parametrize("at_a_time", [1, 2, 3])
+@pytest.mark.parametrize("kind", ["mxfp4", "int4"])
+def test_4_bit_experts_act_as_their_dense_matrices(monkeypatch, kind, at_a_time):
+    monkeypatch.setattr(gradients, "_MOST_EXPANDED", at_a_time * 3 * 32 * 96)
+    packed, given = [in_4_bits(kind, 3, 64, 96), in_4_bits(kind, 3, 96, 32)], layer(9, hidden=96)
+    biases = [torch.randn(3, n).double() for n in (64, 96)]
+
+    def results(*stacks):
+        x, weights, *own = leaves = [
+            t.clone().requires_grad_() for t in (given["x"], given["weights"], *biases)
+        ]
+        out = moe(x, *stacks, given["ids"], weights, *own)
+        return out, torch.autograd.grad(out.square().sum(), leaves)
+
+    expected = results(*(each.dequantize(torch.float64) for each in packed))
+    torch.testing.assert_close(results(*packed), expected, atol=1e-4, rtol=1e-5)
+
+
+def test_the_roofline_counts_4_bit_experts_bytes():
+    op, ids = MoEOp(), torch.tensor([[1]])
+    stacks = in_4_bits("mxfp4", 3, 64, 96), in_4_bits("mxfp4", 3, 96, 32)
+    op(torch.ones(1, 96), *stacks, ids, torch.ones(1, 1))
+    weights = 3 * 32 * 96
+    assert op.eval_roofline() == (2 * weights, weights // 2 + weights // 32 + 2 * 96 * 4 + 8 + 4)
+
+
+INT4 = {"w_gate_up": in_4_bits("int4", 3, 64, 48), "w_down": in_4_bits("int4", 3, 48, 32)}
+
+
+@pytest.mark.parametrize(
+    ("changes", "error", "message"),
+    [
+        ({"limit": 0}, ValueError, "limit must be positive"),
+        ({"slope": -1.0}, ValueError, "slope must be positive"),
+        ({"offset": math.nan}, ValueError, "offset must be finite"),
+        ({"slope": 2, "activation": "gelu"}, ValueError, "slope goes with the activation 'silu'"),
+        ({"activation": "relu2"}, ValueError, "activation must be one of"),
+        ({"gated": False}, ValueError, r"w_gate_up must have shape \[3, 4, 48\]"),
+        ({"gated": False, "offset": 1}, ValueError, "go with gated experts"),
+        (
+            {"down_bias": torch.ones(3, 4).double()},
+            ValueError,
+            r"down_bias must have shape \[3, 48",
+        ),
+        ({"gate_up_bias": torch.ones(3, 8)}, TypeError, "gate_up_bias must have dtype"),
+        ({"w_down": INT4["w_down"]}, TypeError, "got Tensor and Int4Experts"),
+        ({**INT4, "gated": False}, ValueError, r"must be \[E, I, H\] and \[E, H, I\]"),
+        ({**INT4, "w_gate_up": in_4_bits("int4", 3, 64, 64)}, ValueError, r"\[3, 64, 64\] and"),
+        ({**INT4, "x": torch.ones(5, 64).double()}, ValueError, "w_down must have shape"),
+        ({**INT4, "w_scales": (torch.ones(1),) * 2}, ValueError, "w_scales goes with FP8"),
+    ],
+)
+def test_bad_gates_biases_and_4_bit_experts(changes, error, message):
+    with pytest.raises(error, match=message):
+        moe(**layer(hidden=48) | changes)
+
+
+@pytest.mark.parametrize(
+    ("shapes", "message"),
+    [([], "at least 1"), ([(16, 32), (16, 48)], "must be alike"), ([(8, 32)], "multiples of 16")],
+)
+def test_int4_weights_that_do_not_stack(shapes, message):
+    with pytest.raises(ValueError, match=message):
+        Int4Experts.stack(Int4Weight.quantize(torch.ones(shape)) for shape in shapes)

@@ -15,7 +15,7 @@ SETTINGS = {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("ranks", "checks"),
-    [(2, "compiled functions layers models quantised ring"), (4, "square_mesh ring")],
+    [(2, "compiled functions latent layers models quantised ring"), (4, "square_mesh ring")],
 )
 def test_ranks_agree_with_one_process(ranks, checks, tmp_path):
     logs, workers = [tmp_path / f"{rank}.log" for rank in range(ranks)], []

@@ -67,8 +67,6 @@ OPS = {
     "Linear": ["gemm"],
     "RMSNorm": ["rms_norm"],
     "GptOssMLP": [],
-    "GptOssExperts": [],
-    "GptOssTopKRouter": [],
     "MLP": ["gated_activation"],
     "Experts": ["moe"],
     "Router": ["gemm", "moe_route"],
@@ -115,6 +113,9 @@ def on_kernels():
             expected.update(next(ops[end] for end in ops if type(module).__name__.endswith(end)))
             if type(module).__name__.endswith("Router") and module.weight.dtype != inputs[0].dtype:
                 remainders.update(gemm=2 if training else 1)  # Of a float32 weight.
+            for name, _ in module.named_parameters(recurse=False) if training else ():
+                if name.endswith("bias"):  # Its gradient is a product too.
+                    remainders["gemm" if name == "bias" else "grouped_gemm_backward"] += 1
 
         for module in model.modules():
             if type(module).__name__.endswith(tuple(ops)):

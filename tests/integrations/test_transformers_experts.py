@@ -10,7 +10,7 @@ from transformers import AutoModelForCausalLM
 
 from tileops.integrations.transformers import patch, report
 
-FAMILIES = ["mixtral", "qwen3_moe", "deepseek_v3"]
+FAMILIES = ["mixtral", "qwen3_moe", "deepseek_v3", "gpt_oss"]
 KERNEL_BACKENDS = [("interpreter", "cpu"), pytest.param("cuda", "cuda", marks=pytest.mark.gpu)]
 
 
@@ -35,7 +35,8 @@ def clear_cut_tokens(model):
             ids = router.forward(x + 0.04 * torch.randn(x.shape, generator=generator))[2]
             chosen.append((ids.sort().values == output[2].sort().values).view(256, -1).all(1))
 
-    hooks = [layer.mlp.gate.register_forward_hook(shake) for layer in model.model.layers]
+    routers = [module for module in model.modules() if type(module).__name__.endswith("Router")]
+    hooks = [router.register_forward_hook(shake) for router in routers]
     model(tokens)
     for hook in hooks:
         hook.remove()
@@ -50,6 +51,7 @@ def clear_cut_tokens(model):
         *((family, {}) for family in FAMILIES),
         ("qwen3_moe", {"norm_topk_prob": True, "hidden_act": "gelu"}),
         ("deepseek_v3", {"norm_topk_prob": False}),
+        ("gpt_oss", {"num_local_experts": 8}),
     ],
     ids=str,
 )
@@ -72,7 +74,7 @@ def test_logits_and_gradients_on_kernels(tiny_model, on_kernels, backend, device
     eager = outcome(model, tokens)
     with on_kernels(model, backend, training=True):
         actual = outcome(patch(model), tokens)
-    assert sum(name.endswith("mlp.gate.weight") for name in expected) == 2
+    assert sum(name.endswith(("mlp.gate.weight", "router.weight")) for name in expected) == 2
     for name, exact in expected.items():
         error, usual = ((found[name] - exact).norm() for found in (actual, eager))
         assert error <= 2 * usual < 0.2 * exact.norm(), name
@@ -115,15 +117,18 @@ def test_it_pickles_and_saves_as_a_stock_model(tiny_model, tokens, tmp_path, fam
     assert_close(model(tokens).logits, stock(tokens).logits, atol=1e-4, rtol=1e-4)
 
 
-def test_it_says_that_it_left_the_experts_of_gpt_oss(tiny_model):
-    with pytest.warns(UserWarning, match="GptOssExperts: it has biases and a clamped") as warned:
-        model = patch(tiny_model("gpt_oss"))
-    assert sum("GptOssExperts" in str(each.message) for each in warned) == 1
-    assert "left in PyTorch (2): GptOssExperts: it has biases" in str(report(model))
-
-
 def test_experts_with_another_activation_are_left(tiny_model, tokens):
     model = tiny_model("mixtral", hidden_act="relu2")
     expected = model(tokens).logits
     with pytest.warns(UserWarning, match="MixtralExperts: it has the activation ReLUSquared"):
         assert_close(patch(model)(tokens).logits, expected, atol=1e-4, rtol=1e-4)
+
+
+def test_gpt_oss_clamps_as_its_modules_say(tiny_model, tokens):
+    stock = tiny_model("gpt_oss")
+    unclamped = stock(tokens).logits
+    for layer in stock.model.layers:
+        layer.mlp.experts.limit, layer.mlp.experts.alpha = 0.75, 1.3
+    expected = outcome(stock, tokens)
+    assert not torch.allclose(stock(tokens).logits, unclamped, atol=0.1)
+    assert_close(outcome(patch(stock, strict=True), tokens), expected, atol=1e-4, rtol=1e-4)

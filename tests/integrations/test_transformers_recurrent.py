@@ -40,6 +40,13 @@ def ops_of(family):
     return {"causal_conv1d", scan, "gated_rms_norm"}
 
 
+def test_nemotrons_experts_have_no_gate(tokens):
+    with record_calls() as calls:
+        model = patch(make("nemotron_h"))
+        assert_close(model(tokens).logits, make("nemotron_h")(tokens).logits, **CLOSE)
+    assert count(calls, "moe") == count(calls, "moe_route") > 0
+
+
 def layers_of(model):
     return [module for module in model.modules() if hasattr(module, "conv1d")]
 

@@ -14,9 +14,10 @@ from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 import tileops
 from tileops.functional import gemm_sparse24
 from tileops.integrations.transformers import patch, report
-from tileops.layers import FP8Linear, Int4Linear, MoE, _frozen
+from tileops.layers import FP8Linear, Int4Linear, MoE
 from tileops.quant import MXFP4Weight, Sparse24Weight
 from tileops_core.plan import record_calls
+from tileops_core.specs.experts import gradients
 
 K, N, GROUP = 256, 192, 128
 FP8 = torch.float8_e4m3fn
@@ -287,7 +288,7 @@ def expert_gradients(run, device="cpu", dtype=torch.float32):
 
 @pytest.mark.parametrize("at_a_time", [2, 5])
 def test_fp8_experts_pass_on_dense_experts_gradients(on_kernels, monkeypatch, at_a_time):
-    monkeypatch.setattr(_frozen, "_MOST_EXPANDED", at_a_time * 3 * 128 * 128)
+    monkeypatch.setattr(gradients, "_MOST_EXPANDED", at_a_time * 3 * 128 * 128)
     device, ops = on_kernels
     experts, dense = fp8_experts(device, torch.bfloat16)
     found = expert_gradients(experts.to(device), device, torch.bfloat16)

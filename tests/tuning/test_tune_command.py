@@ -18,6 +18,7 @@ TINY = {
 }
 AWQ = {"quant_method": "awq", "bits": 4, "group_size": 32}
 FP8 = {"quant_method": "fp8", "weight_block_size": [128, 128]}
+SHUFFLED = {"quant_method": "gptq", "bits": 4, "desc_act": True}
 SPARSE_FP8 = {
     "model_type": "deepseek_v32",
     "quantization_config": FP8,
@@ -69,6 +70,16 @@ def test_routers_that_are_linear_layers_stay_unquantised(tmp_path, family):
     assert "gemm_int4" in {call.op for call in calls}
 
 
+@pytest.mark.parametrize(
+    ("family", "fields", "dtype"),
+    [("mixtral", AWQ, torch.int32), ("gpt_oss", {"quant_method": "mxfp4"}, torch.uint8)],
+)
+def test_experts_are_tuned_in_4_bits(tmp_path, family, fields, dtype):
+    sizes = {"num_local_experts": 4, "num_experts_per_tok": 2, "head_dim": 32}
+    calls = listed_calls(tmp_path, model_type=family, quantization_config=fields, **sizes)
+    assert {call.tensors["w_down"].dtype for call in calls if call.op == "moe"} == {dtype}
+
+
 @pytest.mark.parametrize(("scale_fmt", "pow2_scale"), [("ue8m0", True), ("float", False)])
 def test_scale_fmt_decides_how_inputs_are_quantised(tmp_path, scale_fmt, pow2_scale):
     calls = listed_calls(tmp_path, quantization_config=FP8 | {"scale_fmt": scale_fmt})
@@ -113,7 +124,7 @@ def test_each_kind_of_layer_is_kept(tmp_path, changes, layers):
         ({"quantization_config": {"bits": 4}}, "interpreter", "quant_method must be 'fp8' or"),
         ({"quantization_config": AWQ | {"bits": 8}}, "interpreter", "bits must be 4, got 8"),
         ({"quantization_config": AWQ | {"group_size": 0}}, "interpreter", "group_size.*got 0"),
-        ({"model_type": "mixtral", "quantization_config": AWQ}, "interpreter", "none for awq"),
+        ({"model_type": "mixtral", "quantization_config": SHUFFLED}, "interpreter", "shuffled"),
         ({"quantization_config": FP8 | {"scale_fmt": "e4m3"}}, "interpreter", "scale_fmt must be"),
         ({"model_type": "gpt2"}, "interpreter", "laid out as Llama is, and gpt2 has no"),
         ({"vocab_size": 0}, "interpreter", "vocab_size must be a whole number from 1"),

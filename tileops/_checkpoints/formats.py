@@ -19,25 +19,25 @@ _BLOCK = [128, 128]
 class Format:
     rules: tuple[Rule, ...]
     """The first that matches the start of a module's name decides."""
+    mxfp4: bool = False
+    """Whether experts are in MXFP4, as gpt-oss's. No other module is then quantised."""
 
     def scheme(self, module: str) -> Scheme | None:
         """How that module is stored if it is quantised, which only the tensors can tell."""
         return next((scheme for names, scheme in self.rules if names.match(module)), None)
 
     @property
-    def usual(self) -> Scheme:
+    def usual(self) -> Scheme | None:
         """The scheme of the most general rule."""
-        return [scheme for _, scheme in self.rules if scheme][-1]
+        return next((scheme for _, scheme in reversed(self.rules) if scheme), None)
 
 
 def read_format(fields: object) -> Format:
     """Raises ValueError, with the field's name, for anything that TileOPs cannot honour."""
     try:
         fields = _object("it", fields)
-        if fields.get("quant_method") == "mxfp4":
-            raise ValueError("quant_method is 'mxfp4', and `moe` has no kernel for 4-bit experts")
         method = _choice(fields, ("quant_method",), *_READERS, needed=True)
-        return Format(tuple(_READERS[method](fields)))
+        return Format(tuple(_READERS[method](fields)), mxfp4=method == "mxfp4")
     except ValueError as error:
         raise ValueError(f"cannot use the quantization_config: {error}") from None
 
@@ -193,9 +193,10 @@ def _names(name: str, value: object) -> list[str]:
     return value
 
 
-_READERS = {
+_READERS: dict[str, Callable[[Fields], list[Rule]]] = {
     "fp8": _fp8,
     "gptq": _with_overrides(_gptq_scheme),
     "awq": _with_overrides(_awq_scheme),
     "compressed-tensors": _compressed_tensors,
+    "mxfp4": lambda fields: [],
 }

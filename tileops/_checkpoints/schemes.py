@@ -152,8 +152,9 @@ def _check_whole_words(scheme: str, **sizes: int) -> None:
             raise ValueError(f"{name} must be a multiple of 8 in {scheme}, got {size}")
 
 
-def check_experts(scheme: Scheme) -> Float8:
+def check_experts(scheme: Scheme) -> None:
     """Raises unless `moe` takes experts that are stored so."""
-    if not isinstance(scheme, Float8) or scheme.per_channel:
-        raise ValueError(f"TileOPs has experts in block FP8, and none for {scheme.name}")
-    return scheme
+    if isinstance(scheme, Float8) and scheme.per_channel:
+        raise ValueError(f"TileOPs has no experts in {scheme.name}")
+    if isinstance(scheme, Int4) and scheme.shuffled:
+        raise ValueError(f"TileOPs has no experts in {scheme.name} with shuffled groups")

@@ -128,7 +128,7 @@ class GroupedQueryAttention(ModuleWithHandle):
             check_rotary(rotary)
         # Sharded projections give fewer heads, and may gather more tokens than `x` has.
         sharded = is_dtensor(getattr(self.k_proj, "weight", None))
-        sharded = sharded or getattr(self.k_proj, "sharded", False)
+        sharded = sharded or getattr(self.k_proj, "mesh", None) is not None
         if cache is not None and not sharded:
             self._check_cache(cache, x, self.num_kv_heads)
         q, k, v = _fused.project(x, (self.q_proj, self.k_proj, self.v_proj))

@@ -15,10 +15,10 @@ from tileops_core.dispatch import run_by_name
 from tileops_core.selection import current_selection
 from tileops_core.spec import Backward
 from tileops_core.specs import SPECS
+from tileops_core.specs.experts.gradients import gradients
+from tileops_core.specs.experts.stacks import Stack
 
 BLOCK = (128, 128)
-_MOST_EXPANDED = 1 << 29
-"""How many of the experts' weights a backward pass expands at a time."""
 
 
 def dequantize(codes: Tensor, scales: Tensor, dtype: torch.dtype) -> Tensor:
@@ -86,24 +86,14 @@ class _Experts(torch.autograd.Function):
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
         x, ids, weights, first, second, first_scales, second_scales = ctx.saved_tensors
         dtype, run = grads[0].dtype, partial(run_by_name, ctx.selection)
-        step = max(_MOST_EXPANDED // (first[0].numel() + second[0].numel()), 1)
-        dx, dweights = (torch.zeros_like(each, dtype=torch.float32) for each in (x, weights))
-        for start in range(0, len(first), step):
-            some = slice(start, start + step)
-            given = {
-                "x": x.to(dtype),
-                "w_gate_up": dequantize(first[some], first_scales[some], dtype),
-                "w_down": dequantize(second[some], second_scales[some], dtype),
-                "ids": ids_among(ids, start, len(first[some])),
-                "weights": weights,
-                "activation": ctx.activation,
-            }
-            gradients: Any = SPECS["moe"].gradients
-            found = gradients(Backward(given, {}, grads, frozenset(["x"]), run))
-            dx, dweights = dx + found["x"], dweights + found["weights"]
-        return dx.to(x.dtype), None, dweights.to(weights.dtype), *[None] * 6
+        given = {"x": x.to(dtype), "w_gate_up": first, "w_down": second, "ids": ids}
+        given |= {"weights": weights, "gate_up_scale": first_scales, "down_scale": second_scales}
+        arguments = SPECS["moe"].named(*SPECS["moe"].split({**given, "activation": ctx.activation}))
+        backward = Backward(arguments, {}, grads, frozenset(["x", "weights"]), run)
+        found = gradients(backward, partial(_expanded, dtype))
+        return found["x"].to(x.dtype), None, found["weights"], *[None] * 6
 
 
-def ids_among(ids: Tensor, start: int, count: int) -> Tensor:
-    """As `count` experts from `start` on would number them. The others are skipped."""
-    return (ids - start).clamp(-1, count)
+def _expanded(dtype: torch.dtype, stack: Stack) -> Tensor:
+    assert stack.scales is not None
+    return dequantize(stack.matrices, stack.scales, dtype)

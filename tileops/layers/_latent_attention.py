@@ -16,6 +16,7 @@ from tileops.layers._plain import forwards_of, is_plain
 from tileops.layers._rotary import Rotary, check_rotary, check_theta, rotary_tables
 from tileops.layers._sequences import Sequences
 from tileops.layers._sizes import check_multiples, check_sizes
+from tileops.layers._split import check_same_heads, is_only_split, matrix_of_heads, shared_by_heads
 from tileops.layers._step import Run
 from tileops.layers._uncompiled import attend_to_cache
 from tileops_core.checks import check_count, check_flag, check_number
@@ -161,6 +162,7 @@ class MultiHeadLatentAttention(ModuleWithHandle):
         q = torch.cat(self._queries(self._compressed_queries(flat), rotary), -1)
         k, v = self._expanded(self._latents(flat, rotary))
         q, k, v = (t.unflatten(0, x.shape[:-1]) for t in (q, k, v))
+        check_same_heads(q.shape[-2], k.shape[-2])
         out = sequences.attend(q, k, v, causal=True, scale=self.scale)
         result: Tensor = self.o_proj(out.flatten(-2))
         return result
@@ -227,6 +229,7 @@ class MultiHeadLatentAttention(ModuleWithHandle):
     def _over_rows(self, q: Tensor, latents: Tensor, **options: Any) -> tuple[Tensor, Tensor]:
         """The output and lse of `q [B, S, head, channel]` over `latents [B, row, width]`."""
         k, v = (t.unflatten(0, latents.shape[:2]) for t in self._expanded(latents.flatten(0, 1)))
+        check_same_heads(q.shape[2], k.shape[2])
         out, lse = attention(q, k, v, scale=self.scale, return_lse=True, **options)
         return out, lse
 
@@ -237,7 +240,7 @@ class MultiHeadLatentAttention(ModuleWithHandle):
         """Each head's channels for content, and its rotated ones for place."""
         projection = self.q_proj if self.q_lora_rank is None else self.q_b_proj
         sizes = [self.qk_nope_head_dim, self.qk_rope_head_dim]
-        content, place = projection(compressed).unflatten(1, (self.num_heads, -1)).split(sizes, -1)
+        content, place = self._in_heads(projection(compressed), sum(sizes)).split(sizes, -1)
         return content, rope(place, *rotary, interleaved=self.rope_interleave)
 
     def _latents(self, x: Tensor, rotary: Rotary) -> Tensor:
@@ -249,26 +252,42 @@ class MultiHeadLatentAttention(ModuleWithHandle):
     def _expanded(self, latents: Tensor) -> tuple[Tensor, Tensor]:
         """Every head's keys and values: fewer operations for each pair, when queries are many."""
         content, place = latents.split([self.kv_lora_rank, self.qk_rope_head_dim], -1)
-        both = self.kv_b_proj(content).unflatten(1, (self.num_heads, -1))
-        k, v = both.split([self.qk_nope_head_dim, self.v_head_dim], -1)
-        return torch.cat([k, place[:, None].expand(-1, self.num_heads, -1)], -1), v
+        sizes = [self.qk_nope_head_dim, self.v_head_dim]
+        k, v = self._in_heads(self.kv_b_proj(content), sum(sizes)).split(sizes, -1)
+        place = self._for_heads(place, k.shape[1])
+        return torch.cat([k, place[:, None].expand(-1, k.shape[1], -1)], -1), v
+
+    def _in_heads(self, x: Tensor, width: int) -> Tensor:
+        """Under tensor parallelism, a projection gives only some of them."""
+        if x.shape[1] % width:
+            raise ValueError(
+                f"a projection gave {x.shape[1]} channels, which are no whole heads of {width}; "
+                f"split it between a number of ranks that divides num_heads, {self.num_heads}"
+            )
+        return x.unflatten(1, (x.shape[1] // width, width))
+
+    def _for_heads(self, rows: Tensor, heads: int) -> Tensor:
+        """For rows that reach so many heads without going through `kv_b_proj`."""
+        return rows if heads == self.num_heads else shared_by_heads(rows, self.kv_b_proj)
 
     def _can_absorb(self) -> bool:
         """Whether `kv_b_proj` is only a matrix. If not, it must be called on the rows."""
-        return is_plain(self.kv_b_proj, _LINEARS) and self.kv_b_proj.bias is None
+        up = self.kv_b_proj
+        return (is_plain(up, _LINEARS) or is_only_split(up, _LINEARS)) and up.bias is None
 
     def _absorbed(self, content: Tensor, place: Tensor) -> Tensor:
         """Queries that score the latents themselves, as `q·(Wc) = (Wᵀq)·c`."""
-        up = self._up_projections()[:, : self.qk_nope_head_dim]
+        up = self._up_projections(content.shape[1])[:, : self.qk_nope_head_dim]
         absorbed = gemm(content.transpose(0, 1), up, trans_b=False)
         return torch.cat([absorbed.transpose(0, 1), place], -1)
 
     def _values(self, mixed_latents: Tensor) -> Tensor:
-        up = self._up_projections()[:, self.qk_nope_head_dim :]
+        up = self._up_projections(mixed_latents.shape[1])[:, self.qk_nope_head_dim :]
         return gemm(mixed_latents.transpose(0, 1), up).transpose(0, 1)
 
-    def _up_projections(self) -> Tensor:
-        return self.kv_b_proj.weight.unflatten(0, (self.num_heads, -1))
+    def _up_projections(self, heads: int) -> Tensor:
+        width = self.qk_nope_head_dim + self.v_head_dim
+        return matrix_of_heads(self.kv_b_proj.weight, heads, width)
 
 
 def joined(parts: list[Tensor]) -> Tensor:

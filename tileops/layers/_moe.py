@@ -1,6 +1,6 @@
 """A mixture of experts."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any, Self
 
@@ -105,7 +105,11 @@ class Experts(BlockScaled):
                 _initialise(getattr(self, name))
 
     def forward(self, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
-        matrices = self.gate_up_proj, self.down_proj
+        return self._mix(x, ids, weights, partial(getattr, self))
+
+    def _mix(self, x: Tensor, ids: Tensor, weights: Tensor, get: Callable[[str], Any]) -> Tensor:
+        """`get` gives a tensor by its name. `tileops.parallel` passes one rank's part."""
+        matrices = get("gate_up_proj"), get("down_proj")
         if not self.fp8:
             return moe(x, *matrices, ids, weights, activation=self.activation)
         held = *matrices, self.gate_up_proj_scale_inv, self.down_proj_scale_inv

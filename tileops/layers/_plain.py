@@ -39,10 +39,14 @@ def is_plain(module: nn.Module, known: Forwards) -> bool:
 
 
 def has_hooks(module: nn.Module) -> bool:
-    """Of its own or global ones, forward or backward."""
+    return count_hooks(module) > 0
+
+
+def count_hooks(module: nn.Module) -> int:
+    """Its own and global ones, forward and backward."""
     # Only lengths, read through `__dict__`, make `torch.compile` notice a hook that is added later.
     own = module.__dict__
-    count = (
+    return (
         len(own["_forward_hooks"])
         + len(own["_forward_pre_hooks"])
         + len(own["_backward_hooks"])
@@ -52,7 +56,6 @@ def has_hooks(module: nn.Module) -> bool:
         + len(every_module._global_backward_hooks)
         + len(every_module._global_backward_pre_hooks)
     )
-    return count > 0
 
 
 def has_plain_tensors(module: nn.Module) -> bool:

@@ -53,8 +53,8 @@ class QuantizedLinear(FixedBuffers, nn.Linear):
 
     weight: Any
     bias: Any
-    sharded = False
-    """Whether `tileops.parallel` has left it one rank's part."""
+    mesh: Any = None
+    """The device mesh, once `tileops.parallel` has left it one rank's part."""
     compute_dtype = None
     """PEFT casts adapters to this if it is there, and else to the dtype of the codes."""
 

@@ -14,6 +14,7 @@ from tileops.layers._latent_cache import LatentCacheStep
 from tileops.layers._rotary import Rotary
 from tileops.layers._sequences import Sequences
 from tileops.layers._sizes import check_multiples, check_sizes
+from tileops.layers._split import check_same_heads
 from tileops.layers._step import Run
 from tileops_core.checks import FP8
 from tileops_core.specs.latent.packing import LATENT, quantized, unpacked
@@ -173,13 +174,14 @@ class DeepSeekSparseAttention(MultiHeadLatentAttention):
         return result
 
     def _mix_latents(self, rows: Tensor, content: Tensor, place: Tensor, indices: Tensor) -> Tensor:
-        q = self._absorbed(content, place)
+        q, rows = self._absorbed(content, place), self._for_heads(rows, content.shape[1])
         return self._values(sparse_mla(q, rows, indices, scale=self.scale, v_dim=self.kv_lora_rank))
 
     def _mix_by_head(
         self, rows: tuple[Tensor, ...], content: Tensor, place: Tensor, indices: Tensor
     ) -> Tensor:
         """Over each head's own rows, a value and then a key, so that no pick is copied."""
+        check_same_heads(content.shape[1], len(rows))
         q = torch.cat([content.new_zeros(*content.shape[:2], self.v_head_dim), content, place], -1)
         attend = partial(sparse_mla, indices=indices, scale=self.scale, v_dim=self.v_head_dim)
         return torch.cat([attend(*head) for head in zip(q.split(1, 1), rows, strict=True)], 1)

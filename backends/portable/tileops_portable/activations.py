@@ -16,12 +16,16 @@ def activate(x: Expr, kind: str | None) -> Expr:
         return x
     if kind == "relu":
         return T.if_then_else(x < 0, T.float32(0), x)  # Not max, which would swallow a NaN.
+    if kind == "relu2":
+        return activate(x, "relu") * activate(x, "relu")
     return x * _gate(x, kind)
 
 
 def slope(x: Expr, kind: str) -> Expr:
     if kind == "relu":
         return T.if_then_else(x > 0, T.float32(1), T.float32(0))
+    if kind == "relu2":
+        return 2 * activate(x, "relu")
     gate = _gate(x, kind)
     if kind == "gelu":
         return gate + x * T.exp2(x * x * (-0.5 * LOG2_E)) * (2 * math.pi) ** -0.5

@@ -3,7 +3,7 @@
 from tileops.backend import Recipes
 from tileops_portable.attention import kernel as attention
 from tileops_portable.attention import merge, write_cache
-from tileops_portable.experts import moe, pairs, route
+from tileops_portable.experts import gate, moe, packed, pairs, route
 from tileops_portable.int4 import kernel as int4
 from tileops_portable.latent import attention as latent
 from tileops_portable.latent import backward, index_scores, topk
@@ -50,7 +50,9 @@ PORTABLE: Recipes = {
     "moe": [moe.Moe],
     "moe_dispatch": [pairs.MoeDispatch],
     "moe_combine": [pairs.MoeCombine],
-    "moe_gate_backward": [pairs.MoeGateBackward],
+    "moe_gate": [gate.MoeGate],
+    "moe_gate_backward": [gate.MoeGateBackward],
+    "dequantize_mxfp4": [packed.DequantizeMXFP4],
     "attention": [attention.FlashDecode, attention.FlashAttention, attention.MixedAttention],
     "attention_backward": [attention.FlashAttentionBackward],
     "attention_varlen": [attention.FlashAttention, attention.MixedAttention],

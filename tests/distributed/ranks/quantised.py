@@ -14,7 +14,9 @@ from transformers import AutoConfig, AutoModelForCausalLM
 import tileops
 from tileops.integrations.transformers import patch
 from tileops.layers import FP8Linear, Int4Linear, MoE, PagedKVCache
+from tileops.layers._packed_experts import PackedExperts
 from tileops.parallel import ColwiseParallel, ExpertParallel, RowwiseParallel
+from tileops_core.specs.experts.gate import Gate
 
 
 def shuffled(linear):
@@ -96,6 +98,23 @@ def check_experts(mesh):
         whole = whole.quantize_fp8_() if fp8 else whole
         seen = compare(whole, mesh, {"experts": ExpertParallel()}, 128, 0.04 if fp8 else 0.02)
         assert ("moe", (2, 256, 128)) in seen
+
+
+def check_experts_with_biases_and_in_4_bits(mesh):
+    sizes = {"hidden_size": 128, "intermediate_size": 64, "num_hidden_layers": 1, "vocab_size": 8}
+    config = AutoConfig.for_model("gpt_oss", **sizes, num_local_experts=4, num_experts_per_tok=2)
+    dense = patch(AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16))
+    gate, options = Gate(interleaved=True, limit=7.0), {"device": "cpu", "dtype": torch.bfloat16}
+    packed = PackedExperts((4, 128, 64), gate, None, bias=True, **options)
+    for name, buffer in packed.named_buffers():
+        buffer.random_(*(120, 123) if "scales" in name else (256,))
+    for experts in (dense.model.layers[0].mlp.experts, packed):
+        whole = MoE(128, 64, 4, 2, dtype=torch.bfloat16)
+        whole.experts = experts
+        for parameter in experts.parameters():
+            nn.init.normal_(parameter, std=0.1)
+        seen = compare(whole, mesh, {"experts": ExpertParallel()}, 128, 0.02)
+        assert {shape[0] for op, shape in seen if op == "moe"} == {2}
 
 
 @torch.no_grad()

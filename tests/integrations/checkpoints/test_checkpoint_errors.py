@@ -80,8 +80,17 @@ def fused(stored):
 
 
 BAD_MODULES = [
-    ("mixtral", "gptq", {}, "experts: TileOPs has experts in block FP8, and none for gptq"),
-    ("mixtral", "fp8, channels", {}, "none for FP8 with a scale for each channel"),
+    ("mixtral", "gptq_v2", {}, "experts: TileOPs has no experts in gptq with shuffled groups"),
+    ("mixtral", "gptq_v2", {"desc_act": False}, "w1 has shuffled groups, which experts cannot"),
+    ("mixtral", "awq", {"edit": without(f"{EXPERT}.w2.scales")}, f"lacks {EXPERT}.w2.scales"),
+    (
+        "mixtral",
+        "gptq",
+        {"dynamic": {r"+:.*experts\.5\.w2": {"group_size": 64}}},
+        "5.w2 is quantised otherwise than the experts beside it",
+    ),
+    ("llama", "gptq", {"quant_method": "mxfp4"}, "is quantised, but the quantization_config"),
+    ("mixtral", "fp8, channels", {}, "no experts in FP8 with a scale for each channel"),
     ("mixtral", "fp8", {"edit": without(f"{EXPERT}.w3")}, f"lacks {EXPERT}.w3"),
     ("mixtral", "fp8", {"edit": shortened(f"{EXPERT}.w2.weight")}, f"{EXPERT}.w2.weight must"),
     ("mixtral", "fp8", {"edit": fused}, "down_proj has dtype torch.float8_e4m3fn, in a layout"),
@@ -131,7 +140,6 @@ def by_channel(**inputs):
 
 BAD_FORMATS = [
     ("gptq", "it must be a JSON object"),
-    ({"quant_method": "mxfp4"}, "'mxfp4', and `moe` has no kernel for 4-bit experts"),
     (GPTQ | {"bits": 8}, "bits must be 4, got 8"),
     (GPTQ | {"checkpoint_format": "marlin"}, "checkpoint_format must be .* got 'marlin'"),
     (GPTQ | {"checkpoint_format": "gptq", "format": "gptq_v2"}, "its other name says 'gptq'"),

@@ -56,6 +56,7 @@ def test_each_format_gives_the_dequantised_model(checkpoint, llama, tokens, kind
         ("llama", "gptq_v2", {"gemm_int4"}, 0.03),
         ("llama", "fp8, channels", {"gemm_fp8"}, FP8_ERROR),
         ("mixtral", "fp8", {"gemm_fp8", "moe"}, FP8_ERROR),
+        ("mixtral", "packed", {"gemm_int4", "moe"}, 0.03),
     ],
 )
 def test_a_checkpoint_runs_on_kernels(
@@ -88,6 +89,20 @@ def test_fp8_experts(checkpoint, tiny_model, tokens, family, kind, linears):
         codes, scales = getattr(experts, name), getattr(experts, f"{name}_scale_inv")
         spread = scales.kron(torch.ones(1, 128, 128))[:, : codes.shape[1], : codes.shape[2]]
         assert torch.equal(codes.float() * spread, getattr(stock, name))
+
+
+@pytest.mark.parametrize(
+    ("family", "kind", "linears"),
+    [("mixtral", "gptq", 4), ("qwen3_moe", "awq", 4), ("deepseek_v3", "packed", 8)],
+)
+def test_int4_experts(checkpoint, tiny_model, tokens, family, kind, linears):
+    folder, expected = checkpoint(tiny_model(family, hidden_size=208, num_hidden_layers=1), kind)
+    model = from_pretrained(folder, strict=True)
+    assert_same(model, expected, tokens, linears)
+    assert report(model).replaced["model.layers.0.mlp.experts"] == "moe"
+    experts, stock = (each.model.layers[0].mlp.experts for each in (model, expected))
+    for index, dense in enumerate((stock.gate_up_proj, stock.down_proj)):
+        assert torch.equal(experts.stack(index).dequantize(torch.float32), dense)
 
 
 def test_dense_experts_stay_beside_4_bit_attention(checkpoint, tiny_model, tokens):

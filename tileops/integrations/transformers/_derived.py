@@ -5,20 +5,25 @@ and some experts clamp. So a class is recognised only if its code is that of a c
 """
 
 from functools import cache
+from importlib import import_module
 from typing import Any
 
 from torch import nn
 from transformers.activations import GELUActivation, GELUTanh, NewGELUActivation
 from transformers.models.deepseek_v3.modeling_deepseek_v3 import DeepseekV3TopkRouter
 from transformers.models.gemma2.modeling_gemma2 import Gemma2RMSNorm
-from transformers.models.gpt_oss.modeling_gpt_oss import GptOssRMSNorm
+from transformers.models.gpt_oss.modeling_gpt_oss import (
+    GptOssExperts,
+    GptOssRMSNorm,
+    GptOssTopKRouter,
+)
 from transformers.models.llama.modeling_llama import LlamaMLP, LlamaRMSNorm
 from transformers.models.mixtral.modeling_mixtral import MixtralExperts, MixtralTopKRouter
 from transformers.models.phi3.modeling_phi3 import Phi3MLP
 from transformers.models.qwen3_moe.modeling_qwen3_moe import Qwen3MoeTopKRouter
 from transformers.pytorch_utils import Conv1D
 
-from tileops.integrations.transformers import _feed_forward, _gated_norms, _linear, _norms
+from tileops.integrations.transformers import _experts, _feed_forward, _gated_norms, _linear, _norms
 from tileops.integrations.transformers._rewrite import Rewritten, rewritten_members
 from tileops.integrations.transformers._style import Style
 
@@ -39,11 +44,16 @@ _STYLES: dict[type, type[Style]] = {
     Gemma2RMSNorm: _norms.GemmaNorm,
     LlamaMLP: _feed_forward.MLP,
     Phi3MLP: _feed_forward.JoinedMLP,
-    MixtralExperts: _feed_forward.Experts,
-    MixtralTopKRouter: _feed_forward.MixtralRouter,
-    Qwen3MoeTopKRouter: _feed_forward.QwenRouter,
-    DeepseekV3TopkRouter: _feed_forward.DeepSeekRouter,
+    MixtralExperts: _experts.Experts,
+    MixtralTopKRouter: _experts.MixtralRouter,
+    Qwen3MoeTopKRouter: _experts.QwenRouter,
+    DeepseekV3TopkRouter: _experts.DeepSeekRouter,
+    GptOssExperts: _experts.GptOssExperts,
+    GptOssTopKRouter: _experts.GptOssRouter,
 }
+# By a part of the class's name. These models look for their kernels' packages, so they are imported
+# only when a model has such a module.
+_IMPORTED_LATE: dict[str, Any] = {"NormGated": _gated_norms.KNOWN, "Experts": _experts.KNOWN}
 
 
 def derived_class(original: type) -> type[Style] | None:
@@ -66,9 +76,11 @@ def _derive(original: type, forward: Any) -> type[Style] | None:
             name = original.__name__ if known in _EXACT else f"TileOPs{original.__name__}"
             return _subclass(name, style, original, known_forward=forward)
     name = original.__name__
-    for known, style in _gated_norms.known_norms().items() if "NormGated" in name else ():
-        if code == _original_code(known):
-            return _subclass(f"TileOPs{name}", style, original, known_forward=forward)
+    for table in (table for part, table in _IMPORTED_LATE.items() if part in name):
+        for (model, known_name), style in table.items():
+            module = import_module(f"transformers.models.{model}.modeling_{model}")
+            if code == _original_code(getattr(module, known_name)):
+                return _subclass(f"TileOPs{name}", style, original, known_forward=forward)
     return None
 
 

@@ -1,7 +1,5 @@
 """The gated norms of transformers' recurrent layers, on `gated_rms_norm`."""
 
-from functools import cache
-from importlib import import_module
 from typing import Any
 
 import torch
@@ -53,18 +51,9 @@ def _normalised(module: GatedNorm, x: Tensor, gate: Tensor, **options: Any) -> T
     return attempt(module, gated_rms_norm, *inputs, module.variance_epsilon, **options)
 
 
-_KNOWN = {
+KNOWN = {
     ("qwen3_next", "Qwen3NextRMSNormGated"): GateLast,
     ("kimi_linear", "KimiLinearRMSNormGated"): GateLast,
     ("zamba2", "Zamba2RMSNormGated"): GateFirstInGroups,
     ("bamba", "BambaRMSNormGated"): GateFirst,  # In later releases it is Zamba's.
 }
-
-
-@cache
-def known_norms() -> dict[type, type[Style]]:
-    """Imported only when a model has such a norm, since they look for their kernels' packages."""
-    return {
-        getattr(import_module(f"transformers.models.{model}.modeling_{model}"), name): style
-        for (model, name), style in _KNOWN.items()
-    }

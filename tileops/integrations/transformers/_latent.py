@@ -15,9 +15,10 @@ from tileops.integrations.transformers._attention import IMPLEMENTATION
 from tileops.integrations.transformers._fallback import attempt, leave, offer
 from tileops.integrations.transformers._linear import Linear
 from tileops.integrations.transformers._mask import Mask
-from tileops.integrations.transformers._style import is_bare, member
+from tileops.integrations.transformers._style import is_bare, member, runs
 from tileops.layers import FP8Linear, Int4Linear
 from tileops.layers._plain import forwards_of, is_plain
+from tileops.layers._split import is_only_split, matrix_of_heads, shared_by_heads
 
 _QUANTIZED = forwards_of(FP8Linear, Int4Linear)
 
@@ -38,7 +39,7 @@ def decode(
     q = _absorbed(offer, query, up, place)
     if q is None:
         return None
-    rows = torch.cat([latent.to(q.dtype), place.to(q.dtype)], -1)
+    rows = _rows(module, latent, place, q)
     kv_len, slots = mask.once("latent rows", lambda: _visible_rows(mask))
     cache = rows[:, 0] if slots is None else rows.view(batch * keys, 1, -1)
     tensors = q[:, None], cache, kv_len.to(q.device), None if slots is None else slots.to(q.device)
@@ -86,7 +87,7 @@ def attend_sparsely(
         seen = seen & mask[:, 0].expand(batch, -1, -1).gather(2, indices.long())
     firsts = keys * torch.arange(batch, dtype=indices.dtype, device=indices.device)
     slots = (indices + firsts[:, None, None]).where(seen, -1).flatten(0, 1)
-    rows = torch.cat([latent.to(q.dtype), place.to(q.dtype)], -1).flatten(0, 2)
+    rows = _rows(module, latent, place, q).flatten(0, 2)
     mixed = attempt(module, sparse_mla, q, rows, slots, scale=module.scaling, v_dim=rank)
     if mixed is None:
         return None
@@ -98,7 +99,7 @@ def attend_sparsely(
 
 def _obstacle(module: Any, keywords: dict[str, Any]) -> str | None:
     up = member(module, "kv_b_proj")
-    plain = is_bare(up, Linear) or is_plain(up, _QUANTIZED)
+    plain = is_bare(up, Linear) or is_plain(up, _QUANTIZED) or _is_only_split(up)
     if not plain or member(up, "bias") is not None or "expand_kv" in module.__dict__:
         return "its kv_b_proj has a hook, an adapter or a bias, so it must be called on every key"
     if module.training and module.attention_dropout:
@@ -108,11 +109,22 @@ def _obstacle(module: Any, keywords: dict[str, Any]) -> str | None:
     return None
 
 
+def _is_only_split(up: Any) -> bool:
+    return runs(type(up), Linear) and is_only_split(up, {type(up): Linear.forward})
+
+
+def _rows(module: Any, latent: Tensor, place: Tensor, q: Tensor) -> Tensor:
+    """A split `kv_b_proj` would have summed its input's gradient over the ranks."""
+    if q.shape[1] != module.num_heads:
+        latent = shared_by_heads(latent, member(module, "kv_b_proj"))
+    return torch.cat([latent.to(q.dtype), place.to(q.dtype)], -1)
+
+
 def _up_projections(module: Any, query: Tensor) -> Tensor:
     """`[H, keys' and values' channels, rank]`. Expanding codes costs as much as a short cache."""
     up = member(module, "kv_b_proj")
     weight = member(up, "weight") if isinstance(up, Linear) else up.dequantize(query.dtype)
-    return weight.unflatten(0, (query.shape[1], -1))
+    return matrix_of_heads(weight, query.shape[1], module.qk_nope_head_dim + module.v_head_dim)
 
 
 def _absorbed(call: Any, query: Tensor, up: Tensor, place: Tensor) -> Tensor | None:

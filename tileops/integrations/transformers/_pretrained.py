@@ -19,8 +19,9 @@ from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from tileops._checkpoints.formats import read_format
 from tileops.integrations.transformers._patch import patch
-from tileops.integrations.transformers._replacements import Replacement, replacements
+from tileops.integrations.transformers._replacements import replacements
 from tileops.integrations.transformers._shards import open_shards
+from tileops.integrations.transformers._stored import Replacement
 
 _METHOD = "tileops"
 _HUB = [
@@ -52,8 +53,8 @@ def from_pretrained(
 ) -> Any:
     """Load a causal language model, and `patch` it.
 
-    A checkpoint in block FP8, GPTQ, AWQ or compressed-tensors goes straight into TileOPs' layers,
-    with no other package and no dense copy.
+    A checkpoint in block FP8, GPTQ, AWQ, MXFP4 or compressed-tensors goes straight into TileOPs'
+    layers, with no other package and no dense copy.
 
     Args:
         strict, fused_loss: as in `patch`.

@@ -8,13 +8,13 @@ from typing import Any, NamedTuple
 
 from torch import nn
 from transformers import PreTrainedModel
-from transformers.models.gpt_oss.modeling_gpt_oss import GptOssExperts
 
 from tileops import layers
+from tileops.integrations.transformers import _experts
 from tileops.integrations.transformers._attention import BATCHING, IMPLEMENTATION
 from tileops.integrations.transformers._derived import derived_class, rewritten_class
 from tileops.integrations.transformers._fallback import LEFT, describe, subclass_obstacle
-from tileops.integrations.transformers._feed_forward import Gated, Gelu
+from tileops.integrations.transformers._feed_forward import DenseMLP, Gelu
 from tileops.integrations.transformers._loss import CausalLoss, has_known_loss
 from tileops.integrations.transformers._own_attention import attention_method, model_obstacle
 from tileops.integrations.transformers._recurrent_lines import is_recurrent
@@ -22,6 +22,7 @@ from tileops.integrations.transformers._rewrite import Rewritten
 from tileops.integrations.transformers._rotation import ROTATION_PART
 from tileops.integrations.transformers._style import REPLACED_FORWARD, Style
 from tileops.layers._moe import Experts
+from tileops.layers._packed_experts import PackedExperts
 from tileops_core.specs.attention.rules import check_head_size
 
 NOT_PATCHED = "it is not patched"
@@ -33,6 +34,7 @@ _OPS = {
     layers.FP8Linear: "gemm_fp8",
     layers.Int4Linear: "gemm_int4",
     Experts: "moe",
+    PackedExperts: "moe",
     layers.RMSNorm: "rms_norm",
     layers.LayerNorm: "layer_norm",
 }
@@ -135,7 +137,9 @@ def findings(model: nn.Module) -> Iterator[Finding]:
 def movable_modules(model: nn.Module) -> list[nn.Module]:
     """All but the activations that a gated MLP applies itself."""
     kinds = {module: derived_class(type(module)) or type(module) for module in model.modules()}
-    gated = (module for module, kind in kinds.items() if issubclass(kind, Gated))
+    gated = (
+        module for module, kind in kinds.items() if issubclass(kind, DenseMLP | _experts.Experts)
+    )
     fused = {child for module in gated for child in module.children()}
     return [m for m, kind in kinds.items() if not (issubclass(kind, Gelu) and m in fused)]
 
@@ -226,8 +230,6 @@ def _unknown(module: nn.Module) -> str | None:
     kind = type(module).__name__
     weights = list(module.parameters(recurse=False))
     is_leaf = next(module.children(), None) is None
-    if isinstance(module, GptOssExperts):
-        return "it has biases and a clamped activation, which `moe` lacks"
     if kind.endswith(_RECURRENT_NAMES):
         return _RECURRENCE
     is_norm = "Norm" in kind and (is_leaf or bool(weights))

@@ -43,7 +43,7 @@ class Style(nn.Module):
 def is_bare(module: Any, style: type[Style]) -> bool:
     """Whether calling the module would only run that style, on ordinary tensors. A fusion may then
     stand in for it. Hooks and adapters can come at any time, so ask at every call."""
-    if not _runs(type(module), style) or "forward" in module.__dict__ or has_hooks(module):
+    if not runs(type(module), style) or "forward" in module.__dict__ or has_hooks(module):
         return False
     weight, bias = module._parameters.get("weight"), module._parameters.get("bias")
     return (weight is None or is_plain_tensor(weight)) and (bias is None or is_plain_tensor(bias))
@@ -62,5 +62,5 @@ def _keeps_its_forward(kind: Any) -> bool:
 
 
 @assume_constant_result
-def _runs(kind: type, style: type[Style]) -> bool:
+def runs(kind: type, style: type[Style]) -> bool:
     return issubclass(kind, style) and kind.forward is Style.forward and _keeps_its_forward(kind)

@@ -19,15 +19,25 @@ from tileops_core.cases import (
     Known,
     Workload,
     amid_poison,
+    column_major,
     every_other,
     misaligned,
     viewed,
 )
 from tileops_core.checks import FP8
+from tileops_core.dispatch import run_by_name
+from tileops_core.selection import current_selection
 from tileops_core.specs.attention.inputs import replaced
+from tileops_core.specs.experts import mxfp4
+from tileops_core.specs.experts.mxfp4_cases import random_mxfp4
+from tileops_core.specs.int4.inputs import random_weight
 
 _TRAINING = Check.VALUES | Check.GRADIENTS
 _MATRICES = ("w_gate_up", "w_down")
+_SCALES = ("gate_up_scale", "down_scale")
+_BIASES = ("gate_up_bias", "down_bias")
+GPT_OSS: dict[str, Any] = {"interleaved": True, "limit": 1.5, "slope": 1.702, "offset": 1.0}
+"""With a limit that values of the cases' size reach."""
 
 
 def choices(make: Inputs, tokens: int, k: int, experts: int) -> Tensor:
@@ -54,9 +64,10 @@ def _with_some_replaced(ids: Tensor, others: list[int]) -> Tensor:
 def mixture(
     tokens: int, k: int = 2, experts: int = 4, hidden: int = 128, inner: int = 64, **options: Any
 ) -> Arguments:
+    rows = 2 * inner if options.get("gated", True) else inner
     return lambda make: {
         "x": make.randn(tokens, hidden),
-        "w_gate_up": make.randn(experts, 2 * inner, hidden).mul_(max(hidden, 1) ** -0.5),
+        "w_gate_up": make.randn(experts, rows, hidden).mul_(max(hidden, 1) ** -0.5),
         "w_down": make.randn(experts, hidden, inner).mul_(max(inner, 1) ** -0.5),
         "ids": choices(make, tokens, k, experts),
         "weights": make.randn(tokens, k, dtype=torch.float32),
@@ -69,12 +80,39 @@ def in_fp8(arguments: Arguments) -> Arguments:
 
     def quantised(make: Inputs) -> dict[str, Any]:
         given = arguments(make)
-        for matrix, scale in zip(_MATRICES, ("gate_up_scale", "down_scale"), strict=True):
+        for matrix, scale in zip(_MATRICES, _SCALES, strict=True):
             experts, rows, width = given[matrix].shape
             noise = make.randn(experts, -(-rows // 128), -(-width // 128), dtype=torch.float32)
             given[scale] = (noise > 0) * (1.4 / 256) + 0.3 / 256
             given[matrix] = (given[matrix] * 256).to(FP8)
         return given
+
+    return quantised
+
+
+def biased(arguments: Arguments) -> Arguments:
+    def with_biases(make: Inputs) -> dict[str, Any]:
+        given = arguments(make)
+        pairs = zip(_BIASES, _MATRICES, strict=True)
+        return given | {bias: make.randn(*given[matrix].shape[:2]) for bias, matrix in pairs}
+
+    return with_biases
+
+
+def in_4_bits(arguments: Arguments, group_size: int | None = None) -> Arguments:
+    """The same call with random experts in MXFP4, or with a `group_size` in INT4."""
+
+    def quantised(make: Inputs) -> dict[str, Any]:
+        given = arguments(make)
+        for matrix, scale in zip(_MATRICES, _SCALES, strict=True):
+            experts, n, k = given[matrix].shape
+            if group_size is None:
+                given[matrix], given[scale] = random_mxfp4(make, experts, n, k)
+            else:
+                each = [random_weight(make, n, k, group_size) for _ in range(experts)]
+                given[matrix] = torch.stack([weight["codes"] for weight in each])
+                given[scale] = torch.stack([weight["scales"] for weight in each])
+        return given | ({"group_sizes": (group_size,) * 2} if group_size else {})
 
     return quantised
 
@@ -91,7 +129,7 @@ def _poisoned(arguments: Arguments) -> Arguments:
         skipped = given["ids"] == 1
         given["ids"][skipped] = -1
         given["weights"][skipped] = torch.nan
-        for name in _MATRICES:
+        for name in given.keys() & {*_MATRICES, *_BIASES}:
             given[name][1] = torch.nan
         return given
 
@@ -160,7 +198,50 @@ def moe_cases() -> Iterator[Case]:
     yield Case("basic", "replay", small, Check.STREAMS, then=[marked, unrouted, small])
     sweep = [mixture(tokens, experts=16) for tokens in (2, 3, 17, 64, 135)]
     yield Case("basic", "sweep", mixture(1, experts=16), Check.COMPILE_STORM, then=sweep)
-    yield from _fp8_cases()
+    for group in (_gate_cases, _fp8_cases, _4_bit_cases):
+        yield from group()
+
+
+def _gate_cases() -> Iterator[Case]:
+    small = biased(mixture(13, **GPT_OSS))
+    yield Case("basic", "gpt_oss", small, _TRAINING | Check.REPEATABILITY)
+    stored_so = viewed(small, column_major, *_MATRICES)
+    yield Case("views", "gpt_oss_transposed", viewed(stored_so, every_other, *_BIASES), _TRAINING)
+    yield Case("ragged", "gpt_oss_11_of_13", biased(mixture(5, 11, 13, 72, 40, **GPT_OSS)))
+    yield Case("poison", "gpt_oss_unused_expert", _poisoned(small), _TRAINING)
+    yield Case("empty", "gpt_oss_no_tokens", biased(mixture(0, **GPT_OSS)), _TRAINING)
+    large = biased(mixture(2000, 4, 32, 2880, 1096, **GPT_OSS))
+    yield Case("ragged", "gpt_oss_2000_tokens", large, _TRAINING, hardware=True)
+    yield Case("basic", "gpt_oss_replay", small, Check.STREAMS, then=[small])
+    yield Case("basic", "clamped", mixture(13, limit=1.0), _TRAINING)
+    squared = mixture(9, inner=50, gated=False, activation="relu2")
+    yield Case("ragged", "no_gate", squared, _TRAINING)
+
+
+def _4_bit_cases() -> Iterator[Case]:
+    small = in_4_bits(biased(mixture(13, hidden=160, inner=96, **GPT_OSS)))
+    yield Case("basic", "mxfp4", small, _TRAINING | Check.REPEATABILITY)
+    yield Case("basic", "mxfp4_float16", in_4_bits(mixture(5)), dtypes=(torch.float16,))
+    yield Case("ragged", "mxfp4_150_tokens", in_4_bits(mixture(150, 2, 3, 96, 32)))
+    marked = _routed(small, lambda ids: with_marks(ids, 4))
+    yield Case("no_keys", "mxfp4_skipped_ids", marked, known=[Known("out", 0.0, 0)])
+    strays = _routed(small, partial(with_strays, experts=4))
+    yield Case("bad_values", "mxfp4_stray_ids", strays, OUT_OF_RANGE)
+    not_a_number = replaced(small, "down_scale", (2, 5, slice(1, 2)), [255])
+    yield Case("extreme", "mxfp4_scale_of_nan", not_a_number, gives_nan=True)
+    yield Case("views", "mxfp4", viewed(small, misaligned, *_MATRICES, *_SCALES))
+    yield Case("empty", "mxfp4_no_tokens", in_4_bits(mixture(0)), _TRAINING)
+    yield Case("basic", "mxfp4_replay", small, Check.STREAMS, then=[marked])
+    later = in_4_bits(biased(mixture(9, hidden=160, inner=96, **GPT_OSS)))
+    yield Case("basic", "mxfp4_sizes", small, Check.TRACING, then=[later])
+
+    grouped = in_4_bits(mixture(13, hidden=208, inner=80), 32)
+    yield Case("ragged", "int4", grouped, _TRAINING | Check.REPEATABILITY)
+    yield Case("views", "int4", viewed(grouped, every_other, *_MATRICES, *_SCALES))
+    yield Case("ragged", "int4_150_tokens", in_4_bits(mixture(150, 2, 3, 160, 48), 128))
+    for name, size in (("mxfp4", None), ("int4", 128)):
+        large = in_4_bits(mixture(1000, 4, 9, 2880, 352), size)
+        yield Case("ragged", f"{name}_1000_tokens", large, _TRAINING, hardware=True)
 
 
 def _fp8_cases() -> Iterator[Case]:
@@ -176,6 +257,8 @@ def _fp8_cases() -> Iterator[Case]:
     strays = _routed(small, partial(with_strays, experts=4))
     yield Case("bad_values", "fp8_stray_ids", strays, OUT_OF_RANGE)
     yield Case("views", "fp8", viewed(small, every_other, "x", "gate_up_scale", "down_scale"))
+    ungated = mixture(13, hidden=256, inner=256, gated=False, activation="relu2")
+    yield Case("basic", "fp8_no_gate", in_fp8(ungated))
     yield Case("empty", "fp8_no_tokens", in_fp8(mixture(0)))
     yield Case("basic", "fp8_replay", small, Check.STREAMS, then=[marked])
 
@@ -185,6 +268,21 @@ def moe_workloads() -> Iterator[Workload]:
     for tokens, floor in ((4096, 1.4), (32, 1.2)):
         yield Workload(f"8 of 128, H=2048, I=768, {tokens} tokens", _layer(tokens), peers, floor)
     yield Workload("backward, 4096 tokens", _layer(4096), peers, backward=True)
+    for tokens in (1, 32):
+        packed = in_4_bits(mixture(tokens, 4, 32, 2880, 2880))
+        name = f"MXFP4, 4 of 32, H=I=2880, {tokens} tokens"
+        yield Workload(name, packed, {"the same in bfloat16": _moe}, 2.2, for_peers=_in_bfloat16)
+
+
+def _in_bfloat16(given: dict[str, Any]) -> dict[str, Any]:
+    dense = {name: x for name, x in given.items() if name not in _SCALES}
+    for matrix, scale in zip(_MATRICES, _SCALES, strict=True):
+        dense[matrix] = mxfp4.dequantize(given[matrix], given[scale], torch.bfloat16)
+    return dense
+
+
+def _moe(**given: Any) -> Tensor:
+    return run_by_name(current_selection(), "moe", **given)[0]
 
 
 def _layer(tokens: int) -> Arguments:

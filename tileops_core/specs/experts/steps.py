@@ -12,15 +12,14 @@ from torch import Tensor
 from tileops_core.checks import (
     FLOATS,
     check_axes,
-    check_choice,
     check_count,
     check_dtype,
     check_same_dtype,
     check_shape,
 )
 from tileops_core.spec import Output, Spec
+from tileops_core.specs.experts.gate import Gate
 from tileops_core.specs.experts.route import check_ids
-from tileops_core.specs.rows.activation_backward import ACTIVATIONS, slope
 
 
 class MoEDispatch(Spec):
@@ -52,34 +51,82 @@ class MoEDispatch(Spec):
 
 
 class MoECombine(Spec):
-    """Add up the rows of each token's pairs, times their weights if there are any."""
+    """Add up the rows of each token's pairs, each plus its expert's bias and times its weight."""
 
     name = "moe_combine"
+    added = ("bias",)
+    as_given = ("offsets",)
 
     def infer(
-        self, rows: Tensor, places: Tensor, offsets: Tensor, weights: Tensor | None = None
+        self,
+        rows: Tensor,
+        places: Tensor,
+        offsets: Tensor,
+        weights: Tensor | None = None,
+        bias: Tensor | None = None,
     ) -> tuple[Output, ...]:
-        _check_rows("rows", rows, places, offsets)
+        _check_rows("rows", rows, offsets, bias, places)
         if weights is not None:
             check_weights(weights, places, rows.dtype)
         return (Output((places.shape[0], rows.shape[1]), rows.dtype),)
 
     def reference(
-        self, rows: Tensor, places: Tensor, offsets: Tensor, weights: Tensor | None
+        self,
+        rows: Tensor,
+        places: Tensor,
+        offsets: Tensor,
+        weights: Tensor | None,
+        bias: Tensor | None,
     ) -> tuple[Tensor, ...]:
-        terms = rows[places] if weights is None else rows[places] * weights[..., None]
+        terms = _biased(rows, offsets, bias)[places]
+        terms = terms if weights is None else terms * weights[..., None]
         return (terms.where(places[..., None] < offsets[-1], 0).sum(1).to(rows.dtype),)
 
     def flops(self, rows: Tensor, **_: Any) -> int:
         return 2 * rows.numel()
 
 
+class MoEGate(Spec):
+    """A `Gate` on each row plus its expert's bias, or 0 for a skipped pair."""
+
+    name = "moe_gate"
+    as_given = ("offsets",)
+
+    def infer(
+        self,
+        rows: Tensor,
+        offsets: Tensor,
+        bias: Tensor | None = None,
+        activation: str = "silu",
+        gated: bool = True,
+        interleaved: bool = False,
+        limit: float | None = None,
+        slope: float = 1.0,
+        offset: float = 0.0,
+    ) -> tuple[Output, ...]:
+        _check_rows("rows", rows, offsets, bias)
+        gate = Gate(activation, gated, interleaved, limit, slope, offset)
+        gate.check()
+        if rows.shape[1] % gate.halves:
+            raise ValueError(f"gated rows must have an even width, got {rows.shape[1]}")
+        return (Output((rows.shape[0], rows.shape[1] // gate.halves), rows.dtype),)
+
+    def reference(
+        self, rows: Tensor, offsets: Tensor, bias: Tensor | None, **gate: Any
+    ) -> tuple[Tensor, ...]:
+        return (Gate(**gate).apply(_biased(rows, offsets, bias)).where(_live(rows, offsets), 0),)
+
+    def flops(self, rows: Tensor, **_: Any) -> int:
+        return 4 * rows.numel()
+
+
 class MoEGateBackward(Spec):
-    """`weighted = weight · activation(gate) · up` for each pair, and given its gradient, those of
+    """`weighted = weight · moe_gate(gate_up)` for each pair, and given its gradient, those of
     `gate_up` and `weights`. All are 0 for a skipped pair."""
 
     name = "moe_gate_backward"
     outputs = ("dgate_up", "weighted", "dweights")
+    added = ("bias", *Gate._fields[1:])
 
     def infer(
         self,
@@ -88,13 +135,22 @@ class MoEGateBackward(Spec):
         places: Tensor,
         offsets: Tensor,
         weights: Tensor,
+        bias: Tensor | None = None,
         activation: str = "silu",
+        gated: bool = True,
+        interleaved: bool = False,
+        limit: float | None = None,
+        slope: float = 1.0,
+        offset: float = 0.0,
     ) -> tuple[Output, ...]:
-        _check_rows("grad", grad, places, offsets)
+        gate = Gate(activation, gated, interleaved, limit, slope, offset)
+        gate.check()
+        _check_rows("grad", grad, offsets, None, places)
         check_same_dtype("gate_up", gate_up, "grad", grad)
-        check_shape("gate_up", gate_up, (grad.shape[0], 2 * grad.shape[1]), "twice grad's width")
+        shape = (grad.shape[0], gate.halves * grad.shape[1])
+        check_shape("gate_up", gate_up, shape, "twice grad's width" if gated else "grad's")
+        _check_rows("gate_up", gate_up, offsets, bias)
         check_weights(weights, places, grad.dtype)
-        check_choice("activation", activation, ACTIVATIONS)
         return tuple(Output(like.shape, like.dtype) for like in (gate_up, grad, weights))
 
     def reference(
@@ -104,19 +160,28 @@ class MoEGateBackward(Spec):
         places: Tensor,
         offsets: Tensor,
         weights: Tensor,
-        activation: str,
+        bias: Tensor | None,
+        **options: Any,
     ) -> tuple[Tensor, ...]:
-        live = torch.arange(len(grad), device=grad.device)[:, None] < offsets[-1]
+        gate, both, live = Gate(**options), _biased(gate_up, offsets, bias), _live(grad, offsets)
         weight = weights.flatten()[places.flatten().argsort(), None]
-        gate, up = gate_up[:, : grad.shape[1]], gate_up[:, grad.shape[1] :]
-        opened = ACTIVATIONS[activation](gate)
-        both = torch.cat([grad * up * slope(gate, activation), grad * opened], 1)
-        dgate_up, weighted = ((t * weight).where(live, 0).to(t.dtype) for t in (both, opened * up))
-        dweights = (grad * opened * up).where(live, 0).sum(1)[places]
-        return dgate_up, weighted, dweights
+        dboth, middle = gate.backward(grad, both), gate.apply(both)
+        dgate_up, weighted = ((t * weight).where(live, 0).to(t.dtype) for t in (dboth, middle))
+        return dgate_up, weighted, (grad * middle).where(live, 0).sum(1)[places]
 
     def flops(self, grad: Tensor, **_: Any) -> int:
         return 14 * grad.numel()
+
+
+def _live(rows: Tensor, offsets: Tensor) -> Tensor:
+    return torch.arange(len(rows), device=rows.device)[:, None] < offsets[-1]
+
+
+def _biased(rows: Tensor, offsets: Tensor, bias: Tensor | None) -> Tensor:
+    if bias is None:
+        return rows
+    experts = (torch.arange(len(rows), device=rows.device)[:, None] >= offsets[:-1]).sum(1)
+    return rows + bias[experts]
 
 
 def check_weights(weights: Tensor, pairs: Tensor, dtype: torch.dtype) -> None:
@@ -124,12 +189,18 @@ def check_weights(weights: Tensor, pairs: Tensor, dtype: torch.dtype) -> None:
     check_shape("weights", weights, tuple(pairs.shape), "one for each id")
 
 
-def _check_rows(name: str, rows: Tensor, places: Tensor, offsets: Tensor) -> None:
-    check_dtype("places", places, (torch.int32,))
-    check_axes("places", places, ("token", "k"))
+def _check_rows(
+    name: str, rows: Tensor, offsets: Tensor, bias: Tensor | None, places: Tensor | None = None
+) -> None:
     check_dtype("offsets", offsets, (torch.int32,))
     check_axes("offsets", offsets, ("expert",))
     check_count("the length of offsets", offsets.shape[0], least=1)
     check_dtype(name, rows, FLOATS)
     check_axes(name, rows, ("pair", "channel"))
-    check_shape(name, rows, (places.numel(), rows.shape[1]), "a row for each place")
+    if places is not None:
+        check_dtype("places", places, (torch.int32,))
+        check_axes("places", places, ("token", "k"))
+        check_shape(name, rows, (places.numel(), rows.shape[1]), "a row for each place")
+    if bias is not None:
+        check_same_dtype("bias", bias, name, rows)
+        check_shape("bias", bias, (offsets.shape[0], rows.shape[1]), "a row for each expert")

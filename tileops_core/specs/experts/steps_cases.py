@@ -1,4 +1,4 @@
-"""Conformance cases for the steps of `moe`'s backward pass. Its own cases reach them too."""
+"""Conformance cases for the steps of `moe`. Its own cases reach them too."""
 
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -17,7 +17,7 @@ from tileops_core.cases import (
     misaligned,
     viewed,
 )
-from tileops_core.specs.experts.moe_cases import choices, with_marks
+from tileops_core.specs.experts.moe_cases import GPT_OSS, choices, with_marks
 
 Sizes = Callable[[int, int, int], Arguments]
 """From the tokens, `k` and a row's width."""
@@ -71,6 +71,18 @@ def moe_combine_cases() -> Iterator[Case]:
         return lambda make: _sorted(make, tokens, k, rows=width)
 
     yield from _common_cases(sizes, "rows", "places", "offsets", "weights")
+
+
+def moe_gate_cases() -> Iterator[Case]:
+    def sizes(tokens: int, k: int, width: int) -> Arguments:
+        def arguments(make: Inputs) -> dict[str, Any]:
+            given = _sorted(make, tokens, k, rows=2 * width)
+            bias = make.randn(len(given["offsets"]), 2 * width)
+            return {"rows": given["rows"], "offsets": given["offsets"], "bias": bias, **GPT_OSS}
+
+        return arguments
+
+    yield from _common_cases(sizes, "rows", "offsets", "bias")
 
 
 def moe_gate_backward_cases() -> Iterator[Case]:

@@ -1,7 +1,8 @@
 """A mixture's experts as a chain of launches, none of which waits for the host.
 
 The pairs are sorted by expert and given their tokens' rows, the two grouped products follow, and
-each token adds up its pairs. Scratch is a row of `H` and one of `I` for each pair.
+each token adds up its pairs. Scratch is a row of `H` and one of `I` for each pair. The first
+product applies a plain gate itself. Any other is a launch of its own, on a row of `2I` more.
 """
 
 from collections.abc import Sequence
@@ -11,7 +12,10 @@ import torch
 
 from tileops.backend import Config, Steps, View
 from tileops_portable.authoring import ceil_div
+from tileops_portable.experts.gate import GATE_OPTIONS, GateForm, MoeGate
+from tileops_portable.experts.packed import PackedProduct
 from tileops_portable.experts.pairs import MoeCombine, MoeDispatch, PairKernel, sort_config
+from tileops_portable.int4.kernel import TILE_ROWS
 from tileops_portable.matmul.grouped import SCALE_BLOCK, GroupedGemm, fp8_refusal
 from tileops_portable.matmul.quantize import QuantizeFP8
 
@@ -23,14 +27,19 @@ class Moe(PairKernel):
     name = "tiled_moe"
     arguments = (
         *("x", "w_gate_up", "w_down", "ids", "weights"),
-        *("gate_up_scale", "down_scale", "activation", "pow2_scale"),
+        *("gate_up_scale", "down_scale", "gate_up_bias", "down_bias", "pow2_scale", "group_sizes"),
+        *GATE_OPTIONS,
     )
     asserts_bounds = True
     chosen = "ids"
 
     @property
     def fp8(self) -> bool:
-        return "down_scale" in self.inputs
+        return self.inputs["w_down"].dtype == torch.float8_e4m3fn
+
+    @property
+    def packed(self) -> bool:
+        return not self.inputs["w_down"].dtype.is_floating_point
 
     def decline(self) -> str | None:
         return super().decline() or (fp8_refusal(self.target) if self.fp8 else None)
@@ -43,26 +52,48 @@ class Moe(PairKernel):
         return GroupedGemm(self.target, *call)
 
     def steps(self, config: Config, step: Steps) -> None:
-        experts, hidden, inner = self.inputs["w_down"].shape
-        rows = step.scratch("rows", (self.pairs, hidden), self.first.dtype)
-        middle = step.scratch("middle", (self.pairs, inner), self.first.dtype)
+        rows = step.scratch("rows", (self.pairs, self.width), self.first.dtype)
         order = {
             "places": step.scratch("places", (self.pairs,), torch.int32).view((-1, self.k)),
-            "offsets": step.scratch("offsets", (experts,), torch.int32),
+            "offsets": step.scratch("offsets", self.inputs["w_down"].shape[:1], torch.int32),
         }
+        middle = self._open_gates(step, self._dispatch(config, step, rows, order), order["offsets"])
+        a = self._quantize(step, middle) if self.fp8 else {"a": middle}
+        self._multiply(step, {**a, "offsets": order["offsets"]}, "down", rows)
+        results = {"rows": rows, **order, "weights": self.inputs["weights"], **self._bias("down")}
+        MoeCombine(self.target, results, self.outputs, {}).default_steps(step)
 
-        def multiply(a: _Operand, weight: str, out: View, gate: str | None) -> None:
-            inputs = {**a, "b": self.inputs[f"w_{weight}"], "offsets": order["offsets"]}
-            if self.fp8:
-                inputs["b_scale"] = self.inputs[f"{weight}_scale"]
+    def _open_gates(self, step: Steps, a: _Operand, offsets: View) -> View:
+        """The first product, and its activation."""
+        matrices, bias, dtype = self.inputs["w_gate_up"], self._bias("gate_up"), self.first.dtype
+        n = matrices.shape[1] * (TILE_ROWS if matrices.dtype == torch.int32 else 1)
+        form, a = GateForm.of(self.options, bool(bias)), {**a, "offsets": offsets}
+        middle = step.scratch("middle", (self.pairs, n // form.halves), dtype)
+        if form == GateForm(form.kind) and not self.packed:
+            self._multiply(step, a, "gate_up", middle, form.kind)
+            return middle
+        both = step.scratch("gate_up", (self.pairs, n), dtype)
+        self._multiply(step, a, "gate_up", both)
+        inputs = {"rows": both, "offsets": offsets, **bias}
+        MoeGate(self.target, inputs, {"out": middle}, self.options).default_steps(step)
+        return middle
+
+    def _multiply(
+        self, step: Steps, a: _Operand, stack: str, out: View, gate: str | None = None
+    ) -> None:
+        inputs = {**a, "b": self.inputs[f"w_{stack}"]}
+        if self.fp8 or self.packed:
+            inputs["b_scale"] = self.inputs[f"{stack}_scale"]
+        if self.packed:
+            sizes = self.options["group_sizes"]
+            options = {"group_size": sizes and sizes[stack == "down"]}
+            PackedProduct(self.target, inputs, {"out": out}, options).default_steps(step)
+        else:
             self.grouped(inputs, {"out": out}, {"gate": gate}).default_steps(step)
 
-        multiply(
-            self._dispatch(config, step, rows, order), "gate_up", middle, self.options["activation"]
-        )
-        multiply(self._quantize(step, middle) if self.fp8 else {"a": middle}, "down", rows, None)
-        results = {"rows": rows, **order, "weights": self.inputs["weights"]}
-        MoeCombine(self.target, results, self.outputs, {}).default_steps(step)
+    def _bias(self, stack: str) -> dict[str, View]:
+        bias = self.inputs.get(f"{stack}_bias")
+        return {"bias": bias} if bias else {}
 
     def _dispatch(
         self, config: Config, step: Steps, rows: View, order: dict[str, View]

@@ -69,7 +69,7 @@ class MoeDispatch(PairKernel):
 
 class MoeCombine(PairKernel):
     name = "gather_and_add"
-    arguments = ("rows", "places", "offsets", "weights")
+    arguments = ("rows", "places", "offsets", "weights", "bias")
     chosen = "places"
 
     def configs(self) -> Sequence[Config]:
@@ -80,6 +80,7 @@ class MoeCombine(PairKernel):
             "combine:combine",
             dtype=self.dtype,
             weight_dtype=self.dtype_of("weights"),
+            biased="bias" in self.inputs,
             vector=self.vector,
             overlap=self.target.overlaps_launches(),
             **config,
@@ -90,34 +91,8 @@ class MoeCombine(PairKernel):
             places=step.read(self.inputs["places"], (self.pairs,)),
             offsets=step.read(self.inputs["offsets"]),
             weights=step.read(self.inputs.get("weights"), (self.pairs,)),
+            bias=step.read(self.inputs.get("bias"), align=self.vector),
             out=self.outputs["out"],
             k=self.k,
             pieces=ceil_div(self.width, config["lanes"] * self.vector),
-        )
-
-
-class MoeGateBackward(PairKernel):
-    name = "gate_backward"
-    arguments = ("grad", "gate_up", "places", "offsets", "weights", "activation")
-    chosen = "places"
-
-    def steps(self, config: Config, step: Steps) -> None:
-        halves, flat, vector = (self.pairs, 2, self.width), (self.pairs,), self.vector
-        backward = program(
-            "gate_backward:gate_backward",
-            dtype=self.dtype,
-            weight_dtype=self.dtype_of("weights"),
-            kind=self.options["activation"],
-            vector=vector,
-        )
-        step.launch(
-            backward,
-            grad=step.read(self.first, align=vector),
-            both=step.read(self.inputs["gate_up"], halves, vector),
-            places=step.read(self.inputs["places"], flat),
-            offsets=step.read(self.inputs["offsets"]),
-            weights=step.read(self.inputs["weights"], flat),
-            dboth=step.write(self.outputs["dgate_up"], halves, vector),
-            weighted=self.outputs["weighted"],
-            dweights=step.write(self.outputs["dweights"], flat),
         )

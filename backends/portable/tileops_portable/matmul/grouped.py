@@ -93,13 +93,15 @@ class GroupedGemm(TileKernel):
             "out": step.write(self.outputs["out"], align=ALIGN),
         }
         if self.variant.offsets:
-            listed = 1 + LISTED * self.most_rows(block_m)
-            tensors["offsets"] = step.read(self.inputs["offsets"])
-            tensors["listing"] = step.scratch("listing", (listed,), torch.int32)
+            tensors |= self.groups_of_rows(step, block_m)
         for name, dimensions in (("a_scale", 2), ("b_scale", 3)):
             if scales := self.inputs.get(name):
                 tensors[name] = step.read(scales, with_dimensions(scales.shape, dimensions))
         return tensors
+
+    def groups_of_rows(self, step: Steps, block_m: int) -> dict[str, View]:
+        listing = step.scratch("listing", (1 + LISTED * self.most_rows(block_m),), torch.int32)
+        return {"offsets": step.read(self.inputs["offsets"]), "listing": listing}
 
 
 class GemmFP8(GroupedGemm):

@@ -9,7 +9,7 @@ from typing import Any
 import tilelang.language as T
 
 from tileops_portable.authoring import RowTile
-from tileops_portable.experts.programs.pairs import AT_ONCE, piece_of
+from tileops_portable.experts.programs.pairs import AT_ONCE, expert_of, piece_of
 from tileops_portable.language import (
     QUICK_PROVER,
     assume_aligned,
@@ -21,12 +21,15 @@ from tileops_portable.language import (
 from tileops_portable.rows.programs.tiling import alloc_rows
 
 
-def combine(dtype: str, weight_dtype: str | None, vector: int, lanes: int, overlap: bool) -> Any:
+def combine(
+    dtype: str, weight_dtype: str | None, biased: bool, vector: int, lanes: int, overlap: bool
+) -> Any:
     tokens, pairs, experts = map(T.dynamic, ("tokens", "pairs", "experts"))
     width = in_vectors("vectors", vector)
     Rows, Out = strided("rows", (pairs, width), dtype), T.Tensor((tokens, width), dtype)
     Places, Offsets = T.Tensor((pairs,), "int32"), T.Tensor((experts,), "int32")
     Weights = optional(pairs, weight_dtype)
+    Bias = strided("bias", (experts, width), dtype) if biased else optional(1, None)
     tile = RowTile(lanes, 1, vector)
     columns = tile.shape[1]
     layout = T.Fragment(
@@ -41,6 +44,7 @@ def combine(dtype: str, weight_dtype: str | None, vector: int, lanes: int, overl
         places: Places,
         offsets: Offsets,
         weights: Weights,
+        bias: Bias,
         out: Out,
         k: T.int32,
         pieces: T.int32,
@@ -48,7 +52,7 @@ def combine(dtype: str, weight_dtype: str | None, vector: int, lanes: int, overl
         T.annotate_pass_configs(QUICK_PROVER)
         with T.Kernel(tokens * pieces, threads=lanes) as block:
             if vector > 1:
-                assume_aligned(rows)
+                assume_aligned(rows, bias)
             values = T.alloc_fragment((AT_ONCE, columns), dtype)
             T.annotate_layout({values: layout})
             sums = alloc_rows(tile, "float32")
@@ -74,6 +78,10 @@ def combine(dtype: str, weight_dtype: str | None, vector: int, lanes: int, overl
                     factors[u] = T.if_then_else(kept, factors[u], T.float32(0))
                     for j in T.Parallel(columns):
                         values[u, j] = rows[place, start + j]
+                    if biased:
+                        expert = expert_of(offsets, place)
+                        for j in T.Parallel(columns):
+                            sums[0, j] += T.cast(bias[expert, start + j], "float32") * factors[u]
                 for u in T.unroll(AT_ONCE):
                     for j in T.Parallel(columns):
                         sums[0, j] += T.cast(values[u, j], "float32") * factors[u]

@@ -13,6 +13,7 @@ from tileops_portable.assertions import require_each, within
 from tileops_portable.int4.kernel import TILE_COLUMNS, TILE_ROWS, TILE_WORDS
 from tileops_portable.int4.programs.weights import (
     GROUP_STEP,
+    expand_tile,
     product_signature,
     weight_of,
     weight_signature,
@@ -67,14 +68,7 @@ def tiled_gemm_int4(
                 T.copy(codes[row_block * tiles, step * words_wide], words)
                 for s, i in T.Parallel(*groups.shape):
                     groups[s, i] = scales[quotient(step * columns + s * span, group_size), row + i]
-                # In pairs, since TileLang warns that it cannot vectorise the plain loop.
-                for i, pair in T.Parallel(rows, columns // 2):
-                    word, group = (
-                        words[i // TILE_ROWS, word_of(i, 2 * pair)],
-                        groups[2 * pair // span, i],
-                    )
-                    for j in T.unroll(2):
-                        weights[i, 2 * pair + j] = weight_of(word, group, i, 2 * pair + j)
+                expand_tile(words, groups, weights)
                 T.gemm(weights, a_shared, sums, transpose_B=True, policy=T.GemmWarpPolicy.FullRow)
             for i, j in T.Parallel(rows, tokens):
                 shift = T.cast(bias[row + i], "float32") if has_bias else 0

@@ -41,3 +41,14 @@ def weight_of(word: Expr, group: Expr, row: Expr, column: Expr) -> Expr:
     """In float32, from its word of `codes` and its word of `scales`."""
     nibble = column % 2 * 4 + column % 16 // 8 * 2 + row % TILE_ROWS // 8
     return T.cast((word >> 4 * nibble & 15) - (group & 15), "float32") * scale_of(group)
+
+
+@T.macro
+def expand_tile(words: Buffer, groups: Buffer, weights: Buffer) -> None:
+    """`groups` has a row of scales' words for each run of columns that share them."""
+    span = T.meta_var(int(weights.shape[1]) // int(groups.shape[0]))
+    # In pairs, since TileLang warns that it cannot vectorise the plain loop.
+    for i, pair in T.Parallel(weights.shape[0], weights.shape[1] // 2):
+        word, group = words[i // TILE_ROWS, word_of(i, 2 * pair)], groups[2 * pair // span, i]
+        for j in T.unroll(2):
+            weights[i, 2 * pair + j] = weight_of(word, group, i, 2 * pair + j)
