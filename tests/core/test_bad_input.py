@@ -46,7 +46,7 @@ BAD_CALLS = [
     (lambda: rms_norm(A, eps=-1.0), ValueError, "eps must be at least 0"),
     (lambda: rms_norm(A, eps=None), TypeError, "eps must be a Python number"),
     (lambda: attention(Q[0], Q, Q), ValueError, r"q must be \[batch, sequence, head, channel\]"),
-    (lambda: attention(Q, Q, Q.repeat(1, 1, 1, 33)), ValueError, "v's head size .* got 264"),
+    (lambda: attention(Q, Q, Q.repeat(1, 1, 1, 65)), ValueError, "v's head size .* got 520"),
     (lambda: attention(Q, Q[:1], Q[:1]), ValueError, "k must have shape .*q's batch"),
     (lambda: attention(Q, Q, Q[:, :2]), ValueError, "v must have shape"),
     (lambda: attention(Q, Q[:, :, :3], Q[:, :, :3]), ValueError, "multiple of k's, got 4 and 3"),

@@ -58,8 +58,8 @@ def seeded(model, tokens, **inputs):
 @pytest.mark.parametrize(
     ("changes", "inputs", "reason"),
     [
-        ({"head_dim": 300}, {"attention_mask": LEFT_PADDED}, "head size"),
-        ({"head_dim": 512}, {}, "head size"),
+        ({"head_dim": 540}, {"attention_mask": LEFT_PADDED}, "head size"),
+        ({"head_dim": 576}, {}, "head size"),
         ({"attention_dropout": 0.5}, {"attention_mask": LEFT_PADDED}, "dropout"),
         ({"attention_dropout": 0.5}, {}, "dropout"),
         ({}, {"attention_mask": BIAS.clone().requires_grad_()}, "bias that needs a gradient"),

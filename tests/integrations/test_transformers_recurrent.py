@@ -19,7 +19,8 @@ from tileops_core.plan import record_calls
 
 KERNEL_BACKENDS = [("interpreter", "cpu"), pytest.param("cuda", "cuda", marks=pytest.mark.gpu)]
 CLOSE = {"atol": 2e-4, "rtol": 2e-4}
-DELTA, MAMBA = ["qwen3_next", "qwen3_5_text"], ["nemotron_h", "mamba2", "granitemoehybrid"]
+DELTA = ["qwen3_next", "qwen3_5_text", "kimi_linear"]
+MAMBA = ["nemotron_h", "mamba2", "granitemoehybrid"]
 OLD_RELEASE = transformers.__version__.startswith("5.17.")  # Its Mamba-2 cannot pack.
 PACKING_MAMBA = [family for family in MAMBA if family != "mamba2" or not OLD_RELEASE]
 LENGTHS = [9, 1, 4, 14, 2, 12]
@@ -131,7 +132,7 @@ def test_in_float16_the_delta_rule_trains_on_the_models_own_code_and_says_so():
     assert "declines gated_delta_rule_backward" in " ".join(report(model).left.values())
 
 
-@pytest.mark.parametrize("family", ["qwen3_next", "nemotron_h", "mamba2"])
+@pytest.mark.parametrize("family", ["qwen3_next", "kimi_linear", "nemotron_h", "mamba2"])
 @pytest.mark.parametrize(("backend", "device"), KERNEL_BACKENDS)
 def test_on_kernels(tokens, backend, device, family):
     def results(model):
@@ -175,7 +176,7 @@ def test_sequences_may_be_marked_by_number(tokens):
         assert_close(actual, separately(make("mamba2"), tokens), **CLOSE)
 
 
-@pytest.mark.parametrize("family", ["qwen3_next", "granitemoehybrid"])
+@pytest.mark.parametrize("family", ["qwen3_next", "kimi_linear", "granitemoehybrid"])
 @pytest.mark.parametrize(("backend", "device"), KERNEL_BACKENDS)
 @torch.no_grad()
 def test_on_kernels_a_packed_sequence_ignores_the_one_before(tokens, backend, device, family):

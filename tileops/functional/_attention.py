@@ -44,7 +44,7 @@ def attention(
     `p = kv_len[b] - q_len[b] + i`. A query with no key gives 0, and an `lse` of -inf or its sink.
 
     Args:
-        q: `[B, Sq, Hq, D]`. `D` and `Dv` go up to 256. Other than multiples of 8 cost a copy.
+        q: `[B, Sq, Hq, D]`. `D` and `Dv` go up to 512. Other than multiples of 8 cost a copy.
         k: `[B, Sk, Hkv, D]`, where `Hq` is a multiple of `Hkv`.
         v: `[B, Sk, Hkv, Dv]`. `k` and `v` may be `float8_e4m3fn`, and then `q` may be too.
         causal: keep `j <= p`. Aligned bottom-right, unlike PyTorch's SDPA.

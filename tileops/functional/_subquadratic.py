@@ -21,6 +21,7 @@ def linear_attention(
     *,
     scale: float | None = None,
     state: Tensor | None = None,
+    cu_seqlens: Tensor | None = None,
     return_state: bool = False,
 ) -> Any:
     """Causal linear attention with a decay, as in RetNet and Mamba-2. Differentiable.
@@ -29,18 +30,20 @@ def linear_attention(
     `out_t = scale * q_t S_t`. To continue a sequence, pass the returned state to the next call.
 
     Args:
-        q, k: `[B, S, H, D]`. `D` and `Dv` are multiples of 8 up to 256.
-        v: `[B, S, H, Dv]`.
+        q, k: `[B, S, Hk, D]`. `D` and `Dv` are multiples of 8 up to 256.
+        v: `[B, S, H, Dv]`. `H` is a multiple of `Hk`, and head `h` reads key head `h // (H / Hk)`.
         log_decay: `[B, S, H]`, in float32 or `q`'s dtype; None for no decay. It may be as steep
             as -inf, which forgets the state. At the first token, it also forgets a NaN in `state`.
         scale: `D ** -0.5` by default.
         state: float32 `[B, H, D, Dv]`, the state before the first token; None for zeros.
+        cu_seqlens: `[N + 1]`, int32 or int64, rising from 0 to `S`: the edges of `N` sequences that
+            lie end to end, and do not see each other. `B` is then 1, and a state has `N` rows.
         return_state: also return the state after the last token, in float32 (float64 if `q` is).
 
     Returns:
         `out [B, S, H, Dv]`, or `(out, state)`.
     """
-    outputs = _LINEAR_ATTENTION((q, k, v, log_decay, state), (scale,))
+    outputs = _LINEAR_ATTENTION((q, k, v, log_decay, state, cu_seqlens), (scale,))
     return outputs if return_state else outputs[0]
 
 
@@ -53,22 +56,30 @@ def gated_delta_rule(
     *,
     scale: float | None = None,
     state: Tensor | None = None,
+    cu_seqlens: Tensor | None = None,
+    normalize_qk: bool = False,
     return_state: bool = False,
 ) -> Any:
     """Linear attention in which a token replaces what its key recalls. Differentiable.
 
     With `S' = exp(log_decay_t) * S_{t-1}`, each head computes
-    `S_t = S' + beta_t * k_tᵀ (v_t - k_t S')` and `out_t = scale * q_t S_t`. Normalise `k` first:
-    the state may grow without bound where `beta * |k|²` exceeds 2. Kernels have no backward
+    `S_t = S' + beta_t * k_tᵀ (v_t - k_t S')` and `out_t = scale * q_t S_t`. The state may
+    grow without bound where `beta * |k|²` exceeds 2, so normalise `k`. Kernels have no backward
     pass in float16.
 
     Args:
-        beta: `[B, S, H]`, in float32 or `q`'s dtype. The others are as in `linear_attention`.
+        log_decay: may also be `[B, S, H, D]`, which decays each row of the state by itself, as in
+            Kimi's KDA. For more than one token, kernels then take bfloat16, and `D` up to 128.
+        beta: `[B, S, H]`, in float32 or `q`'s dtype.
+        normalize_qk: first divide `q` and `k` by `sqrt(Σ x² + 1e-6)`. The others are as in
+            `linear_attention`.
 
     Returns:
         `out [B, S, H, Dv]`, or `(out, state)`.
     """
-    outputs = _GATED_DELTA_RULE((q, k, v, log_decay, beta, state), (scale,))
+    outputs = _GATED_DELTA_RULE(
+        (q, k, v, log_decay, beta, state, cu_seqlens), (scale, normalize_qk)
+    )
     return outputs if return_state else outputs[0]
 
 
@@ -148,15 +159,20 @@ class LinearAttentionOp(_Op):
         log_decay: Tensor | None = None,
         *,
         state: Tensor | None = None,
+        cu_seqlens: Tensor | None = None,
     ) -> Any:
-        return self._call(q=q, k=k, v=v, log_decay=log_decay, state=state)
+        return self._call(q=q, k=k, v=v, log_decay=log_decay, state=state, cu_seqlens=cu_seqlens)
 
 
 class GatedDeltaRuleOp(_Op):
     """`tileops.functional.gated_delta_rule` with its options bound."""
 
-    def __init__(self, *, scale: float | None = None, return_state: bool = False) -> None:
-        super().__init__(gated_delta_rule, scale=scale, return_state=return_state)
+    def __init__(
+        self, *, scale: float | None = None, normalize_qk: bool = False, return_state: bool = False
+    ) -> None:
+        super().__init__(
+            gated_delta_rule, scale=scale, normalize_qk=normalize_qk, return_state=return_state
+        )
 
     def __call__(
         self,
@@ -167,8 +183,10 @@ class GatedDeltaRuleOp(_Op):
         beta: Tensor,
         *,
         state: Tensor | None = None,
+        cu_seqlens: Tensor | None = None,
     ) -> Any:
-        return self._call(q=q, k=k, v=v, log_decay=log_decay, beta=beta, state=state)
+        gates = {"log_decay": log_decay, "beta": beta}
+        return self._call(q=q, k=k, v=v, **gates, state=state, cu_seqlens=cu_seqlens)
 
 
 class CausalConv1dOp(_Op):

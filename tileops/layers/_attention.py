@@ -27,7 +27,7 @@ class GroupedQueryAttention(ModuleWithHandle):
 
     Args:
         num_kv_heads: divides `num_heads`.
-        head_dim: `hidden_size // num_heads` by default; a multiple of 8 up to 256.
+        head_dim: `hidden_size // num_heads` by default; a multiple of 8 up to 512.
         bias: give all four projections a bias.
         causal, scale, window, softcap: as in `tileops.functional.attention`.
         rope_theta: the base of the rotary frequencies, or None for no rotary embedding.

@@ -14,7 +14,7 @@ from tileops_portable.attention.kernel import (
     FlashDecode,
     MixedAttention,
 )
-from tileops_portable.attention.variant import tile_width
+from tileops_portable.attention.variant import MOST_CHANNELS, tile_width
 from tileops_portable.kernels import PORTABLE
 from tileops_portable.latent.attention import LatentAttention
 from tileops_portable.latent.backward import SparseMLABackward, Tiling
@@ -70,6 +70,8 @@ class CdnaMixedAttention(MixedAttention):
 
 
 def _attention_tiles(width: int) -> Sequence[tuple[int, int, int]]:
+    if width > MOST_CHANNELS:
+        return [(64, 16, 4 * WAVE), (32, 16, 2 * WAVE), (16, 16, WAVE)]
     tall = [(128, 64, 4 * WAVE)] if width <= 128 else []
     return [*tall, (64, 64, 4 * WAVE), (64, 32, 4 * WAVE), (32, 16, 2 * WAVE)]
 
@@ -84,7 +86,11 @@ class CdnaDecode(FlashDecode):
 
 
 class CdnaAttentionBackward(FlashAttentionBackward):
+    statistics_bytes = 0  # The program keeps them in registers.
+
     def configs(self) -> Sequence[Config]:
+        if self.is_wide:
+            return super().configs()
         width, v_width = self.width, self.v_width
         return [
             {"owned": owned, "walked": walked}

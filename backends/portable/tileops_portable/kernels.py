@@ -27,7 +27,7 @@ from tileops_portable.rows import (
     softmax,
 )
 from tileops_portable.sparse24 import kernel as sparse24
-from tileops_portable.subquadratic import block_sparse, causal_conv, delta_backward, recurrences
+from tileops_portable.subquadratic import block_sparse, causal_conv, delta, recurrences, scans
 
 PORTABLE: Recipes = {
     "gemm": [gemm.TiledGemm],
@@ -66,10 +66,10 @@ PORTABLE: Recipes = {
     "pack_mla_cache": [latent.PackMLACache],
     "index_scores": [index_scores.IndexScores],
     "topk_indices": [topk.TopKIndices],
-    "linear_attention": [recurrences.RecurrentStep, recurrences.ChunkedScan],
-    "linear_attention_backward": [recurrences.ChunkedScanBackward],
-    "gated_delta_rule": [recurrences.RecurrentStep, recurrences.ChunkedScan],
-    "gated_delta_rule_backward": [delta_backward.DeltaRuleBackward],
+    "linear_attention": [recurrences.RecurrentStep, scans.ChunkedScan],
+    "linear_attention_backward": [scans.ChunkedScanBackward],
+    "gated_delta_rule": [recurrences.RecurrentStep, scans.ChunkedScan, delta.ChannelScan],
+    "gated_delta_rule_backward": [delta.DeltaRuleBackward],
     "causal_conv1d": [causal_conv.CausalConv1d],
     "causal_conv1d_backward": [causal_conv.CausalConv1dBackward],
     "block_sparse_attention": [block_sparse.BlockSparseAttention],

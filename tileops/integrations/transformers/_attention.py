@@ -18,7 +18,7 @@ from tileops.integrations.transformers._own_attention import (
     unserved_keywords,
 )
 from tileops.integrations.transformers._packing import find_bounds
-from tileops_core.specs.attention.rules import MAX_HEAD_DIM
+from tileops_core.specs.attention.rules import USUAL_HEAD_DIM
 
 IMPLEMENTATION = "tileops"
 BATCHING = "tileops_flash"
@@ -176,7 +176,7 @@ def _sum(mask: Tensor, bias: Tensor | None, q: Tensor, eager: bool) -> Tensor:
 
 
 def _can_mark(q: Tensor, softcap: float | None) -> bool:
-    return softcap is None and q.shape[-1] + _EXTRA_CHANNELS <= MAX_HEAD_DIM
+    return softcap is None and q.shape[-1] + _EXTRA_CHANNELS <= USUAL_HEAD_DIM
 
 
 def takes(keyword: str) -> str:

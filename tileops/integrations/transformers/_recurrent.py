@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from transformers.activations import ACT2FN
 
-from tileops.functional import causal_conv1d, gated_delta_rule, linear_attention, rms_norm
+from tileops.functional import causal_conv1d, gated_delta_rule, linear_attention
 from tileops.integrations.transformers._fallback import attempt, leave
 from tileops.integrations.transformers._packing import bounds_of, recurrences_take_bounds
 from tileops_core.errors import UnsupportedError
@@ -20,7 +20,6 @@ from tileops_core.errors import UnsupportedError
 Own = Callable[..., Any]
 _PACKING = "tileops_packing"
 _SILU = ("silu", "swish")
-_L2_EPS = 1e-6
 
 
 def mark_starts(hidden_states: Tensor, kwargs: dict[str, Any]) -> dict[str, Any]:
@@ -72,7 +71,8 @@ def _forgetting(log_decay: Tensor, starts: Tensor | None) -> Tensor:
         return log_decay
     if starts.shape[1] + 1 != log_decay.shape[1]:
         _refuse("a cache that keeps each token's recurrent state")
-    return log_decay.masked_fill(F.pad(starts, (1, 0))[..., None], -torch.inf)
+    firsts = F.pad(starts, (1, 0))[..., None]
+    return log_decay.masked_fill(firsts if log_decay.dim() == 3 else firsts[..., None], -torch.inf)
 
 
 def _convolved(
@@ -124,10 +124,6 @@ def convolve_step(
     return out.mT.to(hidden_states.dtype)
 
 
-def _for_each(heads: int, x: Tensor) -> Tensor:
-    return x if x.shape[2] == heads else x.repeat_interleave(heads // x.shape[2], 2)
-
-
 @_standing_in
 def delta_rule(
     layer: Any,
@@ -142,17 +138,12 @@ def delta_rule(
     use_qk_l2norm_in_kernel: bool = False,
     **_: Any,
 ) -> tuple[Tensor, Tensor | None] | None:
-    (heads, dim), q, k = (value.shape[2], key.shape[3]), query, key
-    if use_qk_l2norm_in_kernel:
-        unit = key.new_full([dim], dim**-0.5, dtype=torch.float32)
-        q, k = (attempt(layer, rms_norm, x, unit, _L2_EPS / dim) for x in (query, key))
-        if q is None or k is None:
-            return None
-    inputs = _for_each(heads, q), _for_each(heads, k), value, _forgetting(g, starts), beta
+    inputs = query, key, value, _forgetting(g, starts), beta
     state = initial_state
     if state is not None:  # The cache overwrites its own, which a backward pass would need.
         state = state.to(torch.float32, copy=torch.is_grad_enabled())
-    found = attempt(layer, gated_delta_rule, *inputs, state=state, return_state=True)
+    options = {"state": state, "normalize_qk": use_qk_l2norm_in_kernel, "return_state": True}
+    found = attempt(layer, gated_delta_rule, *inputs, **options)
     if found is None:
         return None
     return found[0].to(query.dtype), found[1] if output_final_state else None
@@ -167,8 +158,8 @@ def _state_space(
     layer: Any, x: Tensor, dt: Tensor, log_decay: Tensor, b: Tensor, c: Tensor, *rest: Tensor | None
 ) -> tuple[Tensor, Tensor] | None:
     """Mamba-2's state is the transpose of linear attention's."""
-    (skip, state), heads = rest, x.shape[2]
-    inputs = _for_each(heads, c), _for_each(heads, b), (x * dt[..., None]).to(x.dtype), log_decay
+    skip, state = rest
+    inputs = c, b, (x * dt[..., None]).to(x.dtype), log_decay
     state = None if state is None else state.mT.float().contiguous()
     found = attempt(layer, linear_attention, *inputs, scale=1.0, state=state, return_state=True)
     if found is None:

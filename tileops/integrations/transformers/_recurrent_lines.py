@@ -28,17 +28,30 @@ _FUNCTIONS = {
     "mamba2_split_conv1d_scan_combined": (_recurrent.whole_layer, "mamba2"),
     "torch_chunk_gated_delta_rule": (_recurrent.delta_rule, "qwen3_next"),
     "torch_recurrent_gated_delta_rule": (_recurrent.delta_rule, "qwen3_next"),
+    "chunk_kimi_delta_attention": (_recurrent.delta_rule, "kimi_linear"),
+    "recurrent_kimi_delta_attention": (_recurrent.delta_rule, "kimi_linear"),
 }
 # Later releases call some of those through these, which also see to the cache.
 _CALLERS = ("causal_conv1d_forward", "mamba2_scan_forward")
-_OPS = {"mamba2_chunk_scan": "linear_attention", "torch_chunk_gated_delta_rule": "gated_delta_rule"}
+_OPS = {
+    "mamba2_chunk_scan": "linear_attention",
+    "torch_chunk_gated_delta_rule": "gated_delta_rule",
+    "chunk_kimi_delta_attention": "gated_delta_rule",
+}
 _CALLS = (
     (rf"(.*)\b({'|'.join(_FUNCTIONS)})\((.*)", r"\1self._\2(\2, \3"),
     (rf"(.*)\b({'|'.join(_CALLERS)})\((.*)", r"\1self._\2(\3"),
 )
 _FIRST_LINE = (r"\A(.*)", r"kwargs = self._mark_starts(hidden_states, kwargs)\n\1")
 # The layers that are known to get the keywords that mark packed sequences.
-_PACKING_MODELS = ("granitemoehybrid", "nemotron_h", "qwen3_5", "qwen3_5_moe", "qwen3_next")
+_PACKING_MODELS = (
+    "granitemoehybrid",
+    "kimi_linear",
+    "nemotron_h",
+    "qwen3_5",
+    "qwen3_5_moe",
+    "qwen3_next",
+)
 _MAMBA2 = "transformers.models.mamba2.modeling_mamba2"
 
 

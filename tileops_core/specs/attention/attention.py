@@ -33,6 +33,7 @@ class Attention(AttentionSpec):
     """
 
     name = "attention"
+    added_form = staticmethod(rules.wide_heads)
     added = ("bias", *rules.SCALES)
     constants = ("bias",)
     kv_cache = ("k", "v")
@@ -133,6 +134,7 @@ class AttentionBackward(Spec):
     """
 
     name = "attention_backward"
+    added_form = staticmethod(rules.wide_heads)
     outputs = GRADIENTS
     added = ("bias",)
 

@@ -43,9 +43,10 @@ from tileops_core.specs.attention.inputs import (
     square,
 )
 from tileops_core.specs.attention.option_cases import dense_option_cases
-from tileops_core.specs.attention.peers import LLAMA, sdpa, sdpa_on
+from tileops_core.specs.attention.peers import LLAMA, sdpa_of_whole_heads, sdpa_on
 from tileops_core.specs.attention.serving_workloads import dense_steps
 from tileops_core.specs.attention.training_workloads import dense_prompts
+from tileops_core.specs.attention.wide_cases import dense_wide_cases
 
 
 def _log_counts(counts: Sequence[int]) -> list[Known]:
@@ -59,6 +60,7 @@ def attention_cases() -> Iterator[Case]:
     yield from decode_cases()
     yield from gradient_cases()
     yield from dense_option_cases()
+    yield from dense_wide_cases()
 
 
 def _shapes() -> Iterator[Case]:
@@ -307,6 +309,11 @@ def attention_workloads() -> Iterator[Workload]:
     yield Workload("causal 16x1024 32/32 D64", square(16, 1024, (32, 32), 64), peers, 0.95)
     yield Workload("causal 2x8192 32/8 D64", square(2, 8192, (32, 8), 64), peers)
     yield Workload("causal 2x4096 16/8 D256", square(2, 4096, (16, 8), 256), peers, 0.95)
+    wide = square(2, 4096, (8, 2), 512)
+    yield Workload("causal 2x4096 8/2 D512", wide, {"SDPA": sdpa_of_whole_heads}, 2.5)
+    yield Workload(
+        "backward causal 2x4096 8/2 D512", wide, {"SDPA": sdpa_of_whole_heads}, 2.5, backward=True
+    )
     yield Workload("causal 4x4096 32/8 D128 sm80", llama, fa2, 0.9, backend="cuda-sm80")
 
     yield Workload("backward 4x4096 32/8 D128", llama, peers, 0.95, backward=True)
@@ -327,8 +334,12 @@ def attention_workloads() -> Iterator[Workload]:
         yield Workload(name, decode, peers, floor, for_peers=_without_pages)
     yield from dense_prompts()
     yield from dense_steps()
-    yield Workload("host", square(1, 128, (8, 8), 128), {"SDPA": sdpa}, 1.0, host=True)
-    yield Workload("host, 16 tokens", square(1, 16, (8, 8), 64), {"SDPA": sdpa}, 1.0, host=True)
+    yield Workload(
+        "host", square(1, 128, (8, 8), 128), {"SDPA": sdpa_of_whole_heads}, 1.0, host=True
+    )
+    yield Workload(
+        "host, 16 tokens", square(1, 16, (8, 8), 64), {"SDPA": sdpa_of_whole_heads}, 1.0, host=True
+    )
 
 
 def attention_backward_cases() -> Iterator[Case]:

@@ -18,6 +18,12 @@ def sdpa(q: Tensor, k: Tensor, v: Tensor, causal: bool = False, **_: Any) -> Ten
     return out.transpose(1, 2)
 
 
+def sdpa_of_whole_heads(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Tensor:
+    """PyTorch's only fused kernel for heads over 256 takes no shared ones."""
+    k, v = (x.repeat_interleave(q.shape[2] // x.shape[2], 2) for x in (k, v))
+    return sdpa(q, k, v, **options)
+
+
 def sdpa_on(backend: SDPBackend) -> Callable[..., Tensor]:
     def run(**arguments: Any) -> Tensor:
         with sdpa_kernel(backend):

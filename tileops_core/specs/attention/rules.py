@@ -1,5 +1,8 @@
 """What makes an attention call valid, whether dense, packed or paged."""
 
+from collections.abc import Mapping
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -17,7 +20,9 @@ from tileops_core.checks import (
 )
 from tileops_core.spec import Output
 
-MAX_HEAD_DIM = 256
+MAX_HEAD_DIM = 512
+USUAL_HEAD_DIM = 256
+"""The limit of ops other than `attention` and `attention_varlen`, and of the first release."""
 SCALES = ("q_scale", "k_scale", "v_scale")
 DENSE = ("batch", "sequence", "head", "channel")
 PACKED = ("token", "head", "channel")
@@ -80,10 +85,16 @@ def check_bias(bias: Tensor | None, q: Tensor, keys: int) -> None:
         )
 
 
-def check_head_size(whose: str, size: int, step: int = 8) -> None:
-    if size % step != 0 or not 0 < size <= MAX_HEAD_DIM:
+def check_head_size(whose: str, size: int, step: int = 8, most: int = MAX_HEAD_DIM) -> None:
+    if size % step != 0 or not 0 < size <= most:
         kind = f"a multiple of {step}" if step > 1 else "from 1"
-        raise ValueError(f"{whose} head size must be {kind} up to {MAX_HEAD_DIM}, got {size}")
+        raise ValueError(f"{whose} head size must be {kind} up to {most}, got {size}")
+
+
+def wide_heads(tensors: Mapping[str, Any]) -> str | None:
+    """For `Spec.added_form`."""
+    is_wide = max(tensors[name].shape[-1] for name in "qv") > USUAL_HEAD_DIM
+    return f"heads over {USUAL_HEAD_DIM}" if is_wide else None
 
 
 def check_lengths(batch: int, **given: Tensor | None) -> None:

@@ -39,6 +39,7 @@ from tileops_core.specs.attention.peers import LLAMA, sdpa
 from tileops_core.specs.attention.serving_workloads import mixed_steps
 from tileops_core.specs.attention.training_workloads import short_prompts
 from tileops_core.specs.attention.varlen import AttentionVarlen
+from tileops_core.specs.attention.wide_cases import varlen_wide_cases
 
 _TRAINING = Check.VALUES | Check.GRADIENTS
 _CU = ("cu_seqlens_q", "cu_seqlens_k")
@@ -67,6 +68,7 @@ def _no_keys(rows: slice) -> list[Known]:
 def attention_varlen_cases() -> Iterator[Case]:
     for group in (_lengths, _options, _bad_values, _pages, _large, _sequences, varlen_option_cases):
         yield from group()
+    yield from varlen_wide_cases()
 
 
 def _lengths() -> Iterator[Case]:

@@ -42,6 +42,8 @@ class BlockSparseAttention(Spec):
         scale: float | None = None,
     ) -> tuple[Output, ...]:
         rules.check_tensors(q, k, v, None, rules.DENSE, paged=False)
+        for name, tensor in (("q", q), ("v", v)):
+            rules.check_head_size(f"{name}'s", tensor.shape[3], 1, rules.USUAL_HEAD_DIM)
         check_dtype("block_indices", block_indices, INDICES)
         check_axes("block_indices", block_indices, ("batch", "sequence", "key head", "block"))
         lists = (*q.shape[:2], k.shape[2], block_indices.shape[3])

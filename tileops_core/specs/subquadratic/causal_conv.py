@@ -6,10 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tileops_core.bounds import Bound, ascending
+from tileops_core.bounds import Bound
 from tileops_core.checks import (
     FLOATS,
-    INDICES,
     check_axes,
     check_choice,
     check_count,
@@ -20,6 +19,7 @@ from tileops_core.checks import (
 from tileops_core.spec import Backward, Labels, Output, Spec
 from tileops_core.specs.attention.rules import check_like
 from tileops_core.specs.rows.rms_norm import gradient_of
+from tileops_core.specs.subquadratic.packing import count_sequences, edge_bounds
 
 MAX_WIDTH = 8
 
@@ -28,12 +28,7 @@ class _Convolution(Spec):
     checked = ("cu_seqlens",)
 
     def bounds(self, **given: Any) -> Iterable[Bound]:
-        x, cu_seqlens = given["x"], given["cu_seqlens"]
-        if cu_seqlens is not None:
-            total, places = x.shape[1], torch.arange(len(cu_seqlens), device=x.device)
-            yield ascending("cu_seqlens", cu_seqlens, total)
-            yield Bound("cu_seqlens", cu_seqlens, 0, 0, places == 0)
-            yield Bound("cu_seqlens", cu_seqlens, total, total, places == len(cu_seqlens) - 1)
+        return edge_bounds(given["cu_seqlens"], given["x"].shape[1])
 
 
 class CausalConv1d(_Convolution):
@@ -58,7 +53,7 @@ class CausalConv1d(_Convolution):
         check_axes("x", x, ("batch", "sequence", "channels"))
         check_dtype("weight", weight, (x.dtype, torch.float32))
         check_axes("weight", weight, ("channels", "width"))
-        (sequences, _, channels), width = x.shape, weight.shape[1]
+        channels, width = x.shape[2], weight.shape[1]
         check_shape("weight", weight, (channels, width), "a row for each of x's channels")
         if width < 1 or width > MAX_WIDTH:
             raise ValueError(f"weight's width must be within 1..{MAX_WIDTH}, got {width}")
@@ -68,14 +63,7 @@ class CausalConv1d(_Convolution):
         if activation is not None:
             check_choice("activation", activation, ("silu",))
         check_count("dilation", dilation, 1)
-        if cu_seqlens is not None:
-            check_dtype("cu_seqlens", cu_seqlens, INDICES)
-            check_axes("cu_seqlens", cu_seqlens, ("sequences + 1",))
-            if sequences != 1:
-                raise ValueError(f"x must have a batch of 1 with cu_seqlens, got {sequences}")
-            if (sequences := cu_seqlens.shape[0] - 1) < 1:
-                raise ValueError(f"cu_seqlens must have at least 2 entries, got {sequences + 1}")
-        kept = (sequences, (width - 1) * dilation, channels)
+        kept = (count_sequences("x", x, cu_seqlens), (width - 1) * dilation, channels)
         if state is not None:
             check_same_dtype("state", state, "x", x)
             check_shape("state", state, kept, "sequences, (width - 1) * dilation, channels")

@@ -1,6 +1,7 @@
 """Random calls for cases and workloads."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from itertools import accumulate
 from typing import Any
 
 import torch
@@ -21,25 +22,34 @@ def recurrent(
     decay: float | None = 0.05,
     state: bool = True,
     narrow_gates: bool = False,
+    group: int = 1,
+    channels: bool = False,
+    lengths: Sequence[int] = (),
     **options: Any,
 ) -> Arguments:
     """`decay` is the typical size of `log_decay`. The delta rule gets keys of length 1, without
-    which its state may grow without bound."""
+    which its state may grow without bound. `group` value heads share each of the `heads`, and
+    `lengths` are those of packed sequences."""
 
     def arguments(make: Inputs) -> dict[str, Any]:
-        rows, gates = (batch, length, heads), make.dtype if narrow_gates else torch.float32
+        rows, gates = (batch, length, heads * group), make.dtype if narrow_gates else torch.float32
         given = {
-            "q": make.randn(*rows, dim),
-            "k": make.randn(*rows, dim),
+            "q": make.randn(batch, length, heads, dim),
+            "k": make.randn(batch, length, heads, dim),
             "v": make.randn(*rows, v_dim or dim),
         }
         if decay is not None:
-            given["log_decay"] = -decay * make.randn(*rows, dtype=gates).abs()
+            given["log_decay"] = -decay * make.randn(*rows, *[dim] * channels, dtype=gates).abs()
         if delta:
-            given["k"] = F.normalize(given["k"], dim=-1)
+            if not options.get("normalize_qk"):
+                given["k"] = F.normalize(given["k"], dim=-1)
             given["beta"] = make.randn(*rows, dtype=gates).sigmoid()
         if state:
-            given["state"] = make.randn(batch, heads, dim, v_dim or dim, dtype=torch.float32)
+            given["state"] = make.randn(
+                len(lengths) or batch, rows[2], dim, v_dim or dim, dtype=torch.float32
+            )
+        if lengths:
+            given["cu_seqlens"] = make.lengths([0, *accumulate(lengths)])
         return given | options
 
     return arguments

@@ -26,6 +26,11 @@ from tileops_core.cases import (
 from tileops_core.specs.attention.inputs import QKV, first_repeated
 from tileops_core.specs.attention.peers import SOFTMAX_RIVAL
 from tileops_core.specs.subquadratic.inputs import edited, recurrent
+from tileops_core.specs.subquadratic.layout_cases import (
+    channel_cases,
+    layout_cases,
+    normalized_cases,
+)
 
 Call = Callable[..., Arguments]
 
@@ -37,6 +42,9 @@ _FLOAT16_OVERFLOWS: dict[str, Any] = {"dtypes": (torch.float16,), "overflows": T
 
 def linear_attention_cases() -> Iterator[Case]:
     yield from _shared(recurrent, _TRAINING)
+    yield from layout_cases(recurrent)
+    long = recurrent(1, 800, 1, 16, 24, decay=0.003, group=2)
+    yield Case("ragged", "grouped_segments", long)
     for length in (1, 150):
         yield Case("basic", f"no_decay_{length}", recurrent(2, length, decay=None), _TRAINING)
     for unused in ("out", "final_state"):
@@ -83,6 +91,8 @@ def gated_delta_rule_cases() -> Iterator[Case]:
 def _delta_rule_cases() -> Iterator[Case]:
     call = partial(recurrent, delta=True)
     yield from _shared(call, _TRAINING)
+    for group in (layout_cases, normalized_cases, channel_cases):
+        yield from group(call)
     for unused in ("out", "final_state"):
         yield Case("basic", f"unused_{unused}", call(1, 70), Check.GRADIENTS, unused=(unused,))
     some = edited(call(1, 70), "beta", (_ALL, [0, 1, 31, 32, 50, 69]), 0.0)
@@ -258,3 +268,7 @@ def gated_delta_rule_workloads() -> Iterator[Workload]:
     yield Workload("4x8192 32 D128", prefill, rivals=SOFTMAX_RIVAL)
     yield Workload("backward 4x8192 32 D128", prefill, backward=True)
     yield Workload("decode 128 32 D128", recurrent(128, 1, 32, 128, delta=True))
+    for batch in (4, 1):
+        sizes = partial(recurrent, batch, 8192, dim=128, delta=True, state=False)
+        yield Workload(f"{batch}x8192 16/32 D128", sizes(16, group=2))
+        yield Workload(f"{batch}x8192 32 D128, a decay for each channel", sizes(32, channels=True))

@@ -16,13 +16,15 @@ from tileops_core.checks import (
 )
 from tileops_core.spec import Output
 from tileops_core.specs.attention import rules
+from tileops_core.specs.subquadratic.packing import count_sequences
 
 # The backward pass keeps the state before every so many tokens, and recomputes the others.
 _SPAN = 64
 
 
 class Token(NamedTuple):
-    """`q`, `k` and `v` are `[B, H, 1, channels]`, and the others `[B, H, 1, 1]`."""
+    """`q`, `k` and `v` are `[B, H, 1, channels]`, and the others `[B, H, 1, 1]`; `decay` may be
+    `[B, H, D, 1]`."""
 
     q: Tensor
     k: Tensor
@@ -41,6 +43,7 @@ def check_call(
     k: Tensor,
     v: Tensor,
     state: Tensor | None,
+    cu_seqlens: Tensor | None,
     scale: float | None,
     **gates: Tensor | None,
 ) -> tuple[Output, Output]:
@@ -48,18 +51,24 @@ def check_call(
     for name, tensor in (("q", q), ("k", k), ("v", v)):
         check_same_dtype(name, tensor, "q", q)
         check_axes(name, tensor, rules.DENSE)
-        rules.check_head_size(f"{name}'s", tensor.shape[3])
-    batch, length, heads, dim = q.shape
+        rules.check_head_size(f"{name}'s", tensor.shape[3], most=rules.USUAL_HEAD_DIM)
+    (batch, length, key_heads, dim), (heads, v_dim) = q.shape, v.shape[2:]
     check_shape("k", k, tuple(q.shape), "q's")
-    check_shape("v", v, (batch, length, heads, v.shape[3]), "q's batch, length and heads")
+    if heads != key_heads and (0 in (heads, key_heads) or heads % key_heads):
+        raise ValueError(f"v's heads must be a multiple of q's, {key_heads}, got {heads}")
+    check_shape("v", v, (batch, length, heads, v_dim), "q's batch and length")
     for name, gate in gates.items():
         if gate is not None:
             check_dtype(name, gate, (q.dtype, torch.float32))
-            check_shape(name, gate, (batch, length, heads), "one for each token and head")
-    final = Output((batch, heads, dim, v.shape[3]), torch.promote_types(q.dtype, torch.float32))
+            if name == "log_decay" and "beta" in gates and gate.dim() == 4:
+                check_shape(name, gate, (batch, length, heads, dim), "v's heads, and k's channels")
+            else:
+                check_shape(name, gate, (batch, length, heads), "one for each token and head")
+    shape = (count_sequences("q", q, cu_seqlens), heads, dim, v_dim)
+    final = Output(shape, torch.promote_types(q.dtype, torch.float32))
     if state is not None:
         check_dtype("state", state, (torch.float32, final.dtype))
-        check_shape("state", state, tuple(final.shape), "batch, heads, k's and v's head sizes")
+        check_shape("state", state, shape, "sequences, v's heads, k's and v's head sizes")
     if scale is not None:
         check_number("scale", scale)
     return Output(v.shape, q.dtype), final
@@ -69,16 +78,21 @@ def tokens_of(
     q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor | None, beta: Tensor | None = None
 ) -> list[Token]:
     decay = q.new_ones(q.shape[:3]) if log_decay is None else log_decay.exp()
-    vectors = (x[..., None, :].unbind(1) for x in (q, k, v, decay[..., None]))
+    vectors = [x[..., None, :].unbind(1) for x in (q, k, v)]
     betas = [None] * q.shape[1] if beta is None else beta[..., None, None].unbind(1)
-    return [Token(*parts) for parts in zip(*vectors, betas, strict=True)]
+    return [Token(*parts) for parts in zip(*vectors, _by_row(decay).unbind(1), betas, strict=True)]
+
+
+def _by_row(decay: Tensor) -> Tensor:
+    """With the two dimensions of a state."""
+    return decay[..., None] if decay.dim() == 4 else decay[..., None, None]
 
 
 def first_state(k: Tensor, v: Tensor, log_decay: Tensor | None, state: Tensor | None) -> Tensor:
     if state is None:
         return k.new_zeros(k.shape[0], k.shape[2], k.shape[3], v.shape[3])
     if log_decay is not None and log_decay.shape[1]:  # A factor of 0 would keep a NaN.
-        state = state.masked_fill(log_decay[:, 0, :, None, None].float().exp() == 0, 0)
+        state = state.masked_fill(_by_row(log_decay)[:, 0].float().exp() == 0, 0)
     return state.to(k.dtype)
 
 

@@ -56,11 +56,12 @@ class AttentionBackward(AscendKernel):
         values |= {"factor": scale_of(self.options, q), "inverse_cap": cap and 1 / cap}
         values["totals"] = totals if "bias" in inputs else None
         values["sink_terms"] = terms if "sinks" in inputs else None
+        slices = 2 if max(q.shape[-1], values["v_dim"]) <= 256 else 4
         for owns_keys, names in ((False, ("out", "dq")), (True, ("dk", "dv"))):
             own: dict[str, Any] = {}
             for name in ("grad", "q", "k", "v", *names):
                 own |= matrix(name, tensors[name], 1) | _steps_of(name, tensors[name], 2)
-            static = {"dtype": dtype_name(q.dtype), "owns_keys": owns_keys}
+            static = {"dtype": dtype_name(q.dtype), "owns_keys": owns_keys, "slices": slices}
             step.launch(program("backward:attention_backward", **static), **values, **own)
         if "sinks" in inputs:
             by_head = step.copy_of(terms.movedim(0, 1)).view((q.shape[2], -1))

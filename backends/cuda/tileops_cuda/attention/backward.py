@@ -84,6 +84,8 @@ class HopperAttentionBackward(HopperKernel, AttentionBackwardKernel):
     arguments = tuple(name for name in AttentionBackwardKernel.arguments if name != "bias")
 
     def decline(self) -> str | None:
+        if reason := self.narrow_only():
+            return reason
         if self.repeatable and not self._tiling().by_keys:
             return "with such wide heads, it adds up `dq` in an order that varies"
         return super().decline()

@@ -24,6 +24,9 @@ class HopperForward(HopperKernel, AttentionKernel):
         self.width, self.v_width = round_up(self.dim, 64), round_up(self.v_dim, 64)
         self.narrow = max(self.width, self.v_width) <= 128
 
+    def decline(self) -> str | None:
+        return self.narrow_only() or super().decline()
+
 
 class HopperAttention(HopperForward):
     name = "hopper_attention"

@@ -1,12 +1,19 @@
 """The portable attention kernels: forward, decode, mixed and backward."""
 
+from abc import abstractmethod
 from collections.abc import Sequence
 
 import torch
 
 from tileops.backend import Config, Steps, programs_in
 from tileops_portable.attention.problem import AttentionBackwardKernel, AttentionKernel
-from tileops_portable.attention.variant import LSE_COLUMNS, OWNED, TASK_FIELDS
+from tileops_portable.attention.variant import (
+    LSE_COLUMNS,
+    MOST_CHANNELS,
+    OWNED,
+    TASK_FIELDS,
+    half_width,
+)
 from tileops_portable.attention.workers import count_workers, share_scratch, too_many_keys
 from tileops_portable.authoring import MAX_EXTENT, ceil_div
 
@@ -26,15 +33,44 @@ class _TiledAttention(AttentionKernel):
 
     def tiles(self) -> Sequence[tuple[int, int, int]]:
         """Rows, keys and threads, from large to small."""
-        return [(128, 64, 128 if self.v_dim <= 128 else 256), (64, 64, 128), (64, 32, 128)]
+        usual = [(128, 64, 128 if self.v_dim <= 128 else 256), (64, 64, 128), (64, 32, 128)]
+        return (
+            [(128, 32, 256), (64, 32, 128), (64, 16, 128), (32, 16, 64)] if self.is_wide else usual
+        )
+
+    def halves(self) -> Sequence["_TiledAttention"]:
+        """For values that are too wide, a call on each half of their channels. Each finds the
+        scores for itself."""
+        if self.v_dim <= MOST_CHANNELS:
+            return []
+        cut = half_width(self.v_dim)
+        return [
+            type(self)(
+                self.target,
+                {**self.inputs, "v": self.inputs["v"][..., channels]},
+                {**self.outputs, "out": self.outputs["out"][..., channels]},
+                self.options,
+                self.repeatable,
+            )
+            for channels in (slice(cut), slice(cut, None))
+        ]
 
     def configs(self) -> Sequence[Config]:
+        if halves := self.halves():
+            return halves[0].configs()
         rows, keys = 2 * max(self.width, self.v_width), (2 + self.fp8) * (self.width + self.v_width)
         return [
             {"block_m": m, "block_n": n, "threads": threads}
             for m, n, threads in self.tiles()
             if m * rows + n * keys <= self.target.shared_bytes
         ][:2]
+
+    def steps(self, config: Config, step: Steps) -> None:
+        for call in self.halves() or [self]:
+            call.launch(config, step)
+
+    @abstractmethod
+    def launch(self, config: Config, step: Steps) -> None: ...
 
 
 class FlashAttention(_TiledAttention):
@@ -43,7 +79,7 @@ class FlashAttention(_TiledAttention):
     def decline(self) -> str | None:
         return _plain_only(self) or self.suits_tasks() or super().decline()
 
-    def steps(self, config: Config, step: Steps) -> None:
+    def launch(self, config: Config, step: Steps) -> None:
         step.launch(
             program("forward:flash_attention", **self.static, **config), **self.operands(step)
         )
@@ -65,7 +101,8 @@ class FlashDecode(AttentionKernel):
                 return f"over {_MOST_ROWS} rows for a key head are better dealt out as tasks"
             if self.variant.paged and self.variant.piece == 1:
                 return "such pages are better dealt out as tasks"
-        return _plain_only(self) or super().decline() or too_many_keys(self.batches, self.keys)
+        reason = _plain_only(self) or self.narrow_only() or super().decline()
+        return reason or too_many_keys(self.batches, self.keys)
 
     def configs(self) -> Sequence[Config]:
         rows, processors = self.queries * self.group, self.target.processors
@@ -128,7 +165,7 @@ class MixedAttention(TaskKernel, _TiledAttention):
         tall_first = prompts and not self.options["deterministic"]
         return sorted(super().configs(), key=lambda config: config["block_m"], reverse=tall_first)
 
-    def steps(self, config: Config, step: Steps) -> None:
+    def launch(self, config: Config, step: Steps) -> None:
         block_m, block_n = config["block_m"], config["block_n"]
         workers = self.target.processors * (2 if block_m > 64 else 3)
         static = {**self.static, **config, "overlap": self.target.overlaps_launches()}
@@ -141,8 +178,17 @@ class MixedAttention(TaskKernel, _TiledAttention):
 
 class FlashAttentionBackward(AttentionBackwardKernel):
     name = "flash_attention_backward"
+    statistics_bytes = 1024
+    """Of shared memory, with wide heads."""
 
     def configs(self) -> Sequence[Config]:
+        if self.is_wide:
+            row_bytes = 4 * (half_width(self.dim) + half_width(self.v_dim))
+            return [
+                {"owned": owned, "walked": walked}
+                for owned, walked in ((64, 32), (64, 16), (32, 16), (16, 16))
+                if (owned + walked) * row_bytes + self.statistics_bytes <= self.target.shared_bytes
+            ][:1]
         wide = self.width + self.v_width > 256
         return [{"walked": OWNED // 2 if wide or self.variant.softcap else OWNED}]
 

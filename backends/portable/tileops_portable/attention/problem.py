@@ -7,6 +7,7 @@ import torch
 from tileops.backend import CACHE_LENGTH_STEP, Steps, View
 from tileops_portable.attention.variant import (
     ALIGN,
+    MOST_CHANNELS,
     STAT_ROWS,
     AttentionVariant,
     tile_width,
@@ -86,6 +87,7 @@ class AttentionKernel(TileKernel):
         self.align = 2 * ALIGN if self.fp8 else ALIGN
         self.dim, self.v_dim = round_up(self.dim, self.align), round_up(self.v_dim, self.align)
         self.width, self.v_width = tile_width(self.dim), tile_width(self.v_dim)
+        self.is_wide = max(self.dim, self.v_dim) > MOST_CHANNELS
         self.static = {"variant": self.variant, "dim": self.dim, "v_dim": self.v_dim}
 
     def decline(self) -> str | None:
@@ -94,6 +96,9 @@ class AttentionKernel(TileKernel):
         if self.variant.bias == "float64":
             return "it takes no bias of float64"
         return super().decline()
+
+    def narrow_only(self) -> str | None:
+        return f"it takes heads up to {MOST_CHANNELS}" if self.is_wide else None
 
     def suits_tasks(self) -> str | None:
         """Why the call is better dealt out as tasks than by tiles of one head, if it is."""

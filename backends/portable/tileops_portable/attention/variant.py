@@ -15,6 +15,8 @@ LSE, DELTA, SINK, NORM = range(4)
 brings the row's weights to a sum of 1."""
 OWNED = 64
 """The keys, or the queries, whose gradient a block owns by default: 16 for each warp."""
+MOST_CHANNELS = 256
+"""Of one result, that a warp's registers hold. A wider head's result is found in two halves."""
 
 
 class AttentionVariant(NamedTuple):
@@ -82,3 +84,7 @@ class AttentionVariant(NamedTuple):
 def tile_width(dim: int) -> int:
     """Channels in a tile: the head size, padded with zeros to what a swizzled layout takes."""
     return -(-dim // 32) * 32
+
+
+def half_width(dim: int) -> int:
+    return tile_width(-(-dim // 2))

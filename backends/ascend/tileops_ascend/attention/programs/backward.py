@@ -8,7 +8,7 @@ pair `j`:
     cube     products(j+1) = q·k, grad·v      dq += slopes(j)·k   or   dk += slopes(j)ᵀ·q,
     vector   weights(j), slopes(j)                                     dv += weights(j)ᵀ·grad
 
-L0C holds 128 channels of a gradient, so wider heads take the walk twice.
+L0C holds 128 channels of a gradient, so wider heads take the walk again for each 128.
 
 A bias such as the least float32 swallows the scores, and then `lse` is too coarse to give back the
 weights. So with a bias, one more walk comes first, to find what each query's weights add up to.
@@ -44,7 +44,7 @@ from tileops_ascend.authoring.streams import Reader, Writer
 from tileops_ascend.authoring.tensors import Matrix
 from tileops_ascend.authoring.walk import add_rows
 
-CHANNELS, SLICES = 128, 2
+CHANNELS = 128
 HALF = ROWS // 2
 _LEAST_TOTAL = 0.5
 """A query's weights add up to about 1 or more, or else are all 0."""
@@ -63,8 +63,10 @@ class _Tokens:
 
 
 class _Backward:
-    def __init__(self, program: Program, dtype: str, owns_keys: bool) -> None:
+    def __init__(self, program: Program, dtype: str, owns_keys: bool, slices: int) -> None:
         self.program, self.dtype, self.owns_keys = program, dtype, owns_keys
+        self.slices = slices
+        """The most runs of `CHANNELS` in a head."""
         problem = Problem(program, ROWS)
         dim, v_dim = problem.dim, problem.v_dim
         widths = {"q": dim, "grad": v_dim, "k": dim, "v": v_dim}
@@ -96,8 +98,8 @@ class _Backward:
         cube = Cube(program, self.dtype)
         sides = [(("q", "grad"), (ROWS, CHANNELS)), (("k", "v"), (KEYS, CHANNELS))]
         (own_names, own), (passing_names, passing) = sides[::-1] if owns_keys else sides
-        owned = cube.in_l1("owned", *[own] * (2 * SLICES))
-        feeds = [cube.in_l1(f"feed_{n}", *[passing] * (2 * SLICES)) for n in range(2)]
+        owned = cube.in_l1("owned", *[own] * (2 * self.slices))
+        feeds = [cube.in_l1(f"feed_{n}", *[passing] * (2 * self.slices)) for n in range(2)]
         slopes = cube.in_l1("slopes_l1", *[(ROWS, KEYS)] * len(self.gradients))
         products = cube.in_l0c("products_l0c", (ROWS, KEYS), (ROWS, KEYS))
         totals = cube.in_l0c("totals", *[own] * len(self.gradients))
@@ -105,7 +107,7 @@ class _Backward:
         def slices(names: tuple[str, ...]) -> Iterator[tuple[int, str, int]]:
             """A branch for each that the tensors have: its tile's number, and its first channel."""
             for index, (name, at) in enumerate(
-                product(names, range(0, SLICES * CHANNELS, CHANNELS))
+                product(names, range(0, self.slices * CHANNELS, CHANNELS))
             ):
                 with when(tensors[name].width > at):
                     yield index, name, at
@@ -122,7 +124,9 @@ class _Backward:
             with products.fill():
                 for index, _, at in slices(passing_names):
                     factors = queries.tiles[index], keys.tiles[index]
-                    cube.multiply(products.tiles[index // SLICES], *factors, at == 0, trans_b=True)
+                    cube.multiply(
+                        products.tiles[index // self.slices], *factors, at == 0, trans_b=True
+                    )
             with products.drain(), self.products.fill() as ring:
                 for index, sums in enumerate(products.tiles):
                     ring.store(sums, self.products.offset(turn, index * ROWS), ROWS, KEYS)
@@ -133,7 +137,7 @@ class _Backward:
                     ring.load(tile, self.slopes.offset(turn, index * ROWS), ROWS, KEYS)
             with slopes.drain():
                 for index, _, at in slices(passing_names[: len(self.gradients)]):
-                    sums, factor = (stage.tiles[index // SLICES] for stage in (totals, slopes))
+                    sums, factor = (stage.tiles[index // self.slices] for stage in (totals, slopes))
                     with when(channel == at):
                         cube.multiply(sums, factor, feed.tiles[index], turn == 0, owns_keys)
             feed.release()
@@ -285,8 +289,8 @@ class _Pulls:
             self._writer.write(flat, *self._backward.place(name, rows))
 
 
-def attention_backward(program: Program, dtype: str, owns_keys: bool) -> None:
-    backward = _Backward(program, dtype, owns_keys)
+def attention_backward(program: Program, dtype: str, owns_keys: bool, slices: int) -> None:
+    backward = _Backward(program, dtype, owns_keys, slices)
     with program.kernel():
         backward.cube_side()
         backward.vector_side()

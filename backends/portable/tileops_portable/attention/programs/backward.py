@@ -13,7 +13,7 @@ from typing import Any
 
 import tilelang.language as T
 
-from tileops_portable.attention.programs import gradients, transfers
+from tileops_portable.attention.programs import gradients, halves, transfers
 from tileops_portable.attention.programs.forward import BY_ROWS
 from tileops_portable.attention.programs.mask import Reach, key_tile, mask_keys, query_tile
 from tileops_portable.attention.programs.scoring import bias_tensor, broadcast
@@ -29,10 +29,12 @@ from tileops_portable.attention.programs.softmax import (
 from tileops_portable.attention.variant import (
     DELTA,
     LSE,
+    MOST_CHANNELS,
     NORM,
     OWNED,
     STAT_ROWS,
     AttentionVariant,
+    half_width,
     tile_width,
 )
 from tileops_portable.language import (
@@ -51,6 +53,8 @@ class _Problem:
     tensors: tuple[Buffer, ...]
     """`grad`, `q`, `k`, `v` and `stats`."""
     widths: tuple[int, int]
+    """Those that a block owns."""
+    halved: bool
     owned: int
     walked: int
     scale: Expr
@@ -88,16 +92,22 @@ def key_gradients(problem: _Problem, dk: Buffer, dv: Buffer) -> None:
     variant, (width, v_width) = sequences.variant, problem.widths
     grad, q, k, v, stats = problem.tensors
     kv_heads = k.shape[2]
-    with T.Kernel(sequences.slots(KEYS, owned) * kv_heads, threads=problem.threads) as item:
+    halved, dtype = T.meta_var(problem.halved), T.meta_var(variant.dtype)
+    # On AMD's chips, the tiles of the widest heads fill the shared memory.
+    staged = T.meta_var(not halved or warp_size() == 32)
+    blocks = sequences.slots(KEYS, owned) * kv_heads * (1 + halved)
+    with T.Kernel(blocks, threads=problem.threads) as block_number:
         assume_aligned(grad, q, k, v, stats, *[d for d in (dk, dv) if d is not None])
-        k_shared = T.alloc_shared((owned, max(width, v_width)), variant.dtype)
-        v_shared = None if dk is None else T.alloc_shared((owned, v_width), variant.dtype)
-        q_shared = T.alloc_shared((walked, width), variant.dtype)
-        grad_shared = T.alloc_shared((walked, v_width), variant.dtype)
-        lse_shared = T.alloc_shared((walked,), "float32")
+        item, half = halves.split_item(block_number, halved)
+        k_tile = halves.alloc_tile(owned, width, dtype, half, halved, v_width)
+        v_tile = None if dk is None else halves.alloc_tile(owned, v_width, dtype, half, halved)
+        q_tile = halves.alloc_tile(walked, width, dtype, half, halved)
+        grad_tile = halves.alloc_tile(walked, v_width, dtype, half, halved and dk is not None)
+        alloc_statistic = T.meta_var(T.alloc_shared if staged else T.alloc_fragment)
+        lse_shared = alloc_statistic((walked,), "float32")
         lse = T.alloc_fragment((walked,), "float32")
-        delta = T.alloc_shared((walked,), "float32")
-        norm = T.alloc_shared((walked,), "float32") if variant.biased else None
+        delta = alloc_statistic((walked,), "float32")
+        norm = alloc_statistic((walked,), "float32") if variant.biased else None
         weights = T.alloc_fragment((owned, walked), "float32")
         rounded = T.alloc_fragment((owned, walked), variant.dtype)
         slopes = T.alloc_fragment((owned, walked), "float32") if variant.softcap else None
@@ -112,17 +122,17 @@ def key_gradients(problem: _Problem, dk: Buffer, dv: Buffer) -> None:
         first_stat = gradients.first_stat(sequences, span)
         corner = (span.batch, key, kv_head)
 
-        transfers.start_loading(k, corner, k_shared)
+        halves.start_loading(k, corner, k_tile)
         if dk is not None:
-            transfers.start_loading(v, corner, v_shared)
+            halves.start_loading(v, corner, v_tile)
         for sums in (k_sums, v_sums):
             if sums is not None:
                 T.clear(sums)
         transfers.finish_loading()
         if variant.ragged_keys:
-            transfers.zero_unused_rows(k_shared, tile.live_start, tile.live_end)
+            halves.zero_unused_rows(k_tile, tile.live_start, tile.live_end)
             if dk is not None:
-                transfers.zero_unused_rows(v_shared, tile.live_start, tile.live_end)
+                halves.zero_unused_rows(v_tile, tile.live_start, tile.live_end)
         for member in T.serial(group):
             for block in T.serial(tile.blocks):
                 head = opaque(kv_head * group + member)
@@ -130,8 +140,8 @@ def key_gradients(problem: _Problem, dk: Buffer, dv: Buffer) -> None:
                 row = opaque(span.queries.start + offset)
                 T.assume(T.And(row >= 0, head >= 0))
                 T.sync_threads()
-                transfers.start_loading(q, (span.batch, row, head), q_shared)
-                transfers.start_loading(grad, (span.batch, row, head), grad_shared)
+                halves.start_loading(q, (span.batch, row, head), q_tile)
+                halves.start_loading(grad, (span.batch, row, head), grad_tile)
                 for i in T.Parallel(walked):
                     lse_shared[i] = stats[head, LSE, first_stat + offset + i]
                     delta[i] = stats[head, DELTA, first_stat + offset + i]
@@ -139,17 +149,10 @@ def key_gradients(problem: _Problem, dk: Buffer, dv: Buffer) -> None:
                         norm[i] = stats[head, NORM, first_stat + offset + i]
                 transfers.finish_loading()
                 if variant.ragged_queries:
-                    transfers.zero_unused_rows(q_shared, 0, span.queries.end - row)
-                    transfers.zero_unused_rows(grad_shared, 0, span.queries.end - row)
+                    halves.zero_unused_rows(q_tile, 0, span.queries.end - row)
+                    halves.zero_unused_rows(grad_tile, 0, span.queries.end - row)
 
-                T.gemm(
-                    k_shared[:, 0:width],
-                    q_shared,
-                    weights,
-                    transpose_B=True,
-                    policy=BY_ROWS,
-                    clear_accum=True,
-                )
+                halves.dot_products(k_tile, q_tile, weights)
                 T.copy(lse_shared, lse)
                 bias = problem.bias_at((span.batch, row, head), key, 1)
                 gradients.recompute_weights(variant, weights, slopes, lse, 1, problem.scales, bias)
@@ -159,24 +162,17 @@ def key_gradients(problem: _Problem, dk: Buffer, dv: Buffer) -> None:
                         weights[j, i] *= norm[i]
                 if dv is not None:
                     T.copy(weights, rounded)
-                    T.gemm(rounded, grad_shared, v_sums, policy=BY_ROWS)
+                    T.gemm(rounded, grad_tile.own, v_sums, policy=BY_ROWS)
                 if dk is not None:
-                    T.gemm(
-                        v_shared,
-                        grad_shared,
-                        dots,
-                        transpose_B=True,
-                        policy=BY_ROWS,
-                        clear_accum=True,
-                    )
+                    halves.dot_products(v_tile, grad_tile, dots)
                     gradients.score_gradients(variant, weights, slopes, dots, delta, 1)
                     T.copy(dots, rounded)
-                    T.gemm(rounded, q_shared, k_sums, policy=BY_ROWS)
+                    T.gemm(rounded, q_tile.own, k_sums, policy=BY_ROWS)
         if dk is not None:
             gradients.scale_tile(k_sums, problem.scale)
-            transfers.store_tile(k_sums, k_shared, dk, corner, tile.owned_rows)
+            transfers.store_tile(k_sums, k_tile.own, dk, corner, tile.owned_rows, k_tile.first)
         if dv is not None:
-            transfers.store_tile(v_sums, k_shared, dv, corner, tile.owned_rows)
+            transfers.store_tile(v_sums, k_tile.own, dv, corner, tile.owned_rows, grad_tile.first)
 
 
 def _first_stat(problem: _Problem, span: Span, slot: Expr, row: Expr) -> Expr:
@@ -191,12 +187,14 @@ def query_gradients(problem: _Problem, dq: Buffer) -> None:
     variant, (width, v_width) = sequences.variant, problem.widths
     grad, q, k, v, stats = problem.tensors
     slots, heads = sequences.slots(QUERIES, owned), q.shape[2]
-    with T.Kernel(slots * heads, threads=problem.threads) as item:
+    halved, dtype = T.meta_var(problem.halved), T.meta_var(variant.dtype)
+    with T.Kernel(slots * heads * (1 + halved), threads=problem.threads) as block_number:
         assume_aligned(grad, q, k, v, dq)
-        q_shared = T.alloc_shared((owned, width), variant.dtype)
-        grad_shared = T.alloc_shared((owned, v_width), variant.dtype)
-        k_shared = T.alloc_shared((walked, width), variant.dtype)
-        v_shared = T.alloc_shared((walked, v_width), variant.dtype)
+        item, half = halves.split_item(block_number, halved)
+        q_tile = halves.alloc_tile(owned, width, dtype, half, halved)
+        grad_tile = halves.alloc_tile(owned, v_width, dtype, half, halved)
+        k_tile = halves.alloc_tile(walked, width, dtype, half, halved)
+        v_tile = halves.alloc_tile(walked, v_width, dtype, half, halved)
         lse = T.alloc_fragment((owned,), "float32")
         delta = T.alloc_fragment((owned,), "float32")
         weights = T.alloc_fragment((owned, walked), "float32")
@@ -213,8 +211,8 @@ def query_gradients(problem: _Problem, dq: Buffer) -> None:
         tile = query_tile(span, problem.reach, row, owned, walked)
         corner = (span.batch, row, head)
 
-        transfers.start_loading(q, corner, q_shared)
-        transfers.start_loading(grad, corner, grad_shared)
+        halves.start_loading(q, corner, q_tile)
+        halves.start_loading(grad, corner, grad_tile)
         for i in T.Parallel(owned):
             lse[i] = stats[head, LSE, _first_stat(problem, span, slot, row) + i]
             delta[i] = stats[head, DELTA, _first_stat(problem, span, slot, row) + i]
@@ -226,15 +224,15 @@ def query_gradients(problem: _Problem, dq: Buffer) -> None:
             key = opaque(tile.first_key + block * walked)
             T.assume(T.And(key >= 0, kv_head >= 0))
             T.sync_threads()
-            transfers.start_loading(k, (span.batch, key, kv_head), k_shared)
-            transfers.start_loading(v, (span.batch, key, kv_head), v_shared)
+            halves.start_loading(k, (span.batch, key, kv_head), k_tile)
+            halves.start_loading(v, (span.batch, key, kv_head), v_tile)
             transfers.finish_loading()
             if variant.ragged_keys:
-                transfers.zero_unused_rows(k_shared, 0, tile.key_end - key)
-                transfers.zero_unused_rows(v_shared, 0, tile.key_end - key)
+                halves.zero_unused_rows(k_tile, 0, tile.key_end - key)
+                halves.zero_unused_rows(v_tile, 0, tile.key_end - key)
 
-            T.gemm(q_shared, k_shared, weights, transpose_B=True, policy=BY_ROWS, clear_accum=True)
-            T.gemm(grad_shared, v_shared, dots, transpose_B=True, policy=BY_ROWS, clear_accum=True)
+            halves.dot_products(q_tile, k_tile, weights)
+            halves.dot_products(grad_tile, v_tile, dots)
             bias = problem.bias_at(corner, key, 0)
             gradients.recompute_weights(variant, weights, slopes, lse, 0, problem.scales, bias)
             if large:
@@ -244,20 +242,20 @@ def query_gradients(problem: _Problem, dq: Buffer) -> None:
                 add_to_totals(totals, weights)
             gradients.score_gradients(variant, weights, slopes, dots, delta, 0)
             T.copy(dots, rounded)
-            T.gemm(rounded, k_shared, sums, policy=BY_ROWS)
+            T.gemm(rounded, k_tile.own, sums, policy=BY_ROWS)
         if variant.biased:
             total = T.alloc_fragment((owned,), "float32")
             T.reduce_sum(totals, total, dim=1)
             for i in T.Parallel(owned):
                 total[i] = 1 / T.max(total[i], 1)  # A sink takes the rest of a smaller sum.
             for i in T.Parallel(owned):
-                if i < tile.owned_rows:
+                if T.And(i < tile.owned_rows, half == 0):
                     stats[head, NORM, _first_stat(problem, span, slot, row) + i] = total[i]
             for i, d in T.Parallel(owned, width):
                 sums[i, d] *= total[i]
         gradients.scale_tile(sums, problem.scale)
         clear_padding(variant, tile, sums)
-        transfers.store_tile(sums, q_shared, dq, corner, tile.owned_rows)
+        transfers.store_tile(sums, q_tile.own, dq, corner, tile.owned_rows, q_tile.first)
 
 
 def flash_attention_backward(
@@ -271,7 +269,10 @@ def flash_attention_backward(
     Grad, Q, K, V, Out, Lse, GradLse, Sinks, QBounds, KBounds, KVLen, DQ, DK, DV, DSinks, Stats = (
         gradients.backward_signature(variant, has_grad_lse, dim, v_dim)
     )
-    Bias, widths = bias_tensor(variant), (tile_width(dim), tile_width(v_dim))
+    Bias, halved = bias_tensor(variant), max(dim, v_dim) > MOST_CHANNELS
+    widths = (
+        (half_width(dim), half_width(v_dim)) if halved else (tile_width(dim), tile_width(v_dim))
+    )
 
     @T.prim_func
     def program(
@@ -302,9 +303,11 @@ def flash_attention_backward(
         sequences = Sequences(variant, q, k, (q_bounds, k_bounds, kv_len, None))
         tensors, scales = (grad, q, k, v, stats), (scale_log2, cap_scale)
         reach = (behind, ahead)
-        problem = _Problem(sequences, tensors, widths, owned, walked, scale, scales, reach, bias)
+        problem = _Problem(
+            sequences, tensors, widths, halved, owned, walked, scale, scales, reach, bias
+        )
         sources = (grad, out, lse, grad_lse if has_grad_lse else None, sinks, stats)
-        gradients.write_statistics(sequences, sources, widths[1])
+        gradients.write_statistics(sequences, sources, tile_width(v_dim))
         if variant.biased:  # The keys' gradients then need what this adds up.
             query_gradients(problem, dq)
         if sum(widths) <= 256:

@@ -31,10 +31,14 @@ def _whole_block(lanes: int | None = 4) -> Team:
 
 
 @T.macro
-def start_loading(tensor: Buffer, corner: Corner, shared: Buffer) -> None:
+def start_loading(
+    tensor: Buffer, corner: Corner, shared: Buffer, first: Expr = 0, width: int | None = None
+) -> None:
+    """All channels, or so many from the `first`."""
     batch, row, head = corner
-    for i, d in gather((shared.shape[0], tile_width(int(tensor.shape[3]))), _whole_block(None)):
-        shared[i, d] = tensor[batch, row + i, head, d]
+    columns = T.meta_var(tile_width(int(tensor.shape[3])) if width is None else width)
+    for i, d in gather((shared.shape[0], columns), _whole_block(None)):
+        shared[i, d] = tensor[batch, row + i, head, first + d]
     T.ptx_commit_group()
 
 
@@ -69,7 +73,9 @@ def zero_unused_rows(shared: Buffer, start: Expr, end: Expr) -> None:
 
 
 @T.macro
-def store_tile(values: Buffer, shared: Buffer, tensor: Buffer, corner: Corner, rows: Expr) -> None:
+def store_tile(
+    values: Buffer, shared: Buffer, tensor: Buffer, corner: Corner, rows: Expr, first: Expr = 0
+) -> None:
     """Write a fragment's first `rows` rows, through a shared tile that is no longer needed."""
     batch, row, head = corner
     T.sync_threads()
@@ -77,7 +83,7 @@ def store_tile(values: Buffer, shared: Buffer, tensor: Buffer, corner: Corner, r
     T.sync_threads()
     for i, d in T.Parallel(*values.shape, loop_layout=copy_layout(values.shape)):
         if i < rows:
-            tensor[batch, row + i, head, d] = shared[i, d]
+            tensor[batch, row + i, head, first + d] = shared[i, d]
 
 
 @dataclass(frozen=True)

@@ -14,19 +14,21 @@ import tilelang.language as T
 
 from tileops_portable.attention.programs import transfers
 from tileops_portable.language import Buffer, assume_aligned, copy_layout, strided, warp_size
+from tileops_portable.subquadratic.programs.chunks import Cut, edges_type
 from tileops_portable.subquadratic.programs.decays import decays_type
 from tileops_portable.subquadratic.programs.tiles import (
+    Place,
     gate_type,
     sequence_types,
     split,
     start_loading,
 )
-from tileops_portable.subquadratic.recurrences import LOG, PANEL
+from tileops_portable.subquadratic.recurrences import LOG, PANEL, Layout
 
 
-def mixes_type(dtype: str, chunk: int) -> Buffer:
+def mixes_type(dtype: str, chunk: int, name: str = "mixes") -> Buffer:
     """Each token's row of `M`, high part and then low: `[B, S, 2 * H, chunk]`."""
-    return strided("mixes", (None, None, None, chunk), dtype)
+    return strided(name, (None, None, None, chunk), dtype)
 
 
 def _by_column(fragment: Buffer) -> Buffer:
@@ -35,22 +37,35 @@ def _by_column(fragment: Buffer) -> Buffer:
     )
 
 
-def chunk_corrections(dtype: str, beta_dtype: str, chunk: int) -> Any:
-    (K,) = sequence_types(dtype, "k", "")
-    Beta, Decays, Mixes = (
-        gate_type("beta", beta_dtype),
-        decays_type(chunk),
-        mixes_type(dtype, chunk),
-    )
+@T.macro
+def _multiply_keys(k: Buffer, place: Place, products: Buffer) -> None:
+    k_shared = T.alloc_shared((products.shape[0], PANEL), k.dtype)
+    T.clear(products)
+    for panel in T.serial(T.ceildiv(k.shape[3], PANEL)):
+        start_loading(k, (*place[:3], panel * PANEL), k_shared)
+        T.ptx_commit_group()
+        transfers.finish_loading()
+        T.gemm(k_shared, k_shared, products, transpose_B=True)
+        T.sync_threads()
+
+
+def chunk_corrections(
+    dtype: str, beta_dtype: str, chunk: int, layout: Layout, channels: bool
+) -> Any:
+    """With a decay for each of the `channels`, `k` is the keys' overlaps, decays and all."""
+    K = mixes_type("float32", chunk, "k") if channels else sequence_types(dtype, "k", "")[0]
+    Beta, Edges = gate_type("beta", beta_dtype), edges_type(layout)
+    Decays = strided("decays", (None,) * 4, "float32") if channels else decays_type(chunk)
+    Mixes = mixes_type(dtype, chunk)
     threads = max(chunk, warp_size())
 
     @T.prim_func
-    def program(k: K, beta: Beta, decays: Decays, mixes: Mixes) -> None:
+    def program(k: K, beta: Beta, decays: Decays, edges: Edges, mixes: Mixes) -> None:
         T.annotate_pass_configs(transfers.PASS_CONFIGS)
         batches, heads, chunks, _ = decays.shape
+        cut = Cut(layout, edges, k.shape[1], chunk)
         with T.Kernel(batches * chunks * heads, threads=threads) as item:
             assume_aligned(k, mixes)
-            k_shared = T.alloc_shared((chunk, PANEL), dtype)
             overlaps = T.alloc_shared((chunk, chunk + 4), "float32")
             solution = T.alloc_shared((2, chunk, threads), dtype)
             logs = T.alloc_shared((chunk,), "float32")
@@ -63,16 +78,16 @@ def chunk_corrections(dtype: str, beta_dtype: str, chunk: int) -> Any:
 
             rest, head = split(item, heads)
             batch, index = split(rest, chunks)
+            row, key_head = cut.row(index), cut.key_head(head, heads, k)
             for i in T.Parallel(chunk):
-                logs[i] = decays[batch, head, index, LOG * chunk + i]
-                betas[i] = beta[batch, index * chunk + i, head]
-            T.clear(products)
-            for panel in T.serial(T.ceildiv(k.shape[3], PANEL)):
-                start_loading(k, (batch, index * chunk, head, panel * PANEL), k_shared)
-                T.ptx_commit_group()
-                transfers.finish_loading()
-                T.gemm(k_shared, k_shared, products, transpose_B=True)
+                logs[i] = 0 if channels else decays[batch, head, index, LOG * chunk + i]
+                betas[i] = beta[batch, row + i, head]
+            if channels:
+                for j, i in T.Parallel(chunk, chunk):
+                    products[j, i] = k[batch, row + i, head, j]
                 T.sync_threads()
+            else:
+                _multiply_keys(k, (batch, row, key_head, 0), products)
             # Row `j` starts with token `j + 1`. What follows the chunk's last token is never used.
             for j, i in T.Parallel(chunk, chunk):
                 overlap = products[j, i] * betas[i] * T.exp2(logs[i] - logs[j])
@@ -94,6 +109,6 @@ def chunk_corrections(dtype: str, beta_dtype: str, chunk: int) -> Any:
             T.sync_threads()
             for part in (0, 1):
                 for i, c in T.Parallel(chunk, chunk, loop_layout=copy_layout((chunk, chunk))):
-                    mixes[batch, index * chunk + i, 2 * head + part, c] = solution[part, i, c]
+                    mixes[batch, row + i, 2 * head + part, c] = solution[part, i, c]
 
     return program

@@ -13,6 +13,7 @@ import tilelang.language as T
 from tileops_portable.attention.programs import transfers
 from tileops_portable.attention.programs.forward import BY_ROWS
 from tileops_portable.language import Buffer, Expr, assume_aligned, warp_size
+from tileops_portable.subquadratic.programs.chunks import Cut, edges_type
 from tileops_portable.subquadratic.programs.decays import decays_type
 from tileops_portable.subquadratic.programs.scan import history_type, history_units_type
 from tileops_portable.subquadratic.programs.tiles import (
@@ -29,6 +30,7 @@ from tileops_portable.subquadratic.recurrences import (
     PLANES,
     SINCE_START,
     UNTIL_END,
+    Layout,
     needs_units,
 )
 
@@ -72,11 +74,12 @@ def _add_readings(
             terms[i, lane] += readings[i, group * lanes + lane]
 
 
-def decay_gradient(dtype: str, decay_dtype: str, chunk: int) -> Any:
+def decay_gradient(dtype: str, decay_dtype: str, chunk: int, layout: Layout) -> Any:
     Q, K, V, Grad = sequence_types(dtype, "q k", "v grad")
     States, Pulls = history_type("states", dtype), history_type("pulls", dtype)
     StateUnits, PullUnits = (history_units_type(n, dtype) for n in ("all_states", "all_pulls"))
     Decays, Result = decays_type(chunk), gate_type("result", decay_dtype)
+    Edges = edges_type(layout)
     lanes = warp_size() // 4  # The width of a tensor-core tile.
 
     @T.prim_func
@@ -86,6 +89,7 @@ def decay_gradient(dtype: str, decay_dtype: str, chunk: int) -> Any:
         v: V,
         grad: Grad,
         decays: Decays,
+        edges: Edges,
         states: States,
         all_state_units: StateUnits,
         pulls: Pulls,
@@ -119,7 +123,7 @@ def decay_gradient(dtype: str, decay_dtype: str, chunk: int) -> Any:
 
             record, head = split(item, heads)
             batch, index = split(record, chunks)
-            row = index * chunk
+            row = Cut(layout, edges, q.shape[1], chunk).row(index)
             for i in T.Parallel(len(PLANES) * chunk):
                 factors[i] = decays[batch, head, index, i]
             T.clear(scores)

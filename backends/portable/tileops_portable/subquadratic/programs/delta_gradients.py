@@ -11,38 +11,33 @@ from typing import Any
 import tilelang.language as T
 
 from tileops_portable.attention.programs import transfers
-from tileops_portable.language import Buffer, Expr, assume_aligned, copy_layout, warp_size
+from tileops_portable.language import Buffer, Expr, assume_aligned, warp_size
+from tileops_portable.rows.programs.tiling import wide
+from tileops_portable.subquadratic.programs import delta_terms as terms
+from tileops_portable.subquadratic.programs.chunks import Cut, edges_type
 from tileops_portable.subquadratic.programs.decays import decays_type
-from tileops_portable.subquadratic.programs.delta_scan import records_type
 from tileops_portable.subquadratic.programs.tiles import (
-    Place,
     gate_type,
-    sequence_types,
     split,
     start_loading,
     total,
 )
-from tileops_portable.subquadratic.recurrences import LOG, PANEL, PLANES, SINCE_START, UNTIL_END
-
-
-def _wide(value: Expr) -> Expr:
-    return T.cast(value, "float32")
-
-
-@T.macro
-def _store(values: Buffer, shared: Buffer, tensor: Buffer, place: Place) -> None:
-    T.copy(values, shared)
-    T.sync_threads()
-    for i, d in T.Parallel(*shared.shape, loop_layout=copy_layout(shared.shape)):
-        tensor[place[0], place[1] + i, place[2], place[3] + d] = shared[i, d]
+from tileops_portable.subquadratic.recurrences import (
+    LOG,
+    PANEL,
+    PLANES,
+    SINCE_START,
+    UNTIL_END,
+    Layout,
+)
 
 
 @T.macro
-def _add_up_rows(terms: Buffer, table: Buffer, sums: Buffer, which: int) -> None:
-    for i, d in T.Parallel(*terms.shape):
-        table[i, d] = terms[i, d]
+def _add_up_rows(values: Buffer, table: Buffer, sums: Buffer, which: int) -> None:
+    for i, d in T.Parallel(*values.shape):
+        table[i, d] = values[i, d]
     T.sync_threads()
-    for i in T.Parallel(terms.shape[0]):
+    for i in T.Parallel(values.shape[0]):
         sums[which, i] = _row_total(table, i)
     T.sync_threads()
 
@@ -58,14 +53,13 @@ def _straddling(table: Buffer, sums: Buffer, whole: Expr, t: Expr) -> Expr:
     )
 
 
-def delta_gradients(dtype: str, decay_dtype: str, beta_dtype: str, chunk: int) -> Any:
-    Q, K, DQ, DK, Grad, Written, Rest, DV = sequence_types(
-        dtype, "q k dq dk", "grad written remainders dv"
-    )
-    States, Pulls = records_type("states", dtype), records_type("pulls", dtype)
+def delta_gradients(
+    dtype: str, decay_dtype: str, beta_dtype: str, chunk: int, layout: Layout
+) -> Any:
+    Q, K, DQ, DK, Grad, Written, Rest, DV, States, Pulls = terms.signature(dtype)
     Decays, Beta = decays_type(chunk), gate_type("beta", "float32")
     DLogDecay, DBeta = gate_type("dlog_decay", decay_dtype), gate_type("dbeta", beta_dtype)
-    square, panel = (chunk, chunk), (chunk, PANEL)
+    Edges, square, panel = edges_type(layout), (chunk, chunk), (chunk, PANEL)
 
     @T.prim_func
     def program(
@@ -77,6 +71,7 @@ def delta_gradients(dtype: str, decay_dtype: str, beta_dtype: str, chunk: int) -
         dv: DV,
         beta: Beta,
         decays: Decays,
+        edges: Edges,
         states: States,
         pulls: Pulls,
         dq: DQ,
@@ -87,6 +82,7 @@ def delta_gradients(dtype: str, decay_dtype: str, beta_dtype: str, chunk: int) -
     ) -> None:
         T.annotate_pass_configs(transfers.PASS_CONFIGS)
         batches, heads, chunks, _ = decays.shape
+        tensors = terms.Scanned(grad, written, remainders, dv, states, pulls)
         with T.Kernel(batches * chunks * heads, threads=4 * warp_size()) as item:
             T.annotate_min_blocks_per_sm(3 if warp_size() == 32 else 1)  # Others hide the loads.
             assume_aligned(q, k, grad, written, remainders, dv, states, pulls, dq, dk)
@@ -109,31 +105,16 @@ def delta_gradients(dtype: str, decay_dtype: str, beta_dtype: str, chunk: int) -
             entering = T.alloc_fragment(panel, "float32")
             leaving = T.alloc_fragment(panel, "float32")
             passing = T.alloc_fragment(panel, "float32")
+            tiles = terms.Scanned(grads, writes, k_shared, dvs, state, pull)
+            found = terms.Readings(of_q, of_k, recalled, passing)
 
             record, head = split(item, heads)
             batch, index = split(record, chunks)
-            row, v_panels = index * chunk, T.ceildiv(grad.shape[3], PANEL)
+            row = Cut(layout, edges, q.shape[1], chunk).row(index)
             for i in T.Parallel(len(PLANES) * chunk):
                 factors[i] = decays[batch, head, index, i]
-            T.clear(outputs)
-            T.clear(recalls)
-            for v_panel in T.serial(v_panels):
-                start_loading(grad, (batch, row, head, v_panel * PANEL), grads)
-                start_loading(written, (batch, row, head, v_panel * PANEL), writes)
-                start_loading(dv, (batch, row, head, v_panel * PANEL), dvs)
-                start_loading(remainders, (batch, row, head, v_panel * PANEL), k_shared)
-                T.ptx_commit_group()
-                transfers.finish_loading()
-                T.gemm(grads, k_shared, outputs, transpose_B=True)
-                T.gemm(dvs, k_shared, recalls, transpose_B=True)
-                T.gemm(grads, writes, outputs, transpose_B=True)
-                T.gemm(dvs, writes, recalls, transpose_B=True)
-                T.sync_threads()
-            # A token's own `U` and `W` each hold a factor of its `beta`.
-            for i, j in T.Parallel(chunk, chunk):
-                if i == j:
-                    gate = beta[batch, row + i, head]
-                    dbeta[batch, row + i, head] = recalls[i, j] / gate / gate
+            terms.pair_values(tensors, (batch, row, head, 0), tiles, outputs, recalls)
+            terms.store_dbeta(recalls, beta, dbeta, (batch, row, head, 0))
             for i, j in T.Parallel(chunk, chunk):
                 decay = T.exp2(factors[LOG * chunk + i] - factors[LOG * chunk + j])
                 outputs[i, j] = T.if_then_else(i >= j, outputs[i, j] * decay * scale, T.float32(0))
@@ -141,7 +122,7 @@ def delta_gradients(dtype: str, decay_dtype: str, beta_dtype: str, chunk: int) -
             T.copy(outputs, by_queries)
             T.copy(recalls, by_keys)
             for i, j in T.Parallel(chunk, chunk):
-                low_by_queries[i, j] = outputs[i, j] - _wide(T.cast(outputs[i, j], dtype))
+                low_by_queries[i, j] = outputs[i, j] - wide(T.cast(outputs[i, j], dtype))
 
             T.clear(scores)
             T.clear(overlaps)
@@ -151,31 +132,13 @@ def delta_gradients(dtype: str, decay_dtype: str, beta_dtype: str, chunk: int) -
             for part in T.serial(T.ceildiv(q.shape[3], PANEL)):
                 start_loading(q, (batch, row, head, part * PANEL), q_shared)
                 start_loading(k, (batch, row, head, part * PANEL), k_shared)
-                T.clear(of_q)
-                T.clear(of_k)
-                T.clear(recalled)
-                for v_panel in T.serial(v_panels):
-                    start_loading(grad, (batch, row, head, v_panel * PANEL), grads)
-                    start_loading(written, (batch, row, head, v_panel * PANEL), writes)
-                    start_loading(dv, (batch, row, head, v_panel * PANEL), dvs)
-                    start_loading(states, (record, v_panel * PANEL, head, part * PANEL), state)
-                    start_loading(pulls, (record, v_panel * PANEL, head, part * PANEL), pull)
-                    T.ptx_commit_group()
-                    transfers.finish_loading()
-                    T.gemm(grads, state, of_q)
-                    T.gemm(dvs, state, recalled)
-                    T.gemm(writes, pull, of_k)
-                    for band in T.unroll(PANEL // chunk):
-                        for c, d in T.Parallel(chunk, PANEL, loop_layout=copy_layout(panel)):
-                            at = band * chunk + c
-                            passing[c, d] += _wide(state[at, d]) * _wide(pull[at, d])
-                    T.sync_threads()
+                terms.read_states(tensors, record, (batch, row, head, part * PANEL), tiles, found)
                 for i, d in T.Parallel(chunk, PANEL):
-                    since, key = factors[SINCE_START * chunk + i], _wide(k_shared[i, d])
+                    since, key = factors[SINCE_START * chunk + i], wide(k_shared[i, d])
                     of_q[i, d] *= since * scale
                     of_k[i, d] *= factors[UNTIL_END * chunk + i]
                     recalled[i, d] *= since
-                    entering[i, d] += of_q[i, d] * _wide(q_shared[i, d]) - recalled[i, d] * key
+                    entering[i, d] += of_q[i, d] * wide(q_shared[i, d]) - recalled[i, d] * key
                     leaving[i, d] += of_k[i, d] * key
                     of_k[i, d] -= recalled[i, d]
                 T.gemm(q_shared, k_shared, scores, transpose_B=True)
@@ -185,8 +148,8 @@ def delta_gradients(dtype: str, decay_dtype: str, beta_dtype: str, chunk: int) -
                 T.gemm(by_queries, q_shared, of_k, transpose_A=True)
                 T.gemm(by_keys, k_shared, of_k)
                 T.gemm(by_keys, k_shared, of_k, transpose_A=True)
-                _store(of_q, grads, dq, (batch, row, head, part * PANEL))
-                _store(of_k, writes, dk, (batch, row, head, part * PANEL))
+                terms.store_panel(of_q, grads, dq, (batch, row, head, part * PANEL))
+                terms.store_panel(of_k, writes, dk, (batch, row, head, part * PANEL))
                 T.sync_threads()
 
             _add_up_rows(entering, table, sums, 0)

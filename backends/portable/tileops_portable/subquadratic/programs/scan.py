@@ -33,6 +33,7 @@ from tileops_portable.language import (
 )
 from tileops_portable.products import Products
 from tileops_portable.subquadratic.programs import walk as walking
+from tileops_portable.subquadratic.programs.chunks import Cut, edges_type
 from tileops_portable.subquadratic.programs.corrections import mixes_type
 from tileops_portable.subquadratic.programs.decays import decays_type
 from tileops_portable.subquadratic.programs.tiles import Place, sequence_types
@@ -49,7 +50,7 @@ from tileops_portable.subquadratic.programs.units import (
     units_of,
 )
 from tileops_portable.subquadratic.programs.walk import Operands, Walk
-from tileops_portable.subquadratic.recurrences import LOG, SINCE_START, Tiling, needs_units
+from tileops_portable.subquadratic.recurrences import LOG, SINCE_START, Layout, Tiling, needs_units
 
 _ADDED = {"transpose_B": True, "policy": BY_ROWS}
 _FRESH = {**_ADDED, "clear_accum": True}
@@ -239,10 +240,12 @@ def history_units_type(name: str, dtype: str | None) -> Buffer:
     return strided(name, (None,) * 4, "float32") if needs_units(dtype) else optional(1, None)
 
 
-def chunked_scan(dtype: str, width: int, tiling: Tiling, delta: bool, warpgroups: bool) -> Any:
+def chunked_scan(
+    dtype: str, width: int, tiling: Tiling, delta: bool, warpgroups: bool, layout: Layout
+) -> Any:
     chunk, block_v, stages = tiling
-    Q, K, V, Out = sequence_types(dtype, "q k", "v out")
-    Decays = decays_type(chunk)
+    Q, K, V, Out = sequence_types(dtype, "q k", "v out", layout.grouped)
+    Decays, Edges = decays_type(chunk), edges_type(layout)
     Mixes = mixes_type(dtype, chunk) if delta else optional(1, None)
     History = optional(1, None) if delta else history_type("history", dtype)
     HistoryUnits = history_units_type("history_units", None if delta else dtype)
@@ -261,6 +264,7 @@ def chunked_scan(dtype: str, width: int, tiling: Tiling, delta: bool, warpgroups
         v: V,
         decays: Decays,
         mixes: Mixes,
+        edges: Edges,
         first: First,
         out: Out,
         last: Last,
@@ -276,8 +280,9 @@ def chunked_scan(dtype: str, width: int, tiling: Tiling, delta: bool, warpgroups
         T.annotate_pass_configs(passes)
         chunks = T.ceildiv(v.shape[1], chunk)
         segments = T.ceildiv(chunks, span)
+        cut = Cut(layout, edges, v.shape[1], chunk)
         tensors = Operands(q, k, v, decays, mixes if delta else None)
-        blocks = walking.count_walks(v, tiling, segments)
+        blocks = walking.count_walks(cut, v, tiling, segments)
         with T.Kernel(blocks, threads=block_v // 16 * warp_size()) as item:
             assume_aligned(q, k, v, decays, out, mixes, history)
             slots = walking.alloc_slots(tensors, width, tiling)
@@ -289,14 +294,14 @@ def chunked_scan(dtype: str, width: int, tiling: Tiling, delta: bool, warpgroups
             state = T.alloc_fragment((block_v, width), "float32")
             output = T.alloc_fragment((block_v, chunk), "float32")
 
-            walk = walking.find_walk(item, v, tiling, segments, span, backwards)
-            batch, head, channel = walk.batch, walk.head, walk.channel
+            walk = walking.find_walk(item, cut, tensors, tiling, segments, span, backwards)
+            batch, head, channel = walk.sequence.batch, walk.head, walk.channel
             scales = (read_scale, write_scale)
             scan = _Scan(tensors, slots, walk, weights, products, state, output, *scales)
             walking.begin(tensors, walk, slots)
             T.clear(state)
             if resumes > 0:
-                sequence = opaque(batch * segments + walk.segment)
+                sequence = opaque(walk.sequence.number * segments + walk.segment)
                 for c, d in T.Parallel(block_v, width):
                     state[c, d] = first[sequence, head, d, channel + c]
                 if walking.forgets(decays, batch, head, walk.start, backwards):
@@ -315,10 +320,11 @@ def chunked_scan(dtype: str, width: int, tiling: Tiling, delta: bool, warpgroups
                 take_chunk(scan, turn, slot, held, units)
                 walking.replace_values(slots, slot, output)
                 T.sync_threads()
+                row = walk.sequence.row(index)
                 for i, c in T.Parallel(chunk, block_v, loop_layout=copy_layout((chunk, block_v))):
-                    out[batch, index * chunk + i, head, channel + c] = slots.v[slot * chunk + i, c]
+                    out[batch, row + i, head, channel + c] = slots.v[slot * chunk + i, c]
             if walk.segment == segments - 1:
                 for c, d in T.Parallel(block_v, width):
-                    last[batch, head, d, channel + c] = state[c, d]
+                    last[walk.sequence.number, head, d, channel + c] = state[c, d]
 
     return program

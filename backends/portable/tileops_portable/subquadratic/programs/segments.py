@@ -13,18 +13,20 @@ from tileops_portable.attention.programs import transfers
 from tileops_portable.language import assume_aligned, opaque, strided, warp_size
 from tileops_portable.products import Products
 from tileops_portable.subquadratic.programs import walk as walking
+from tileops_portable.subquadratic.programs.chunks import Cut
 from tileops_portable.subquadratic.programs.decays import decays_type
 from tileops_portable.subquadratic.programs.tiles import sequence_types, split
 from tileops_portable.subquadratic.programs.walk import Operands
-from tileops_portable.subquadratic.recurrences import PANEL, Tiling
+from tileops_portable.subquadratic.recurrences import PANEL, Layout, Tiling
 
 _ROWS = 8
 
 
-def segment_states(dtype: str, width: int, tiling: Tiling) -> Any:
+def segment_states(dtype: str, width: int, tiling: Tiling, layout: Layout) -> Any:
+    """Not for packed sequences."""
     chunk, block_v, stages = tiling
-    (K, V), Decays = sequence_types(dtype, "k", "v"), decays_type(chunk)
-    matrices = (K.shape[2], K.shape[3], V.shape[3])
+    (K, V), Decays = sequence_types(dtype, "k", "v", layout.grouped), decays_type(chunk)
+    matrices = (V.shape[2], K.shape[3], V.shape[3])
     First, Starts = (strided(name, (None, *matrices), "float32") for name in ("first", "starts"))
     Totals = strided("totals", (None, None), "float32")
 
@@ -45,7 +47,8 @@ def segment_states(dtype: str, width: int, tiling: Tiling) -> Any:
         batches, length, heads, v_dim = v.shape
         segments = T.ceildiv(T.ceildiv(length, chunk), span)
         tensors = Operands(None, k, v, decays, None)
-        blocks = walking.count_walks(v, tiling, segments - 1)
+        cut = Cut(layout, None, length, chunk)
+        blocks = walking.count_walks(cut, v, tiling, segments - 1)
         with T.Kernel(blocks, threads=block_v // 16 * warp_size()) as item:
             assume_aligned(k, v, decays)
             slots = walking.alloc_slots(tensors, width, tiling)
@@ -53,7 +56,7 @@ def segment_states(dtype: str, width: int, tiling: Tiling) -> Any:
             values = T.alloc_fragment((block_v, chunk), dtype)
             total = T.alloc_local((1,), "float32")
 
-            walk = walking.find_walk(item, v, tiling, segments - 1, span, backwards)
+            walk = walking.find_walk(item, cut, tensors, tiling, segments - 1, span, backwards)
             walking.begin(tensors, walk, slots)
             T.clear(state)
             total[0] = 1
@@ -64,7 +67,7 @@ def segment_states(dtype: str, width: int, tiling: Tiling) -> Any:
                 faded = walking.fade(walk, slots, turn % stages, values, write_scale, state)
                 walking.start_writing(faded, slots.k[turn % stages, :, :], state, Products())
                 total[0] *= walking.whole_decay(slots, turn % stages)
-            following = opaque(walk.batch * segments + walk.segment + 1)
+            following = opaque(walk.sequence.number * segments + walk.segment + 1)
             totals[following, walk.head] = total[0]
             for c, d in T.Parallel(block_v, width):
                 starts[following, walk.head, d, walk.channel + c] = state[c, d]

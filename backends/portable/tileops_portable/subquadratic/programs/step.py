@@ -11,7 +11,9 @@ import tilelang.language as T
 from tileops_portable.attention.programs import transfers
 from tileops_portable.authoring import LOG2_E
 from tileops_portable.language import Buffer, Expr, assume_aligned, strided
+from tileops_portable.subquadratic.programs.chunks import Cut
 from tileops_portable.subquadratic.programs.tiles import gate_type, sequence_types, split, total
+from tileops_portable.subquadratic.recurrences import EPSILON, Layout
 
 _THREADS, _COLUMNS, _VECTOR = 128, 32, 4
 _LANES = _COLUMNS // _VECTOR
@@ -48,10 +50,39 @@ def _read(vector: Buffer, state: Buffer, result: Buffer) -> None:
     T.sync_threads()
 
 
-def recurrent_step(dtype: str, decay_dtype: str | None, beta_dtype: str | None, width: int) -> Any:
-    Q, K, V, Out = sequence_types(dtype, "q k", "v out")
-    LogDecay, Beta = gate_type("log_decay", decay_dtype), gate_type("beta", beta_dtype)
-    shape = (Q.shape[0], Q.shape[2], Q.shape[3], V.shape[3])
+@T.macro
+def _normalize(query: Buffer, key: Buffer) -> None:
+    """Every thread finds the lengths for itself, while the state is still on its way."""
+    squares = T.alloc_local((2,), "float32")
+    squares[0] = EPSILON
+    squares[1] = EPSILON
+    for d in T.serial(query.shape[0]):
+        squares[0] += query[d] * query[d]
+        squares[1] += key[d] * key[d]
+    T.sync_threads()
+    for d in T.Parallel(query.shape[0]):
+        query[d] *= T.rsqrt(squares[0])
+        key[d] *= T.rsqrt(squares[1])
+    T.sync_threads()
+
+
+def _factor(log_decay: Expr) -> Expr:
+    return T.exp2(T.cast(log_decay, "float32") * LOG2_E)
+
+
+def recurrent_step(
+    dtype: str,
+    decay_dtype: str | None,
+    beta_dtype: str | None,
+    width: int,
+    layout: Layout,
+    channels: bool,
+    normalize: bool,
+) -> Any:
+    """With `channels`, each row of the state has a decay of its own."""
+    Q, K, V, Out = sequence_types(dtype, "q k", "v out", layout.grouped)
+    LogDecay = gate_type("log_decay", decay_dtype, 3 + channels)
+    Beta, shape = gate_type("beta", beta_dtype), (Q.shape[0], V.shape[2], Q.shape[3], V.shape[3])
     First, Last = strided("first", shape, "float32"), strided("last", shape, "float32")
 
     @T.prim_func
@@ -81,20 +112,23 @@ def recurrent_step(dtype: str, decay_dtype: str | None, beta_dtype: str | None, 
 
             rest, part = split(item, parts)
             batch, head = split(rest, heads)
-            column = part * _COLUMNS
+            column, key_head = part * _COLUMNS, Cut(layout, None, 1, 1).key_head(head, heads, k)
             T.clear(state)
             if resumes > 0:
                 for d, c in T.Parallel(width, _COLUMNS):
                     state[d, c] = first[batch, head, d, column + c]
             for d in T.Parallel(width):
-                query[d] = q[batch, 0, head, d]
-                key[d] = k[batch, 0, head, d]
+                query[d] = q[batch, 0, key_head, d]
+                key[d] = k[batch, 0, key_head, d]
             for c in T.Parallel(_COLUMNS):
                 value[c] = v[batch, 0, head, column + c]
             T.sync_threads()
+            if normalize:
+                _normalize(query, key)
             if decay_dtype is not None:
-                decay = T.exp2(T.cast(log_decay[batch, 0, head], "float32") * LOG2_E)
+                whole = None if channels else _factor(log_decay[batch, 0, head])
                 for d, c in T.Parallel(width, _COLUMNS):
+                    decay = _factor(log_decay[batch, 0, head, d]) if channels else whole
                     state[d, c] = T.if_then_else(decay == 0, T.float32(0), state[d, c] * decay)
             if beta_dtype is not None:
                 strength = T.cast(beta[batch, 0, head], "float32")

@@ -15,16 +15,19 @@ Place = tuple[Expr, Expr, Expr, Expr]
 """A tile's batch, first row, head and first channel."""
 
 
-def sequence_types(dtype: str, keys: str, values: str) -> list[Buffer]:
-    """`[B, S, H, D]` for each name in `keys`, and then `[B, S, H, Dv]` for each in `values`."""
-    rows = [T.dynamic(name) for name in ("batches", "length", "heads")]
-    sides = ((keys, in_vectors("dim", ALIGN)), (values, in_vectors("v_dim", ALIGN)))
-    return [strided(name, (*rows, dim), dtype) for names, dim in sides for name in names.split()]
+def sequence_types(dtype: str, keys: str, values: str, grouped: bool = False) -> list[Buffer]:
+    """`[B, S, H, D]` for each name in `keys`, and then `[B, S, H, Dv]` for each in `values`. If
+    they are `grouped`, the first have heads of their own."""
+    *rows, heads = (T.dynamic(name) for name in ("batches", "length", "heads"))
+    key_shape = (*rows, T.dynamic("key_heads") if grouped else heads, in_vectors("dim", ALIGN))
+    sides = ((keys, key_shape), (values, (*rows, heads, in_vectors("v_dim", ALIGN))))
+    return [strided(name, shape, dtype) for names, shape in sides for name in names.split()]
 
 
-def gate_type(name: str, dtype: str | None) -> Buffer:
-    """One number for each token and head. With no dtype, a launch passes None."""
-    return optional(1, None) if dtype is None else strided(name, (None,) * 3, dtype)
+def gate_type(name: str, dtype: str | None, axes: int = 3) -> Buffer:
+    """One number for each token and head, or with 4 `axes` for each channel. With no dtype, a
+    launch passes None."""
+    return optional(1, None) if dtype is None else strided(name, (None,) * axes, dtype)
 
 
 def split(item: Expr, count: Expr) -> tuple[Expr, Expr]:

@@ -7,6 +7,7 @@ import tilelang.language as T
 from tileops_portable.attention.programs import transfers
 from tileops_portable.language import Buffer, Expr, opaque, warp_size
 from tileops_portable.products import Products
+from tileops_portable.subquadratic.programs.chunks import Cut, Sequence
 from tileops_portable.subquadratic.programs.tiles import split, start_loading
 from tileops_portable.subquadratic.recurrences import (
     PADDING,
@@ -32,8 +33,9 @@ class Operands:
 class Walk:
     """One block's value channels, in one segment of one head's sequence."""
 
-    batch: Expr
+    sequence: Sequence
     head: Expr
+    key_head: Expr
     channel: Expr
     segment: Expr
     """Counted in the direction of the walk."""
@@ -47,22 +49,31 @@ class Walk:
         return T.if_then_else(self.sign > 0, forwards, SINCE_START + UNTIL_END - forwards)
 
 
-def count_walks(v: Buffer, tiling: Tiling, segments: Expr) -> Expr:
-    return v.shape[0] * segments * v.shape[2] * T.ceildiv(v.shape[3], tiling.block_v)
+def count_walks(cut: Cut, v: Buffer, tiling: Tiling, segments: Expr) -> Expr:
+    parts = T.ceildiv(v.shape[3], tiling.block_v)
+    return cut.count_sequences(v.shape[0]) * segments * v.shape[2] * parts
 
 
 def find_walk(
-    item: Expr, v: Buffer, tiling: Tiling, segments: Expr, span: Expr, backwards: Expr
+    item: Expr,
+    cut: Cut,
+    tensors: Operands,
+    tiling: Tiling,
+    segments: Expr,
+    span: Expr,
+    backwards: Expr,
 ) -> Walk:
     """Each segment but the sequence's last has `span` chunks."""
-    chunks = T.ceildiv(v.shape[1], tiling.chunk)
-    rest, part = split(item, T.ceildiv(v.shape[3], tiling.block_v))
-    rest, head = split(rest, v.shape[2])
-    batch, segment = split(rest, segments)
+    _, length, heads, v_dim = tensors.v.shape
+    rest, part = split(item, T.ceildiv(v_dim, tiling.block_v))
+    rest, head = split(rest, heads)
+    number, segment = split(rest, segments)
+    sequence = cut.sequence(number, T.ceildiv(length, tiling.chunk))
     sign = opaque(1 - 2 * backwards)
-    start = opaque(backwards * (chunks - 1) + sign * segment * span)
-    turns = opaque(T.min(span, chunks - segment * span))
-    return Walk(batch, head, part * tiling.block_v, segment, start, turns, sign)
+    start = opaque(sequence.first_chunk + backwards * (sequence.chunks - 1) + sign * segment * span)
+    turns = opaque(T.min(span, sequence.chunks - segment * span))
+    key_head = cut.key_head(head, heads, tensors.k)
+    return Walk(sequence, head, key_head, part * tiling.block_v, segment, start, turns, sign)
 
 
 @T.macro
@@ -82,19 +93,19 @@ def _start_loading_chunk(tensors: Operands, walk: Walk, turn: Expr, slots: Opera
     stages, chunk, _ = map(int, slots.k.shape)
     index, slot = opaque(walk.start + turn * walk.sign), turn % stages
     T.assume(index >= 0)
-    corner = (walk.batch, index * chunk, walk.head)
+    batch, row = T.meta_var(walk.sequence.batch), walk.sequence.row(index)
     if tensors.q is not None:
-        start_loading(tensors.q, (*corner, 0), slots.q, slot)
-    start_loading(tensors.k, (*corner, 0), slots.k, slot)
-    start_loading(
-        tensors.v, (*corner, walk.channel), slots.v, slot, (chunk, int(slots.v.shape[1]) - PADDING)
-    )
+        start_loading(tensors.q, (batch, row, walk.key_head, 0), slots.q, slot)
+    start_loading(tensors.k, (batch, row, walk.key_head, 0), slots.k, slot)
+    shape = T.meta_var((chunk, int(slots.v.shape[1]) - PADDING))
+    start_loading(tensors.v, (batch, row, walk.head, walk.channel), slots.v, slot, shape)
     if tensors.mixes is not None:
         for part in (0, 1):
-            place = (walk.batch, index * chunk, 2 * walk.head + part, 0)
-            start_loading(tensors.mixes, place, slots.mixes, 2 * slot + part)
+            start_loading(
+                tensors.mixes, (batch, row, 2 * walk.head + part, 0), slots.mixes, 2 * slot + part
+            )
     for i in T.Parallel(slots.decays.shape[1], prefer_async=True, annotations=transfers.NO_WAIT):
-        slots.decays[slot, i] = tensors.decays[walk.batch, walk.head, index, i]
+        slots.decays[slot, i] = tensors.decays[batch, walk.head, index, i]
     T.ptx_commit_group()
 
 
