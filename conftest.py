@@ -1,5 +1,6 @@
 """Fixtures and marks for every test in the checkout."""
 
+import gc
 import logging
 import os
 from logging.handlers import BufferingHandler
@@ -35,10 +36,21 @@ def note_compilation(record_property):
     return note
 
 
+def pytest_sessionfinish():
+    gc.freeze()  # pytest is about to collect five times over.
+
+
 def pytest_collection_modifyitems(items):
     for item in items:
         if item.get_closest_marker("gpu") and not torch.cuda.is_available():
             item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
+
+
+@pytest.fixture(scope="module", autouse=True)
+def quick_collections():
+    """PyTorch and transformers import a million objects, which every collection would visit."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)

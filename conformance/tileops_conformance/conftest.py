@@ -1,5 +1,6 @@
 """Turn the specs' cases into tests, and declines into outcomes."""
 
+import gc
 import os
 import tempfile
 from collections.abc import Generator, Iterator
@@ -87,6 +88,16 @@ def _without_the_users_tunings() -> Iterator[None]:
         tunings = store.Tunings(Path(folder))
         with mock.patch.object(store, "user_tunings", lambda: tunings):
             yield
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _quick_collections() -> Iterator[None]:
+    """Every collection would visit all that PyTorch has imported, and pytest ends with five."""
+    gc.collect()
+    gc.freeze()
+    yield
+    gc.collect()
+    gc.freeze()
 
 
 def pytest_runtest_teardown(item: pytest.Item) -> None:

@@ -56,7 +56,8 @@ def nothing_kept() -> Iterator[None]:
 
     with _on_each_allocation(note):
         yield
-    gc.collect()
+    if not all(storage.expired() for storage, _ in allocated):  # A collection is slow.
+        gc.collect()
     kept = sum(size for storage, size in allocated if not storage.expired())
     assert not kept, f"the launcher keeps {kept} bytes between calls"
 

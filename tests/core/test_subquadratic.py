@@ -1,9 +1,13 @@
 """The sub-quadratic ops against formulas of their own in float64, and what they promise."""
 
+from itertools import pairwise
+
+import hypothesis
 import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
+from hypothesis import strategies as st
 
 import tileops
 from tileops import functional, ops
@@ -20,7 +24,7 @@ def step_by_step(q, k, v, log_decay, state, beta=None):
     q, k, v, log_decay, state = (x.double().numpy().copy() for x in (q, k, v, log_decay, state))
     out = np.zeros_like(v)
     for b, t, h in np.ndindex(*q.shape[:3]):
-        s, key = np.exp(log_decay[b, t, h]) * state[b, h], k[b, t, h]
+        s, key = np.exp(log_decay[b, t, h]).reshape(-1, 1) * state[b, h], k[b, t, h]
         if beta is None:
             state[b, h] = s + np.outer(key, v[b, t, h])
         else:
@@ -63,6 +67,73 @@ def test_reading_one_key_back_errs_by_under_two_roundings(decay):
     with tileops.use_backend("interpreter"):
         out = functional.gated_delta_rule(**given)
     assert (out - expected).norm() < 2 * (expected.bfloat16() - expected).norm()
+
+
+LAYOUTS = {
+    "linear": {},
+    "delta": {"delta": True, "normalize_qk": True},
+    "kimi": {"delta": True, "normalize_qk": True, "channels": True},
+}
+
+
+def recurrence_of(layout):
+    return RECURRENCES["delta" if LAYOUTS[layout] else "linear"]
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("layout", LAYOUTS)
+@hypothesis.settings(max_examples=4, deadline=None, derandomize=True, database=None)
+@hypothesis.given(
+    st.lists(st.sampled_from([0, 1, 31, 32, 33, 65]), min_size=1, max_size=4).filter(sum)
+)
+def test_packed_sequences_with_shared_heads_equal_a_loop_over_each(backend, layout, lengths):
+    dtype, share = BACKENDS[backend]
+    sizes = {"group": 3, "lengths": lengths, **LAYOUTS[layout]}
+    call = recurrent(1, sum(lengths), 2, 16, 24, **sizes)(Inputs(dtype, CPU))
+    with tileops.use_backend(backend):
+        out, states = recurrence_of(layout)(**call, return_state=True)
+    edges, firsts = call.pop("cu_seqlens").tolist(), call.pop("state")
+    normalized = call.pop("normalize_qk", False)
+    for name in "qk":
+        x = call[name].double()[:, :, [0, 0, 0, 1, 1, 1]]
+        call[name] = x / (x.square().sum(-1, True) + 1e-6).sqrt() if normalized else x
+    expected = [
+        step_by_step(**{name: x[:, start:end] for name, x in call.items()}, state=first[None])
+        for (start, end), first in zip(pairwise(edges), firsts, strict=True)
+    ]
+    assert_near(out, torch.cat([each for each, _ in expected], 1), share)
+    assert_near(states, torch.cat([each for _, each in expected]), share)
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_the_gradients_of_each_layout_match_finite_differences(layout):
+    sizes = {"group": 2, "lengths": (2, 0, 3), "narrow_gates": True, **LAYOUTS[layout]}
+    call = recurrent(1, 5, 1, 8, decay=0.5, **sizes)(Inputs(torch.float64, CPU))
+    names = [name for name, x in call.items() if torch.is_tensor(x) and x.is_floating_point()]
+
+    def run(*tensors):
+        changed = dict(zip(names, tensors, strict=True))
+        return recurrence_of(layout)(**call | changed, return_state=True)
+
+    leaves = [call[name].double().requires_grad_() for name in names]
+    assert torch.autograd.gradcheck(run, leaves, fast_mode=True)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"v": torch.ones(1, 5, 3, 8)}, "v's heads must be a multiple of q's, 2, got 3"),
+        ({"log_decay": torch.ones(1, 5, 4, 9)}, r"log_decay must have shape \[1, 5, 4, 8\]"),
+        ({"beta": torch.ones(1, 5, 2)}, r"beta must have shape \[1, 5, 4\]"),
+        ({"state": torch.ones(1, 4, 8, 8)}, r"state must have shape \[2, 4, 8, 8\]"),
+        ({"cu_seqlens": torch.tensor([0, 2, 4])}, r"cu_seqlens\[2\] must be within 5..5, got 4"),
+        ({"cu_seqlens": torch.tensor([0])}, "cu_seqlens must have at least 2 entries"),
+    ],
+)
+def test_a_bad_layout_names_its_cause(change, message):
+    call = recurrent(1, 5, 2, 8, delta=True, group=2, lengths=(2, 3))(Inputs(torch.float32, CPU))
+    with pytest.raises(ValueError, match=message):
+        functional.gated_delta_rule(**call | change)
 
 
 def test_the_gradients_match_finite_differences():

@@ -125,7 +125,8 @@ class Chunked(_Recurrence):
         found = {n: step.scratch(f"d{n}_ready", inputs[n].shape, inputs[n].dtype) for n in wanted}
         yield [*found.values()]
         for name, out in wanted.items():
-            step.launch(self._on_heads("fold_heads"), grad=found[name], x=self.given[name], out=out)
+            x = self.given[name] if self.normalize else None
+            step.launch(self._on_heads("fold_heads"), grad=found[name], x=x, out=out)
 
     def _on_heads(self, name: str) -> Program:
         lanes = 16 if self.dim <= 16 * ALIGN else 32

@@ -110,7 +110,7 @@ def _owner(cut: Cut, index: Expr) -> Expr:
 @T.macro
 def assert_edges(cut: Cut, op: str | None, item: Expr) -> None:
     """By the launch's first block."""
-    if item == 0 if cut.layout.edges else False:
+    if False if cut.layout.edges is None else item == 0:
         for turn in T.serial(T.ceildiv(cut.edges.shape[0], T.get_thread_extent())):
             require_each(partial(_is_good, cut, turn * T.get_thread_extent()), op, "cu_seqlens")
 

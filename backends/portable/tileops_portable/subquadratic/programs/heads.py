@@ -9,7 +9,15 @@ import tilelang.language as T
 
 from tileops_portable.attention.variant import ALIGN
 from tileops_portable.authoring import RowTile
-from tileops_portable.language import QUICK_PROVER, Buffer, Expr, assume_aligned, divide, opaque
+from tileops_portable.language import (
+    QUICK_PROVER,
+    Buffer,
+    Expr,
+    assume_aligned,
+    divide,
+    opaque,
+    optional,
+)
 from tileops_portable.rows.programs.tiling import alloc_rows, wide
 from tileops_portable.subquadratic.programs.tiles import Place, sequence_types, split
 from tileops_portable.subquadratic.recurrences import EPSILON
@@ -85,15 +93,15 @@ def spread_heads(dtype: str, lanes: int, normalize: bool) -> Any:
 
 def fold_heads(dtype: str, lanes: int, normalize: bool) -> Any:
     (X, Out), (Grad,) = sequence_types(dtype, "x out", ""), sequence_types(dtype, "grad", "")
-    tile = RowTile(lanes, 1, ALIGN)
+    X, tile = X if normalize else optional(1, None), RowTile(lanes, 1, ALIGN)
 
     @T.prim_func
     def program(grad: Grad, x: X, out: Out) -> None:
         T.annotate_pass_configs(QUICK_PROVER)
-        with T.Kernel(_count_blocks(x, tile), threads=tile.threads) as item:
+        with T.Kernel(_count_blocks(out, tile), threads=tile.threads) as item:
             assume_aligned(grad, x, out)
             sums = alloc_rows(tile, "float32")
-            place, group = _locate(item, x, tile), divide(grad.shape[2], x.shape[2])
+            place, group = _locate(item, out, tile), divide(grad.shape[2], out.shape[2])
             T.clear(sums)
             for member in T.serial(group):
                 _add(grad, place, opaque(place[2] * group + member), tile, sums)
