@@ -1,5 +1,6 @@
 """Patched models train as stock ones do, on padded and on packed batches."""
 
+from functools import partial
 from itertools import accumulate
 
 import pytest
@@ -7,9 +8,11 @@ import torch
 import torch.nn.functional as F
 from transformers import DataCollatorWithFlattening
 
+import tileops
 from benchmarks.architectures import tiny
 from tileops import UnsupportedError
 from tileops.integrations.transformers import patch
+from tileops_core.plan import record_calls
 
 FAMILIES = ["llama", "mistral", "qwen3", "gemma2", "gemma3_text", "gpt_oss"]
 KERNEL_BACKENDS = [("interpreter", "cpu"), pytest.param("cuda", "cuda", marks=pytest.mark.gpu)]
@@ -193,3 +196,29 @@ def test_the_loss_curve_follows_stock(tiny_model, on_kernels, backend, device):
     with on_kernels(model, backend, training=True):
         actual = loss_curve(patch(model))
     assert (actual - expected).norm() <= 2 * (eager - expected).norm()
+
+
+@pytest.mark.filterwarnings("ignore:TileOPs leaves this")
+@pytest.mark.parametrize(("backend", "device"), KERNEL_BACKENDS)
+def test_gemma_4s_heads_of_512_train_packed_and_generate_on_kernels(tokens, backend, device):
+    def results(model, train):
+        prompt, options = tokens.to(model.device), {"max_new_tokens": 2, "output_logits": True}
+        options["prefix_allowed_tokens_fn"] = lambda row, so_far: [3 + row]
+        steps = model.generate(prompt, **options, return_dict_in_generate=True).logits
+        found = train(model, tokens)
+        logits = found.pop("logits")
+        return logits, torch.cat([x.flatten() for x in found.values()]), torch.cat(steps).cpu()
+
+    stock = tiny.tiny_model(tiny.tiny_config("gemma4_text")).bfloat16().float()
+    assert 512 in [layer.self_attn.head_dim for layer in stock.model.layers]
+    for layer in stock.model.layers:  # Its scores have no scale, and a near tie magnifies rounding.
+        layer.self_attn.q_norm.weight.data /= 8
+    exact = results(stock, separately)
+    usual = results(stock.to(device, torch.bfloat16), separately)
+    with tileops.use_backend(backend), record_calls() as calls:
+        model = patch(stock, strict=True)
+        ours = results(model, partial(packed, form="position_ids"))
+    for found, plain, right in zip(ours, usual, exact, strict=True):
+        assert (found - right).norm() <= 2 * (plain - right).norm() < 0.5 * right.norm()
+    assert {call.op for call in calls} >= {"attention", "attention_varlen_backward", "rms_norm"}
+    assert all(call.backend == backend and call.kernel != "reference" for call in calls)

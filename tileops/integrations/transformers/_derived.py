@@ -51,9 +51,13 @@ _STYLES: dict[type, type[Style]] = {
     GptOssExperts: _experts.GptOssExperts,
     GptOssTopKRouter: _experts.GptOssRouter,
 }
-# By a part of the class's name. These models look for their kernels' packages, so they are imported
-# only when a model has such a module.
-_IMPORTED_LATE: dict[str, Any] = {"NormGated": _gated_norms.KNOWN, "Experts": _experts.KNOWN}
+# By a part of the class's name. These models are slow to import, or look for their kernels'
+# packages, so they are imported only when a model has such a module.
+_IMPORTED_LATE: dict[str, Any] = {
+    "NormGated": _gated_norms.KNOWN,
+    "Experts": _experts.KNOWN,
+    "Gemma4": _norms.KNOWN,
+}
 
 
 def derived_class(original: type) -> type[Style] | None:

@@ -69,6 +69,22 @@ class GemmaNorm(Norm):
         return _normalised(self, x)
 
 
+class Gemma4Norm(Style):
+    """Some have no weight."""
+
+    op = "rms_norm"
+
+    def fused(self, hidden_states: Tensor) -> Tensor | None:
+        weight: Any = self.weight if self.with_scale else None
+        if weight is not None and weight.dtype is not hidden_states.dtype:
+            weight = weight.float()
+        eps = getattr(self, "variance_epsilon" if "variance_epsilon" in self.__dict__ else "eps")
+        return attempt(self, rms_norm, hidden_states, weight, eps)
+
+
+KNOWN = {("gemma4", "Gemma4RMSNorm"): Gemma4Norm}
+
+
 def terms_of(module: Norm, x: Tensor) -> tuple[Tensor, float, float] | None:
     """The weight, the epsilon and the weight's offset, if one op can apply them to `x`."""
     weight: Any = module._parameters.get("weight")

@@ -74,7 +74,7 @@ class _DeltaScan(Chunked):
             **{"q": q, "k": k, "log_decay": log_decay, "edges": self.edges, "scale": self.scale},
             **{**faded, "weights": weights, "overlaps": overlaps, "decays": decays},
         )
-        mixes = self.find_mixes(step, overlaps, beta, decays, _CHUNK)
+        mixes = self.find_mixes(step, overlaps, beta, None, _CHUNK)
         q, reading_k, writing_k = faded.values()
         return _Prepared(q, reading_k, writing_k, decays, mixes, weights)
 

@@ -143,11 +143,12 @@ class Chunked(_Recurrence):
         )
         return decays
 
-    def find_mixes(self, step: Steps, k: View, beta: View, decays: View, chunk: int) -> View:
+    def find_mixes(self, step: Steps, k: View, beta: View, decays: View | None, chunk: int) -> View:
         shape = (self.batches, self.length, 2 * self.heads, chunk)
         mixes = step.scratch("mixes", shape, self.first.dtype)
         static = {"dtype": self.dtype, "beta_dtype": dtype_name(beta.dtype), "chunk": chunk}
         static |= {"layout": self.layout, "channels": self.channels}
         correct = program("corrections:chunk_corrections", **static)
-        step.launch(correct, k=k, beta=beta, decays=decays, edges=self.edges, mixes=mixes)
+        tensors = {"k": k, "beta": beta, "decays": decays, "edges": self.edges, "mixes": mixes}
+        step.launch(correct, **tensors, count=self.count_chunks(chunk))
         return mixes

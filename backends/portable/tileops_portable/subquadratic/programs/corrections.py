@@ -13,7 +13,14 @@ from typing import Any
 import tilelang.language as T
 
 from tileops_portable.attention.programs import transfers
-from tileops_portable.language import Buffer, assume_aligned, copy_layout, strided, warp_size
+from tileops_portable.language import (
+    Buffer,
+    assume_aligned,
+    copy_layout,
+    optional,
+    strided,
+    warp_size,
+)
 from tileops_portable.subquadratic.programs.chunks import Cut, edges_type
 from tileops_portable.subquadratic.programs.decays import decays_type
 from tileops_portable.subquadratic.programs.tiles import (
@@ -52,17 +59,20 @@ def _multiply_keys(k: Buffer, place: Place, products: Buffer) -> None:
 def chunk_corrections(
     dtype: str, beta_dtype: str, chunk: int, layout: Layout, channels: bool
 ) -> Any:
-    """With a decay for each of the `channels`, `k` is the keys' overlaps, decays and all."""
+    """With a decay for each of the `channels`, `k` is the keys' overlaps, decays and all,
+    and `count` is that of the chunks in a row."""
     K = mixes_type("float32", chunk, "k") if channels else sequence_types(dtype, "k", "")[0]
     Beta, Edges = gate_type("beta", beta_dtype), edges_type(layout)
-    Decays = strided("decays", (None,) * 4, "float32") if channels else decays_type(chunk)
+    Decays = optional(1, None) if channels else decays_type(chunk)
     Mixes = mixes_type(dtype, chunk)
     threads = max(chunk, warp_size())
 
     @T.prim_func
-    def program(k: K, beta: Beta, decays: Decays, edges: Edges, mixes: Mixes) -> None:
+    def program(
+        k: K, beta: Beta, decays: Decays, edges: Edges, mixes: Mixes, count: T.int32
+    ) -> None:
         T.annotate_pass_configs(transfers.PASS_CONFIGS)
-        batches, heads, chunks, _ = decays.shape
+        batches, heads, chunks = (k.shape[0], k.shape[2], count) if channels else decays.shape[:3]
         cut = Cut(layout, edges, k.shape[1], chunk)
         with T.Kernel(batches * chunks * heads, threads=threads) as item:
             assume_aligned(k, mixes)
