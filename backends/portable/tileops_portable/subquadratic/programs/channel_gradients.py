@@ -30,7 +30,8 @@ def _pass_through_ends(
     """Apply the decays to the states' readings. It gives the terms whose reader lies in a later
     chunk, summed for each token that they straddle."""
     chunk = T.meta_var(int(table.shape[0]))
-    running = T.alloc_fragment((PANEL,), "float32")
+    # Not a fragment, of which several threads would hold each entry, and race through the table.
+    running = T.alloc_shared((PANEL,), "float32")
     straddling = T.alloc_fragment(table.shape, "float32")
     for c, d in T.Parallel(*table.shape, loop_layout=copy_layout(table.shape)):
         table[c, d] = found.passing[c, d]
