@@ -5,8 +5,10 @@ import os
 import tempfile
 from collections.abc import Generator, Iterator
 from contextlib import contextmanager
+from functools import cache
 from pathlib import Path
 from unittest import mock
+from uuid import uuid4
 
 import pytest
 
@@ -84,10 +86,14 @@ def pytest_pyfunc_call(pyfuncitem: pytest.Function) -> Generator[None, object, o
 
 @contextmanager
 def _without_the_users_tunings() -> Iterator[None]:
-    with tempfile.TemporaryDirectory() as folder:
-        tunings = store.Tunings(Path(folder))
-        with mock.patch.object(store, "user_tunings", lambda: tunings):
-            yield
+    tunings = store.Tunings(Path(_scratch().name, uuid4().hex))  # Only a tuning makes the folder.
+    with mock.patch.object(store, "user_tunings", lambda: tunings):
+        yield
+
+
+@cache
+def _scratch() -> tempfile.TemporaryDirectory[str]:
+    return tempfile.TemporaryDirectory()
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -98,6 +104,11 @@ def _quick_collections() -> Iterator[None]:
     yield
     gc.collect()
     gc.freeze()
+
+
+def pytest_unconfigure() -> None:
+    _scratch().cleanup()
+    _scratch.cache_clear()
 
 
 def pytest_runtest_teardown(item: pytest.Item) -> None:

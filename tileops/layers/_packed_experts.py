@@ -54,6 +54,12 @@ class PackedExperts(FixedBuffers):
             shifts = nn.Parameter(zeros(count, n, dtype=factory.get("dtype"))) if bias else None
             self.register_parameter(f"{stack}_bias", shifts)
 
+    def narrow_to(self, width: int) -> None:
+        """Once `tileops.parallel` has cut its tensors to one rank's part."""
+        self.columns = self.columns[0], width
+        if self.group_sizes:
+            self.group_sizes = self.group_sizes[0], min(self.group_sizes[1], width)
+
     def stack(self, index: int) -> MXFP4Weight | Int4Experts:
         blocks, scales = (getattr(self, f"{STACKS[index]}_{part}") for part in ("blocks", "scales"))
         if self.group_sizes is None:

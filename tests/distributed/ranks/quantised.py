@@ -15,7 +15,7 @@ import tileops
 from tileops.integrations.transformers import patch
 from tileops.layers import FP8Linear, Int4Linear, MoE, PagedKVCache
 from tileops.layers._packed_experts import PackedExperts
-from tileops.parallel import ColwiseParallel, ExpertParallel, RowwiseParallel
+from tileops.parallel import ColwiseParallel, ExpertParallel, ExpertTensorParallel, RowwiseParallel
 from tileops_core.specs.experts.gate import Gate
 
 
@@ -35,6 +35,7 @@ def uneven(n, k):
 
 
 def results(module, x, grad):
+    module.zero_grad()
     x = x.clone().requires_grad_()
     out = module(x)
     out.backward(grad)
@@ -92,29 +93,48 @@ def check_a_block_decodes_with_its_sequence_split(mesh):
         assert_near(out, chunk(mesh, 1)(whole(x)).double(), "the block")
 
 
+def patched_experts(family, **sizes):
+    sizes |= {"hidden_size": 128, "num_experts_per_tok": 2, "vocab_size": 8, "head_dim": 8}
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **sizes))
+    return next(m for m in patch(model).modules() if type(m).__name__.endswith("Experts"))
+
+
+def packed_experts(gate, group_sizes=None):
+    experts = PackedExperts((4, 128, 256), gate, group_sizes, bias=not group_sizes, device="cpu")
+    for name, buffer in experts.named_buffers():
+        if "blocks" in name:
+            buffer.random_()
+        elif group_sizes:
+            buffer.copy_((torch.rand(buffer.shape) / 64).view(torch.int32))
+        else:
+            buffer.random_(120, 123)
+    return experts
+
+
 def check_experts(mesh):
-    for fp8 in (False, True):
-        whole = MoE(128, 128, 4, 2, dtype=torch.bfloat16)
-        whole = whole.quantize_fp8_() if fp8 else whole
-        seen = compare(whole, mesh, {"experts": ExpertParallel()}, 128, 0.04 if fp8 else 0.02)
-        assert ("moe", (2, 256, 128)) in seen
-
-
-def check_experts_with_biases_and_in_4_bits(mesh):
-    sizes = {"hidden_size": 128, "intermediate_size": 64, "num_hidden_layers": 1, "vocab_size": 8}
-    config = AutoConfig.for_model("gpt_oss", **sizes, num_local_experts=4, num_experts_per_tok=2)
-    dense = patch(AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16))
-    gate, options = Gate(interleaved=True, limit=7.0), {"device": "cpu", "dtype": torch.bfloat16}
-    packed = PackedExperts((4, 128, 64), gate, None, bias=True, **options)
-    for name, buffer in packed.named_buffers():
-        buffer.random_(*(120, 123) if "scales" in name else (256,))
-    for experts in (dense.model.layers[0].mlp.experts, packed):
-        whole = MoE(128, 64, 4, 2, dtype=torch.bfloat16)
+    fp8 = MoE(128, 256, 4, 2, dtype=torch.bfloat16)
+    fp8.experts.down_proj.data *= torch.linspace(1, 3, 256)  # So that another block's scale shows.
+    layers = {"num_hidden_layers": 1, "intermediate_size": 256, "num_local_experts": 4}
+    ungated = {"layers_block_type": ["moe"], "moe_intermediate_size": 256, "n_routed_experts": 4}
+    for experts, tolerance in (
+        (MoE(128, 256, 4, 2).experts, 0.02),
+        (fp8.quantize_fp8_().experts, 0.04),
+        (patched_experts("gpt_oss", **layers), 0.02),
+        (patched_experts("nemotron_h", **ungated), 0.02),
+        (packed_experts(Gate(interleaved=True, limit=7.0)), 0.02),
+        (packed_experts(Gate(), (32, 32)), 0.02),
+        (packed_experts(Gate(), (-1, -1)), 0.02),
+    ):
+        whole = MoE(128, 256, 4, 2)
         whole.experts = experts
         for parameter in experts.parameters():
             nn.init.normal_(parameter, std=0.1)
-        seen = compare(whole, mesh, {"experts": ExpertParallel()}, 128, 0.02)
-        assert {shape[0] for op, shape in seen if op == "moe"} == {2}
+        shapes = [
+            next(shape for op, shape in seen if op == "moe")
+            for style in (ExpertParallel(), ExpertTensorParallel())
+            for seen in [compare(whole.bfloat16(), mesh, {"experts": style}, 128, tolerance)]
+        ]
+        assert shapes[1][:2] == (2 * shapes[0][0], shapes[0][1] // 2) and shapes[0][0] == 2
 
 
 @torch.no_grad()
@@ -146,6 +166,7 @@ def check_sizes_that_do_not_divide(mesh):
         (FP8Linear(128, 384), ColwiseParallel(), "out_features must be a multiple of 256"),
         (Int4Linear(48, 16), RowwiseParallel(), "in_features must be a multiple of 32"),
         (MoE(8, 8, 3, 1).experts, ExpertParallel(), "experts must be a multiple of 2"),
+        (MoE(8, 128, 2, 1, fp8=True).experts, ExpertTensorParallel(), "must be a multiple of 256"),
     ):
         with pytest.raises(ValueError, match=message):
             parallelize_module(layer, mesh, style)

@@ -25,6 +25,8 @@ class Experts(Style):
 
     op = "moe"
     activation: Any = property(activation_name)
+    transposed = False
+    """Whether it holds its matrices as `[E, K, N]`."""
 
     @staticmethod
     def obstacle(module: Any) -> str | None:
@@ -56,6 +58,8 @@ class Experts(Style):
 
 
 class GptOssExperts(Experts):
+    transposed = True
+
     @staticmethod
     def obstacle(module: Any) -> str | None:
         return _replaced_gate(module)

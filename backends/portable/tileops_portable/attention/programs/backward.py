@@ -123,7 +123,7 @@ def key_gradients(problem: _Problem, dk: Buffer, dv: Buffer) -> None:
         corner = (span.batch, key, kv_head)
 
         halves.start_loading(k, corner, k_tile)
-        if dk is not None:
+        if v_tile is not None:
             halves.start_loading(v, corner, v_tile)
         for sums in (k_sums, v_sums):
             if sums is not None:
@@ -131,7 +131,7 @@ def key_gradients(problem: _Problem, dk: Buffer, dv: Buffer) -> None:
         transfers.finish_loading()
         if variant.ragged_keys:
             halves.zero_unused_rows(k_tile, tile.live_start, tile.live_end)
-            if dk is not None:
+            if v_tile is not None:
                 halves.zero_unused_rows(v_tile, tile.live_start, tile.live_end)
         for member in T.serial(group):
             for block in T.serial(tile.blocks):
