@@ -42,9 +42,8 @@ class ExpertParallel(parallel.ParallelStyle):
     ) -> Tensor:
         count = own.stop - own.start
         valid = (ids >= -1) & (ids <= count * mesh.size())  # `moe` is to refuse the others.
-        return _add_parts(
-            experts, mesh, x, ids_among(ids, own.start, count).where(valid, ids), weights
-        )
+        own_ids = ids_among(ids, own.start, count).where(valid, ids)
+        return _add_parts(experts, mesh, x, own_ids, weights)
 
 
 class ExpertTensorParallel(parallel.ParallelStyle):
@@ -100,9 +99,8 @@ def _width_of(module: Any) -> _Width:
         size, gate = module.columns[1], Gate(**module.gate_options)
         axes = {"gate_up_proj_blocks": 1, "gate_up_proj_bias": 1, "down_proj_blocks": 2}
         if module.group_sizes is None:
-            return _Width(
-                size, mxfp4.GROUP, axes | {"gate_up_proj_scales": 1, "down_proj_scales": 2}, gate
-            )
+            axes |= {"gate_up_proj_scales": 1, "down_proj_scales": 2}
+            return _Width(size, mxfp4.GROUP, axes, gate)
         axes["gate_up_proj_scales"], group = 2, module.group_sizes[1]
         if group == size:  # One scale for each row, which all ranks need.
             return _Width(size, TILE_COLUMNS, axes, gate)
@@ -112,18 +110,18 @@ def _width_of(module: Any) -> _Width:
     axes = dict.fromkeys(("gate_up_proj", "gate_up_proj_scale_inv", "up_proj"), rows)
     axes |= {"gate_up_proj_bias": 1, "down_proj": columns, "down_proj_scale_inv": columns}
     step = BLOCK[1] if is_own and module.fp8 else 1
-    return _Width(
-        module.down_proj.shape[columns], step, axes, Gate() if is_own else module.gate(module)
-    )
+    gate = Gate() if is_own else module.gate(module)
+    return _Width(module.down_proj.shape[columns], step, axes, gate)
 
 
 def _check_experts(style: parallel.ParallelStyle, module: Any) -> None:
-    reason = (
-        "it is split already, or its forward was replaced" if "forward" in vars(module) else None
-    )
-    if not isinstance(module, Experts | PackedExperts):
+    if "forward" in vars(module):
+        reason = "it is split already, or its forward was replaced"
+    elif isinstance(module, Experts | PackedExperts):
+        return
+    else:
         is_patched = getattr(module, "op", None) == "moe"
-        reason = reason or (module.obstacle(module) if is_patched else "it does not run on `moe`")
+        reason = module.obstacle(module) if is_patched else "it does not run on `moe`"
     if reason:
         raise TypeError(f"{type(style).__name__} cannot split {type(module).__name__}: {reason}")
 

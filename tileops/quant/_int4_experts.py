@@ -50,11 +50,11 @@ class Int4Experts:
         """The `[E, N, K]` matrices."""
         if dtype not in FLOATS:
             raise TypeError(f"dtype must be one of {FLOATS}, got {dtype!r}")
-        sizes, each = (
-            (*self.shape[1:], self.group_size),
-            zip(self._codes, self._scales, strict=True),
+        _, n, k = self.shape
+        experts = zip(self._codes, self._scales, strict=True)
+        return torch.stack(
+            [packing.dequantize(*each, None, n, k, self.group_size, dtype) for each in experts]
         )
-        return torch.stack([packing.dequantize(*one, None, *sizes, dtype) for one in each])  # type: ignore
 
     def to(self, device: torch.device | str | int) -> "Int4Experts":
         """The same experts on that device."""

@@ -36,9 +36,8 @@ class MXFP4Weight:
         if blocks.dim() < 3 or blocks.shape[-1] != mxfp4.GROUP // 2:
             raise ValueError(f"blocks must be [..., N, K / 32, 16], got shape {list(blocks.shape)}")
         check_shape("scales", scales, blocks.shape[:-1], "one for each 16 bytes of blocks")
-        return cls(
-            blocks.flatten(-2), scales if scales.dtype == torch.uint8 else scales.view(torch.uint8)
-        )
+        exponents = scales if scales.dtype == torch.uint8 else scales.view(torch.uint8)
+        return cls(blocks.flatten(-2), exponents)
 
     def dequantize(self, dtype: torch.dtype = torch.bfloat16) -> Tensor:
         """The `[..., N, K]` matrices. Bfloat16 holds exactly each value that float32 holds."""

@@ -60,21 +60,20 @@ def stacked_experts(name: str, dense: Any, matrices: dict[Place, Matrix]) -> Rep
         raise ValueError(f"the checkpoint lacks {_name_of(place, matrices)} in {stored_as}")
     schemes = [matrices[stack, 0, 0].scheme for stack in STACKS]
     for (stack, _, _), matrix in matrices.items():
-        if matrix.scheme != schemes[STACKS.index(stack)] or type(matrix.scheme) is not type(
-            schemes[0]
-        ):
+        is_alike = matrix.scheme == schemes[STACKS.index(stack)]
+        if not is_alike or type(matrix.scheme) is not type(schemes[0]):
             raise ValueError(f"{matrix.prefix} is quantised otherwise than the experts beside it")
     try:
         layer = _empty_experts((count, hidden, width), gate, schemes)
     except ValueError as error:
         raise ValueError(f"{name}: {error}") from None
-    fills = []
+    replacement = Replacement(layer)
     for place, matrix in matrices.items():
         sizes = (hidden, width) if place[0] == "down_proj" else (width, hidden)
         matrix.drop_bias_of_zeros()
         matrix.check(*sizes)
-        fills.append(partial(_fill, layer, place, matrix, sizes))
-    return Replacement(layer, [*fills])
+        replacement.fills.append(partial(_fill, layer, place, matrix, sizes))
+    return replacement
 
 
 def _gate_of(name: str, dense: Any, style: type[_experts.Experts], model: str) -> Gate:
@@ -89,9 +88,8 @@ def _empty_experts(sizes: tuple[int, int, int], gate: Gate, schemes: list[Any]) 
     for scheme in schemes:
         check_experts(scheme)
     if not isinstance(schemes[0], Float8):
-        return PackedExperts(
-            sizes, gate, (schemes[0].group_size, schemes[1].group_size), device="meta"
-        )
+        groups = schemes[0].group_size, schemes[1].group_size
+        return PackedExperts(sizes, gate, groups, device="meta")
     if sizes[2] % BLOCK[0]:  # The gate's last block would be the up projection's first.
         raise ValueError(f"FP8 experts' width must be a multiple of 128, got {sizes[2]}")
     layer = Experts(*sizes, gate.activation, True, device="meta")
