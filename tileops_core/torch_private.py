@@ -26,6 +26,12 @@ no_dispatch_modes = _python_dispatch._disable_current_modes
 FORWARD_AD, LEVEL = vars(forward_ad), "_current_level"
 
 
+def constant_when_compiled(function: Callable[..., bool]) -> Callable[..., bool]:
+    """`torch.compiler.assume_constant_result`, which takes a second to import the compiler."""
+    vars(function)["_dynamo_marked_constant"] = True
+    return function
+
+
 def quick_autocast_test(device_types: Sequence[str]) -> Callable[[], bool]:
     """PyTorch's own leaves out `mps` and `maia`. Only their users pay for asking by name."""
     others = torch._C._is_any_autocast_enabled

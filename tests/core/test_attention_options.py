@@ -147,3 +147,5 @@ def test_an_older_kernel_gets_no_call_that_it_could_misread(qkv):
             attention(q, k.to(FP8), v.to(FP8))
         with pytest.raises(tileops.UnsupportedError, match="no multiple of 8"):
             attention(q, k, v[..., :5])
+        with pytest.raises(tileops.UnsupportedError, match="heads over 256"):
+            attention(q, k, v.new_ones(*v.shape[:3], 264))

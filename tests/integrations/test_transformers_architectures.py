@@ -11,7 +11,6 @@ from tileops.integrations.transformers import patch
 from tileops_core.plan import record_calls
 
 LEFT = {
-    "gemma4_text": "head size",
     "doge": "kind of mask",
     "qwen4_text": "implementation's name",
     "bloom": "code of its own",

@@ -156,14 +156,14 @@ def test_a_wrapper_is_taken(tiny_model):
 
 
 def test_a_strict_refusal_leaves_the_model_as_it_was(tiny_model):
-    model = tiny_model("gpt_oss")
-    with pytest.raises(UnsupportedError, match="GptOssExperts: it has biases"):
+    model = tiny_model("llama", hidden_act="tanh")
+    with pytest.raises(UnsupportedError, match="LlamaMLP: it has the activation Tanh"):
         patch(model, strict=True)
     assert report(model).replaced == {} and model.config._attn_implementation == "eager"
 
 
 def test_patching_again_repeats_no_warning(tiny_model, recwarn):
-    model = patch(tiny_model("gpt_oss"))
+    model = patch(tiny_model("llama", hidden_act="tanh"))
     first, found = len(recwarn), report(model)
     assert report(patch(model)) == found and len(recwarn) == first > 0
 

@@ -125,7 +125,7 @@ def test_a_captured_graph_finds_sequences_without_counting(tiny_model, tokens, m
 @pytest.mark.parametrize("previous", ["eager", "sdpa"])
 @pytest.mark.parametrize("form", FORMS)
 def test_packed_sequences_stay_apart_on_the_models_own_code(tiny_model, tokens, form, previous):
-    model = tiny_model("mistral", head_dim=260)
+    model = tiny_model("mistral", head_dim=516)
     expected = separately(model, tokens)
     model.set_attn_implementation(previous)
     with pytest.warns(UserWarning, match="head size"):
@@ -144,7 +144,7 @@ def test_a_packed_row_may_be_padded_too(tiny_model, tokens, family):
 @pytest.mark.parametrize("form", FORMS)
 def test_a_recurrent_model_refuses_packing(tokens, form):
     # Qwen3-Next's recurrent layers are told of bounds, but not of positions.
-    family = "kimi_linear" if form == "cu_seq_lens" else "qwen3_next"
+    family = "olmo_hybrid" if form == "cu_seq_lens" else "qwen3_next"
     model = patch(tiny.tiny_model(tiny.tiny_config(family)))
     # Later versions of transformers refuse `cu_seq_lens_q` themselves.
     with pytest.raises((UnsupportedError, ValueError), match="packed sequence"):

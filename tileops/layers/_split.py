@@ -4,10 +4,10 @@ import inspect
 from typing import Any
 
 from torch import Tensor, nn
-from torch.compiler import assume_constant_result
 
 from tileops.layers._plain import Forwards, count_hooks
 from tileops_core.sharding import is_dtensor
+from tileops_core.torch_private import constant_when_compiled
 
 
 def is_only_split(linear: Any, known: Forwards) -> bool:
@@ -21,7 +21,7 @@ def is_only_split(linear: Any, known: Forwards) -> bool:
     return _is_colwise(hooks[0]) and _is_colwise(hooks[1])
 
 
-@assume_constant_result
+@constant_when_compiled
 def _is_colwise(hook: Any) -> bool:
     """Such a hook only calls one of that style's functions."""
     held = inspect.getclosurevars(hook).nonlocals if inspect.isfunction(hook) else {}

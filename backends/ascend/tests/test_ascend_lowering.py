@@ -49,8 +49,8 @@ PROGRAMS = [
     ("rows.programs.rope:rope", ROPE | {"interleaved": True}, "Gather"),
     ("attention.programs.write_cache:write_cache", {}, "copy_ub_to_gm"),
     *(
-        ("attention.programs.backward:attention_backward", HALF | {"owns_keys": side}, "mma<")
-        for side in (False, True)
+        ("attention.programs.backward:attention_backward", HALF | static, "mma<")
+        for static in ({"owns_keys": False, "slices": 4}, {"owns_keys": True, "slices": 2})
     ),
     ("attention.programs.merge:merge", {}, "Select"),
     ("attention.programs.merge:merge_backward", {}, "Select"),

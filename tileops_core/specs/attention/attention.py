@@ -33,7 +33,6 @@ class Attention(AttentionSpec):
     """
 
     name = "attention"
-    added_form = staticmethod(rules.wide_heads)
     added = ("bias", *rules.SCALES)
     constants = ("bias",)
     kv_cache = ("k", "v")

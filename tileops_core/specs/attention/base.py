@@ -9,7 +9,7 @@ from torch import Tensor
 from tileops_core.checks import FP8
 from tileops_core.spec import HEAD, Backward, Labels, Spec, total_bytes
 from tileops_core.specs.attention.formula import reach
-from tileops_core.specs.attention.rules import SCALES
+from tileops_core.specs.attention.rules import SCALES, wide_heads
 
 GRADIENTS = ("dq", "dk", "dv", "dsinks")
 
@@ -34,7 +34,7 @@ class AttentionSpec(Spec):
         if tensors["k"].dtype == FP8:
             return "FP8"
         odd = any(tensors[name].shape[-1] % 8 for name in "qv")
-        return "a head size that is no multiple of 8" if odd else None
+        return "a head size that is no multiple of 8" if odd else wide_heads(tensors)
 
     def without_gradient(self, arguments: Mapping[str, Any]) -> str | None:
         if arguments.get("block_table") is not None:

@@ -32,7 +32,6 @@ class AttentionVarlen(AttentionSpec):
     """
 
     name = "attention_varlen"
-    added_form = staticmethod(rules.wide_heads)
     added = rules.SCALES
     checked = ("cu_seqlens_q", "cu_seqlens_k", "kv_len", "block_table")
     may_be_plain = ("cu_seqlens_q", "cu_seqlens_k", "kv_len", "block_table")
