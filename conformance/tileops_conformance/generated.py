@@ -45,7 +45,7 @@ def search(
 ) -> None:
     """Try `count` `wanted` variations of the `starts`. After a failure, try smaller ones."""
     outcomes: dict[str, bool] = {}
-    deadline = float("inf")
+    seconds_left = float("inf")  # Only calls count: Hypothesis may stop to read all source.
 
     @hypothesis.settings(
         database=InMemoryExampleDatabase(),
@@ -57,14 +57,14 @@ def search(
     )
     @hypothesis.given(_variations(starts))
     def attempt(drawn: Variation) -> None:
-        if time.monotonic() > deadline:
+        nonlocal seconds_left
+        if seconds_left <= 0:
             raise _OutOfTimeError
-        variation = drawn.settled(wanted)
-        if (key := repr(variation)) not in outcomes:
-            if not (variation.is_valid() and wanted(variation)):
-                return
+        start, variation = time.monotonic(), drawn.settled(wanted)
+        if (key := repr(variation)) not in outcomes and variation.is_valid() and wanted(variation):
             outcomes[key] = fails(variation)
-        if outcomes[key]:
+        seconds_left -= time.monotonic() - start
+        if outcomes.get(key):
             raise _FailedError
 
     # Hypothesis' own draws favour the constants in whatever source is loaded, so a seed would not
@@ -75,7 +75,7 @@ def search(
             if len(outcomes) < count:
                 fuzz(source.randbytes(_BYTES_FOR_A_DRAW))
     except _FailedError:
-        deadline = time.monotonic() + SHRINKING_SECONDS
+        seconds_left = SHRINKING_SECONDS
         with suppress(_FailedError, _OutOfTimeError):
             attempt()
 
