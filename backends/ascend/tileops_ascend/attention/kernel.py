@@ -25,9 +25,10 @@ _WIDEST = 1024
 _LEAST_SPLIT = 2 * _BLOCK
 
 
-def _tile_rows(longest: int, v_dim: int) -> int:
-    """As many as leave room in UB for their float32 sums, twice."""
-    if longest <= _FEW_ROWS or v_dim > 512:
+def _tile_rows(longest: int, v_dim: int, latent: bool) -> int:
+    """As many as leave room in UB for their float32 sums, twice. Latent rows are both keys and
+    values, so gathering them takes less room."""
+    if longest <= _FEW_ROWS or v_dim > (512 if latent else 256):
         return _FEW_ROWS
     return 128 if v_dim <= 128 else 64
 
@@ -78,7 +79,7 @@ class _AttentionKernel(AscendKernel):
         forward = program(
             "forward:attention",
             dtype=dtype_name(q.dtype),
-            rows=_tile_rows(longest, v_dim),
+            rows=_tile_rows(longest, v_dim, self.latent),
             dim=_tile_width(max(dim, min(v_dim, 128))),
             v_dim=_tile_width(v_dim),
             gathered=not span,

@@ -99,7 +99,8 @@ class _Backward:
         sides = [(("q", "grad"), (ROWS, CHANNELS)), (("k", "v"), (KEYS, CHANNELS))]
         (own_names, own), (passing_names, passing) = sides[::-1] if owns_keys else sides
         owned = cube.in_l1("owned", *[own] * (2 * self.slices))
-        feeds = [cube.in_l1(f"feed_{n}", *[passing] * (2 * self.slices)) for n in range(2)]
+        lag = int(self.slices <= 2)  # L1 has no room for a second pair of wider heads.
+        feeds = [cube.in_l1(f"feed_{n}", *[passing] * (2 * self.slices)) for n in range(lag + 1)]
         slopes = cube.in_l1("slopes_l1", *[(ROWS, KEYS)] * len(self.gradients))
         products = cube.in_l0c("products_l0c", (ROWS, KEYS), (ROWS, KEYS))
         totals = cube.in_l0c("totals", *[own] * len(self.gradients))
@@ -144,13 +145,13 @@ class _Backward:
 
         def walk(owner: Owner, channel: Expr) -> None:
             with totals.fill():
-                for even in every(0, owner.pairs + 1, 2):
-                    for odd in range(2):
-                        step = let(even + odd)
+                for first in every(0, owner.pairs + lag, len(feeds)):
+                    for index, feed in enumerate(feeds):
+                        step = let(first + index)
                         with when(step < owner.pairs):
-                            score(feeds[odd], owner.pair(step), step)
-                        with when(step > 0, step <= owner.pairs):
-                            add_up(feeds[1 - odd], step - 1, channel)
+                            score(feed, owner.pair(step), step)
+                        with when(step >= lag, step < owner.pairs + lag):
+                            add_up(feeds[index - lag], step - lag, channel)
             with totals.drain():
                 for sums, name in zip(totals.tiles, self.gradients, strict=True):
                     with when(channel >= 0, tensors[name].width > channel):
