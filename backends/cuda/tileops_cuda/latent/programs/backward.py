@@ -13,11 +13,17 @@ from tileops_cuda.hopper import WARP, WARPGROUP
 from tileops_portable.language import Buffer, Expr, opaque
 from tileops_portable.latent.attention import PANEL
 from tileops_portable.latent.backward import Tiling
-from tileops_portable.latent.programs.backward import Method, Shared, backward_program
+from tileops_portable.latent.programs.backward import (
+    PASS_CONFIGS,
+    Method,
+    Shared,
+    differentiate,
+    signature,
+)
 from tileops_portable.latent.programs.keys import LANES
 from tileops_portable.products import Products
 
-_PASS_CONFIGS = {"tl.disable_wgmma": False, "tl.disable_buffer_init_check": True}
+_PASS_CONFIGS = {**PASS_CONFIGS, "tl.disable_wgmma": False, "tl.disable_buffer_init_check": True}
 _PRODUCTS = Products(warpgroups=True)
 _TRANSPOSED = {"transpose_A": True, "clear_accum": True, "policy": T.GemmWarpPolicy.FullCol}
 
@@ -99,7 +105,27 @@ def _add_row_gradients(shared: Shared, sums: Buffer, block: Expr, scale: Expr) -
 def hopper_sparse_mla_backward(
     dtype: str, index_dtype: str, has_grad_lse: bool, dim: int, v_dim: int, tiling: Tiling
 ) -> Any:
-    method = Method(
-        _PRODUCTS, _start_gathering, _add_row_gradients, _place, _PRELUDE, _PASS_CONFIGS
+    Grad, Q, KV, Indices, Out, Lse, GradLse, DQ, DKV, Sums = signature(
+        dtype, index_dtype, has_grad_lse, dim, v_dim
     )
-    return backward_program(method, dtype, index_dtype, has_grad_lse, dim, v_dim, tiling)
+    method = Method(_PRODUCTS, _start_gathering, _add_row_gradients, _place, _PRELUDE)
+
+    @T.prim_func
+    def program(
+        grad: Grad,
+        q: Q,
+        kv: KV,
+        indices: Indices,
+        out: Out,
+        lse: Lse,
+        grad_lse: GradLse,
+        dq: DQ,
+        dkv: DKV,
+        sums: Sums,
+        scale: T.float32,
+    ) -> None:
+        T.annotate_pass_configs(_PASS_CONFIGS)
+        inputs = (grad, q, kv, indices, out, lse, grad_lse if has_grad_lse else None)
+        differentiate(inputs, (dq, dkv, sums), scale, tiling, method)
+
+    return program

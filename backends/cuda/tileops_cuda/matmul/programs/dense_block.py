@@ -1,9 +1,8 @@
 """What the threads of a block of `dense_loop.py` know: the shape of its tiles, and its ring."""
 
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 
 import tilelang.language as T
-from tvm.script.ir_builder import tirx
 
 from tileops_cuda.hopper import SWIZZLE_BYTES, WARP
 from tileops_cuda.matmul.programs import dense_instructions as ptx
@@ -37,11 +36,6 @@ class Cut:
     """The box of the output's that a tile's last part fills, if it is not a whole one."""
     blocks: Expr
     lag: Expr
-
-    @classmethod
-    def declare(cls) -> "Cut":
-        """Add them to the program that is being written, after those in its signature."""
-        return cls(*(tirx.arg(field.name, T.int32()) for field in fields(cls)))
 
     @property
     def tall(self) -> Expr:

@@ -202,9 +202,18 @@ def hopper_gemm_fp8(variant: GroupedVariant, build: Build) -> Any:
     prelude = _FETCH + ptx.for_each_width(_MULTIPLY, build.widths, variant.dtype)
 
     @T.prim_func
-    def program(a: A, b: B, out: Out, a_scale: AScale, b_scale: BScale, partials: Partials) -> None:
+    def program(
+        a: A, b: B, out: Out, a_scale: AScale, b_scale: BScale, partials: Partials,
+        block_m: T.int32, block_n: T.int32, swapped: T.int32, moves: T.int32,
+        a_box: T.int32, b_box: T.int32, a_bytes: T.int32, slot_bytes: T.int32,
+        loaded_bytes: T.int32, slots: T.int32, tail_rows: T.int32, tail_columns: T.int32,
+        blocks: T.int32, lag: T.int32,
+    ) -> None:  # fmt: skip
         T.annotate_pass_configs(pipeline.PASS_CONFIGS)
-        cut = T.meta_var(Cut.declare())
+        cut = T.meta_var(Cut(
+            block_m, block_n, swapped, moves, a_box, b_box, a_bytes, slot_bytes, loaded_bytes,
+            slots, tail_rows, tail_columns, blocks, lag,
+        ))  # fmt: skip
         tiles = CutTiles(dense, (a, b, out, partials), cut, build, panels=_PAIR)
         scales = GroupedTiles(variant, (a, b, out, a_scale, b_scale, None), (1, 1, SCALE_BLOCK))
         others = (partial(role, tiles, scales) for role in (_compute, _post_scales))

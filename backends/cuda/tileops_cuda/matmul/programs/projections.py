@@ -47,9 +47,16 @@ def hopper_joined_gemm(variants: tuple[GemmVariant, ...], build: Build) -> Any:
         b0: B0, bias0: Bias0, out0: Out0,
         b1: B1, bias1: Bias1, out1: Out1,
         b2: B2, bias2: Bias2, out2: Out2,
+        block_m: T.int32, block_n: T.int32, swapped: T.int32, moves: T.int32,
+        a_box: T.int32, b_box: T.int32, a_bytes: T.int32, slot_bytes: T.int32,
+        loaded_bytes: T.int32, slots: T.int32, tail_rows: T.int32, tail_columns: T.int32,
+        blocks: T.int32, lag: T.int32,
     ) -> None:  # fmt: skip
         T.annotate_pass_configs(pipeline.PASS_CONFIGS)
-        cut = T.meta_var(Cut.declare())
+        cut = T.meta_var(Cut(
+            block_m, block_n, swapped, moves, a_box, b_box, a_bytes, slot_bytes, loaded_bytes,
+            slots, tail_rows, tail_columns, blocks, lag,
+        ))  # fmt: skip
         operands = T.meta_var(zip(variants, (b0, b1, b2), (out0, out1, out2), strict=True))
         products = [
             CutTiles(variant, (a, b, out, None), cut, build) for variant, b, out in operands
@@ -95,9 +102,18 @@ def hopper_gated_gemm(variant: GemmVariant, build: Build) -> Any:
     activation, plain = variant.activation, variant._replace(activation=None)
 
     @T.prim_func
-    def program(a: A, gate: Gate, up: Up, out: Out) -> None:
+    def program(
+        a: A, gate: Gate, up: Up, out: Out,
+        block_m: T.int32, block_n: T.int32, swapped: T.int32, moves: T.int32,
+        a_box: T.int32, b_box: T.int32, a_bytes: T.int32, slot_bytes: T.int32,
+        loaded_bytes: T.int32, slots: T.int32, tail_rows: T.int32, tail_columns: T.int32,
+        blocks: T.int32, lag: T.int32,
+    ) -> None:  # fmt: skip
         T.annotate_pass_configs({**pipeline.PASS_CONFIGS, "tl.enable_fast_math": True})
-        cut = T.meta_var(Cut.declare())
+        cut = T.meta_var(Cut(
+            block_m, block_n, swapped, moves, a_box, b_box, a_bytes, slot_bytes, loaded_bytes,
+            slots, tail_rows, tail_columns, blocks, lag,
+        ))  # fmt: skip
         tiles = CutTiles(plain, (a, gate, out, None), cut, build, weights=2)
         roles = partial(_load_gated, tiles, up), partial(_compute_gated, tiles, activation)
         dense_loop.run_tiles(

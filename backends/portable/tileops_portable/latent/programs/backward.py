@@ -10,7 +10,7 @@ the queries and output gradients of one token's heads, as many as fit, and gathe
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import tilelang.language as T
@@ -34,7 +34,7 @@ from tileops_portable.latent.backward import Tiling
 from tileops_portable.latent.programs.keys import LANES
 from tileops_portable.products import Products
 
-_PASS_CONFIGS = {**transfers.PASS_CONFIGS, "tl.disable_shared_memory_reuse": True}
+PASS_CONFIGS = {**transfers.PASS_CONFIGS, "tl.disable_shared_memory_reuse": True}
 _SUM_ROWS = 16
 
 
@@ -60,7 +60,6 @@ class Method:
     place: Callable[[Expr], Expr] = lambda channel: channel
     """Of a channel among the sums."""
     prelude: str | None = None
-    pass_configs: dict[str, Any] = field(default_factory=dict)
 
 
 def _row_at(indices: Buffer, token: Expr, place: Expr, count: Expr) -> Expr:
@@ -155,7 +154,7 @@ def _copy_rows(source: Buffer | None, destination: Buffer, method: Method) -> No
 
 
 @T.macro
-def _differentiate(
+def differentiate(
     inputs: tuple[Buffer, ...],
     outputs: tuple[Buffer, ...],
     scale: Expr,
@@ -227,38 +226,44 @@ def _differentiate(
     _copy_rows(sums, dkv, method)
 
 
-def backward_program(
-    method: Method,
-    dtype: str,
-    index_dtype: str,
-    has_grad_lse: bool,
-    dim: int,
-    v_dim: int,
-    tiling: Tiling,
-) -> Any:
+def signature(
+    dtype: str, index_dtype: str, has_grad_lse: bool, dim: int, v_dim: int
+) -> tuple[Buffer, ...]:
     tokens, heads, count = (T.dynamic(name) for name in ("tokens", "all_heads", "count"))
-    Q, DQ = (strided(name, (tokens, heads, dim), dtype) for name in ("q", "dq"))
-    Grad, Out = (strided(name, (tokens, heads, v_dim), dtype) for name in ("grad", "out"))
-    KV, DKV = (strided(name, (count, dim), dtype) for name in ("kv", "dkv"))
-    Indices = strided("indices", (tokens, None), index_dtype)
-    Lse = strided("lse", (heads, tokens), "float32")
-    GradLse = strided("grad_lse", Lse.shape, "float32") if has_grad_lse else optional(1, None)
-    Sums = strided("sums", (count, round_up(dim, PANEL)), "float32")
-
-    @T.prim_func
-    def program(
-        grad: Grad, q: Q, kv: KV, indices: Indices, out: Out, lse: Lse, grad_lse: GradLse,
-        dq: DQ, dkv: DKV, sums: Sums, scale: T.float32,
-    ) -> None:  # fmt: skip
-        T.annotate_pass_configs({**_PASS_CONFIGS, **method.pass_configs})
-        inputs = (grad, q, kv, indices, out, lse, grad_lse if has_grad_lse else None)
-        _differentiate(inputs, (dq, dkv, sums), scale, tiling, method)
-
-    return program
+    q, dq = (strided(name, (tokens, heads, dim), dtype) for name in ("q", "dq"))
+    grad, out = (strided(name, (tokens, heads, v_dim), dtype) for name in ("grad", "out"))
+    kv, dkv = (strided(name, (count, dim), dtype) for name in ("kv", "dkv"))
+    indices = strided("indices", (tokens, None), index_dtype)
+    lse = strided("lse", (heads, tokens), "float32")
+    grad_lse = strided("grad_lse", lse.shape, "float32") if has_grad_lse else optional(1, None)
+    sums = strided("sums", (count, round_up(dim, PANEL)), "float32")
+    return grad, q, kv, indices, out, lse, grad_lse, dq, dkv, sums
 
 
 def sparse_mla_backward(
     dtype: str, index_dtype: str, has_grad_lse: bool, dim: int, v_dim: int, tiling: Tiling
 ) -> Any:
+    Grad, Q, KV, Indices, Out, Lse, GradLse, DQ, DKV, Sums = signature(
+        dtype, index_dtype, has_grad_lse, dim, v_dim
+    )
     method = Method(Products(), _start_gathering, _add_row_gradients)
-    return backward_program(method, dtype, index_dtype, has_grad_lse, dim, v_dim, tiling)
+
+    @T.prim_func
+    def program(
+        grad: Grad,
+        q: Q,
+        kv: KV,
+        indices: Indices,
+        out: Out,
+        lse: Lse,
+        grad_lse: GradLse,
+        dq: DQ,
+        dkv: DKV,
+        sums: Sums,
+        scale: T.float32,
+    ) -> None:
+        T.annotate_pass_configs(PASS_CONFIGS)
+        inputs = (grad, q, kv, indices, out, lse, grad_lse if has_grad_lse else None)
+        differentiate(inputs, (dq, dkv, sums), scale, tiling, method)
+
+    return program
