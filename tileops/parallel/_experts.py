@@ -8,7 +8,6 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard, parallel
-from torch.distributed.tensor.placement_types import _StridedShard
 
 from tileops.layers._frozen import BLOCK
 from tileops.layers._moe import Experts
@@ -43,14 +42,15 @@ class ExpertParallel(parallel.ParallelStyle):
         count = own.stop - own.start
         valid = (ids >= -1) & (ids <= count * mesh.size())  # `moe` is to refuse the others.
         own_ids = ids_among(ids, own.start, count).where(valid, ids)
-        return _add_parts(experts, mesh, x, own_ids, weights)
+        return _add_parts(experts, mesh, {}, x, own_ids, weights)
 
 
 class ExpertTensorParallel(parallel.ParallelStyle):
     """Gives each rank an equal part of every expert's width, and adds up their results.
 
     It is for the same modules as `ExpertParallel`. Every rank then has the same work, however the
-    tokens are routed.
+    tokens are routed. A parameter that holds gates and then their partners gains an axis for that,
+    as in `[E, 2, I, H]`, since a DTensor's part must be one block.
     """
 
     def _apply(self, module: Any, device_mesh: DeviceMesh) -> nn.Module:
@@ -60,10 +60,16 @@ class ExpertTensorParallel(parallel.ParallelStyle):
         for name, buffer in list(module.named_buffers(recurse=False)):
             part = agreed(buffer, device_mesh, self.src_data_rank)
             setattr(module, name, width.own_part_of(name, part, device_mesh))
+        paired = {}
+        for name, whole in list(module.named_parameters(recurse=False)):
+            if width.runs(name) == 2:
+                paired[name] = width.axes[name]
+                halves = whole.detach().unflatten(paired[name], (2, -1))
+                setattr(module, name, nn.Parameter(halves, whole.requires_grad))
         place_parameters(module, device_mesh, width.placement, self.src_data_rank)
         if isinstance(module, PackedExperts):
             module.narrow_to(own.stop - own.start)
-        vars(module)["forward"] = partial(_add_parts, module, device_mesh)
+        vars(module)["forward"] = partial(_add_parts, module, device_mesh, paired)
         return module
 
 
@@ -82,10 +88,7 @@ class _Width(NamedTuple):
         return 2 if name.startswith("gate_up") and not self.gate.interleaved else 1
 
     def placement(self, name: str) -> Placement:
-        if name not in self.axes:
-            return Replicate()
-        axis = self.axes[name]
-        return Shard(axis) if self.runs(name) == 1 else _StridedShard(axis, split_factor=2)
+        return Shard(self.axes[name] + self.runs(name) - 1) if name in self.axes else Replicate()
 
     def own_part_of(self, name: str, tensor: Tensor, mesh: DeviceMesh) -> Tensor:
         if (axis := self.axes.get(name)) is None or mesh.size() == 1:
@@ -126,16 +129,21 @@ def _check_experts(style: parallel.ParallelStyle, module: Any) -> None:
         raise TypeError(f"{type(style).__name__} cannot split {type(module).__name__}: {reason}")
 
 
-def _add_parts(experts: Any, mesh: DeviceMesh, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
+def _add_parts(
+    experts: Any, mesh: DeviceMesh, paired: dict[str, int], x: Tensor, ids: Tensor, weights: Tensor
+) -> Tensor:
+    """`paired` has the axis of two that each parameter has gained."""
     x, weights = (shared(placed(each, mesh, Replicate())) for each in (x, weights))
-    out = experts._mix(x, ids, weights, partial(_own_tensor, experts))
+    out = experts._mix(x, ids, weights, partial(_own_tensor, experts, paired))
     return placed(out, mesh, Partial()).full_tensor()
 
 
-def _own_tensor(module: nn.Module, name: str) -> Any:
+def _own_tensor(module: nn.Module, paired: dict[str, int], name: str) -> Any:
     tensor = getattr(module, name)
     if not isinstance(tensor, DTensor):
         return tensor
+    if name in paired:
+        return tensor.to_local().flatten(paired[name], paired[name] + 1)
     if not tensor.placements[-1].is_replicate():
         return tensor.to_local()
     # Only the last bias is on every rank, and it must count once.

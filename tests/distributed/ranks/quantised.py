@@ -1,5 +1,7 @@
 """`tileops.parallel` on two ranks, against the same layers in one process."""
 
+import shutil
+import tempfile
 from copy import deepcopy
 from functools import partial
 
@@ -7,6 +9,7 @@ import pytest
 import torch
 from common import Block, assert_near, chunk, launches
 from torch import nn
+from torch.distributed import checkpoint
 from torch.distributed.tensor import Shard
 from torch.distributed.tensor.parallel import parallelize_module
 from transformers import AutoConfig, AutoModelForCausalLM
@@ -54,7 +57,7 @@ def compare(whole, mesh, plan, width, tolerance=0.01):
     with launches() as seen:
         found = results(parallelize_module(split, mesh, plan), x, grad)
     for name, tensor in expected.items():
-        assert_near(found[name], tensor.detach().double(), name, tolerance)
+        assert_near(found[name], tensor.detach().double().view(found[name].shape), name, tolerance)
     return {(op, second) for op, _, second in (each for each in seen if len(each) == 3)}
 
 
@@ -135,6 +138,19 @@ def check_experts(mesh):
             for seen in [compare(whole.bfloat16(), mesh, {"experts": style}, 128, tolerance)]
         ]
         assert shapes[1][:2] == (2 * shapes[0][0], shapes[0][1] // 2) and shapes[0][0] == 2
+
+
+def check_split_experts_are_saved_whole(mesh):
+    whole, folder = MoE(16, 32, 4, 2), [tempfile.mkdtemp() if mesh.get_rank() == 0 else None]
+    torch.distributed.broadcast_object_list(folder)
+    split = parallelize_module(deepcopy(whole), mesh, {"experts": ExpertTensorParallel()})
+    checkpoint.save(split.state_dict(), checkpoint_id=folder[0])
+    loaded = {name: torch.zeros(x.shape) for name, x in split.state_dict().items()}
+    checkpoint.load(loaded, checkpoint_id=folder[0])
+    torch.distributed.barrier()
+    shutil.rmtree(folder[0], ignore_errors=True)
+    for name, expected in whole.state_dict().items():
+        assert torch.equal(loaded[name].flatten(), expected.flatten()), name
 
 
 @torch.no_grad()
