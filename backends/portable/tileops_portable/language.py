@@ -1,7 +1,7 @@
 """Declarations that every tile program uses for its run-time shapes and strides."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import tilelang.language as T
@@ -89,6 +89,23 @@ def round_up_to(size: Expr, step: int) -> Expr:
 def clamped(lengths: Buffer, index: Expr, limit: Expr) -> Expr:
     """A length read on the device, as an int32 in `0..limit`. Past the tensor's end it is 0."""
     return T.cast(T.max(T.min(lengths[index], T.cast(limit, lengths.dtype)), 0), "int32")
+
+
+@T.macro
+def last_start(low: Expr, high: Expr, start_of: Callable[[Expr], Expr], place: Expr) -> Expr:
+    """The last of `low..high` that starts at or before the place, by bisection; else `low`."""
+    bounds = T.alloc_local((2,), "int32")
+    bounds[0] = low
+    bounds[1] = high
+    while bounds[0] < bounds[1]:
+        middle = opaque((bounds[0] + bounds[1] + 1) // 2)
+        start = start_of(middle)
+        if start <= place:
+            bounds[0] = middle
+        else:
+            bounds[1] = middle - 1
+    found = bounds[0]
+    return found
 
 
 def copy_layout(shape: Sequence[int], lanes: int | None = None, threads: int = 0) -> Buffer:

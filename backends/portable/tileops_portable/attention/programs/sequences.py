@@ -5,11 +5,12 @@ Padded, packed and paged batches differ only here. Every length is clamped as it
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 import tilelang.language as T
 
 from tileops_portable.attention.variant import AttentionVariant
-from tileops_portable.language import Buffer, Expr, clamped, divide, opaque
+from tileops_portable.language import Buffer, Expr, clamped, divide, last_start, opaque
 
 QUERIES, KEYS = 0, 1
 Hold = Callable[[Expr], Expr]
@@ -126,18 +127,6 @@ def checked_page(entry: Expr, pages: Expr) -> Expr:
     return T.if_then_else(good, T.cast(entry, "int32"), pages)
 
 
-@T.macro
 def _search(sequences: Sequences, axis: int, tile: int, slot: Expr) -> Expr:
     """The last sequence that starts at or before the slot."""
-    bounds = T.alloc_local((2,), "int32")
-    bounds[0] = -1
-    bounds[1] = sequences.count
-    while bounds[0] < bounds[1]:
-        middle = opaque((bounds[0] + bounds[1] + 1) // 2)
-        start = sequences.first_slot(axis, tile, middle)
-        if start <= slot:
-            bounds[0] = middle
-        else:
-            bounds[1] = middle - 1
-    found = bounds[0]
-    return found
+    return last_start(-1, sequences.count, partial(sequences.first_slot, axis, tile), slot)

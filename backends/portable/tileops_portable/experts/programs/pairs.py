@@ -3,7 +3,7 @@
 import tilelang.language as T
 
 from tileops_portable.authoring import RowTile
-from tileops_portable.language import Buffer, Expr, divide, opaque
+from tileops_portable.language import Buffer, Expr, divide, last_start, opaque
 
 AT_ONCE = 8
 """The choices of a token whose loads are in flight together."""
@@ -21,16 +21,7 @@ def piece_of(block: Expr, pieces: Expr, tile: RowTile) -> tuple[Expr, Expr]:
 
 @T.macro
 def expert_of(offsets: Buffer, row: Expr) -> Expr:
-    """By bisection, as `offsets` is a few lines of cache. For a skipped pair it is one past the
-    last expert, where a read gives 0."""
-    bounds = T.alloc_local((2,), "int32")
-    bounds[0] = 0
-    bounds[1] = offsets.shape[0]
-    while bounds[0] < bounds[1]:
-        middle = opaque((bounds[0] + bounds[1]) >> 1)
-        is_past = offsets[middle] <= row
-        bounds[0] = T.if_then_else(is_past, middle + 1, bounds[0])
-        bounds[1] = T.if_then_else(is_past, bounds[1], middle)
-    expert = opaque(bounds[0])
+    """For a skipped pair it is one past the last expert, where a read gives 0."""
+    expert = opaque(last_start(0, offsets.shape[0], lambda number: offsets[number - 1], row))
     T.assume(expert >= 0)
     return expert

@@ -11,7 +11,16 @@ from functools import partial
 import tilelang.language as T
 
 from tileops_portable.assertions import require_each, within
-from tileops_portable.language import Buffer, Expr, clamped, divide, opaque, optional, quotient
+from tileops_portable.language import (
+    Buffer,
+    Expr,
+    clamped,
+    divide,
+    last_start,
+    opaque,
+    optional,
+    quotient,
+)
 from tileops_portable.subquadratic.recurrences import Layout
 
 
@@ -77,7 +86,8 @@ class Cut:
         """The first of that chunk."""
         if not self.layout.edges:
             return index * self.chunk
-        return self.sequence(_owner(self, index), None).row(index)
+        owner = last_start(0, self.edges.shape[0] - 2, partial(_first_chunk, self), index)
+        return self.sequence(opaque(owner), None).row(index)
 
     def key_head(self, head: Expr, heads: Expr, k: Buffer) -> Expr:
         if not self.layout.grouped:
@@ -91,20 +101,6 @@ def _first_chunk(cut: Cut, number: Expr) -> Expr:
     """Sequence 0 starts at 0 even if its edge is bad, so that every number has an owner."""
     first = T.if_then_else(number > 0, clamped(cut.edges, number, cut.length), 0)
     return quotient(first, cut.chunk) + number
-
-
-@T.macro
-def _owner(cut: Cut, index: Expr) -> Expr:
-    """The last sequence whose chunks start at or before that one."""
-    bounds = T.alloc_local((2,), "int32")
-    bounds[0] = 0
-    bounds[1] = cut.edges.shape[0] - 2
-    while bounds[0] < bounds[1]:
-        middle = opaque((bounds[0] + bounds[1] + 1) >> 1)
-        is_early = _first_chunk(cut, middle) <= index
-        bounds[0] = T.if_then_else(is_early, middle, bounds[0])
-        bounds[1] = T.if_then_else(is_early, bounds[1], middle - 1)
-    return opaque(bounds[0])
 
 
 @T.macro
