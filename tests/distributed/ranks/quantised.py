@@ -17,6 +17,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 import tileops
 from tileops.integrations.transformers import patch
 from tileops.layers import FP8Linear, Int4Linear, MoE, PagedKVCache
+from tileops.layers._moe import Experts
 from tileops.layers._packed_experts import PackedExperts
 from tileops.parallel import ColwiseParallel, ExpertParallel, ExpertTensorParallel, RowwiseParallel
 from tileops_core.specs.experts.gate import Gate
@@ -56,8 +57,12 @@ def compare(whole, mesh, plan, width, tolerance=0.01):
         expected = results(whole, x, grad)
     with launches() as seen:
         found = results(parallelize_module(split, mesh, plan), x, grad)
+    by_width = isinstance(plan.get("experts"), ExpertTensorParallel)
+    paired = ["experts.gate_up_proj"] if by_width and isinstance(whole.experts, Experts) else []
     for name, tensor in expected.items():
-        assert_near(found[name], tensor.detach().double().view(found[name].shape), name, tolerance)
+        if name in paired:
+            tensor = tensor.unflatten(1, (2, -1))
+        assert_near(found[name], tensor.detach().double(), name, tolerance)
     return {(op, second) for op, _, second in (each for each in seen if len(each) == 3)}
 
 
