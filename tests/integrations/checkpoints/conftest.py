@@ -106,10 +106,11 @@ def checkpoint(tmp_path):
     """Saves a model, quantised, in three shards that split its layers. Gives the folder, and the
     stock model of the dequantised weights."""
 
-    def write(model, kind, modules=PROJECTIONS, options=None, edit=None, **changes):
+    def write(model, kind, modules=PROJECTIONS, options=None, edit=None, packer=None, **changes):
         """`options` maps a module to its packer's. `edit` changes the tensors in place."""
         torch.manual_seed(0)
         (pack, fields), plain, folder = FORMATS[kind], tmp_path / "dense", tmp_path / "quantised"
+        pack = packer or pack
         model.save_pretrained(plain)
         dense, stored = load_file(plain / "model.safetensors"), {}
         for key, tensor in dense.items():
