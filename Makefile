@@ -13,6 +13,10 @@ PARTS := test-hip-sim test-core test-cuda test-ascend test-interpreter test-devi
 JOBS ?= $(shell nproc)
 # Where they leave their results, for `make report`.
 RESULTS := build/results
+# In a clone, a test's result is reused if nothing that it depends on has changed. REUSE= runs all.
+REUSE ?= $(if $(CI),,$(if $(wildcard .git),-p reuse_results))
+PYTEST = $(BIN)/pytest $(REUSE)
+conformance = $(BIN)/tileops conformance --backend $(1) --json $(RESULTS)/cpu-conformance-$(1).json -- -q $(REUSE)
 
 .PHONY: demo test check lint report wheels $(PARTS)
 # Installs must take turns. The parts start, in a second make, once those are done.
@@ -22,6 +26,7 @@ endif
 
 # TileLang's compiler makes and frees large blocks all the time. Keeping them saves a tenth of its time.
 test $(PARTS): export GLIBC_TUNABLES := glibc.malloc.mmap_threshold=1073741824:glibc.malloc.trim_threshold=4000000000
+$(PARTS): export PYTHONPATH := $(CURDIR)/tests/reuse$(if $(PYTHONPATH),:$(PYTHONPATH))
 
 # Through the environment, so that the shell leaves a prompt's quotes alone.
 export PROMPT
@@ -34,33 +39,33 @@ test: lint
 $(PARTS): | $(RESULTS)
 
 test-core: $(VENV)/.dev
-	$(BIN)/pytest tests --ignore tests/devices
-	$(BIN)/tileops conformance --backend reference --json $(RESULTS)/cpu-conformance-reference.json -- -q
+	$(PYTEST) tests --ignore tests/devices
+	$(call conformance,reference)
 
 test-interpreter: $(VENV)/.dev
-	$(BIN)/pytest backends/portable
-	$(BIN)/tileops conformance --backend interpreter --json $(RESULTS)/cpu-conformance-interpreter.json -- -q
+	$(PYTEST) backends/portable
+	$(call conformance,interpreter)
 
 test-device: $(VENV)/.dev
-	$(BIN)/pytest tests/devices
+	$(PYTEST) tests/devices
 
 test-cuda: $(VENV)/.dev
-	$(BIN)/pytest backends/cuda --junitxml=$(RESULTS)/compiled-cuda.xml
+	$(PYTEST) backends/cuda --junitxml=$(RESULTS)/compiled-cuda.xml
 
 test-hip: $(VENV)/.dev
 	$(BIN)/python -m tileops_hip.toolchain
-	$(BIN)/pytest backends/hip --junitxml=$(RESULTS)/compiled-hip.xml
+	$(PYTEST) backends/hip --junitxml=$(RESULTS)/compiled-hip.xml
 
 test-hip-sim: $(VENV)/.dev
-	$(BIN)/tileops conformance --backend hip-sim --json $(RESULTS)/cpu-conformance-hip-sim.json -- -q
+	$(call conformance,hip-sim)
 
 test-ascend: $(VENV)/.dev
 	$(BIN)/python -m tileops_ascend.toolchain
-	$(BIN)/pytest backends/ascend
-	$(BIN)/tileops conformance --backend ascend-sim --json $(RESULTS)/cpu-conformance-ascend-sim.json -- -q
+	$(PYTEST) backends/ascend
+	$(call conformance,ascend-sim)
 
 check: lint
-	$(BIN)/pytest -m "not compile and not slow"
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses=$(JOBS) --dist=worksteal -m "not compile and not slow"
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

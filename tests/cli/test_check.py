@@ -126,6 +126,7 @@ def command(file, capsys):
     return run
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("source", [pytorch(), tilelang()], ids=["PyTorch", "TileLang"])
 def test_a_right_kernel_passes(judge, source):
     verdict = judge(source)
@@ -158,6 +159,7 @@ WRONG = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("source", "kind", "words"), WRONG.values(), ids=WRONG)
 def test_a_wrong_kernel_fails(judge, source, kind, words):
     verdict = judge(source)
@@ -174,6 +176,7 @@ def test_a_fault_that_no_case_shows_is_shrunk_to_a_call_that_can_be_pasted(judge
     assert judge(source).failure == verdict.failure, "a seed gives the same calls again"
 
 
+@pytest.mark.slow
 def test_a_backward_op_gets_the_calls_of_its_forward(judge, made_up_clock, monkeypatch):
     rows = Workload("rows", lambda make: {"x": make.randn(4, 64)}, backend="interpreter")
     passes = [rows, replace(rows, name="backward rows", backward=True)]

@@ -35,6 +35,7 @@ def random_demo(monkeypatch, tmp_path):
     return run
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("backend", "layers"), [("reference", 32), ("interpreter", 1)])
 def test_a_random_model_agrees_with_stock(random_demo, capsys, backend, layers):
     status, found = random_demo("--backend", backend, "--layers", str(layers))
@@ -50,6 +51,7 @@ def test_a_random_model_agrees_with_stock(random_demo, capsys, backend, layers):
     assert "stock tok/s" in capsys.readouterr().out
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("phase", "fault"),
     [
@@ -90,6 +92,7 @@ def test_a_recorded_decode_step_replays(random_demo, monkeypatch):
     assert status == 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("job", "op"),
     [
@@ -111,6 +114,7 @@ def test_a_job_runs_beside_its_rivals(random_demo, monkeypatch, job, op):
         assert all(each["tokens_per_second"] > 0 for each in result["contenders"].values())
 
 
+@pytest.mark.slow
 def test_a_job_with_another_loss_fails(random_demo, monkeypatch):
     monkeypatch.setattr(torch, "compile", lambda model, **options: model)
     right = _loss.linear_cross_entropy

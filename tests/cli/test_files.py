@@ -63,6 +63,7 @@ def test_a_full_disk_keeps_the_last_file(tmp_path, monkeypatch, capsys, command,
     assert f"cannot write {old}: File too large" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_a_full_disk_keeps_the_last_conformance_file(tmp_path):
     (old := tmp_path / "old.json").write_bytes(LAST)
     options = ["--backend=reference", "--op=mul", f"--json={old}", "--tb=no", "-s", "-kvector"]

@@ -148,6 +148,7 @@ def compiles_every_call(right, *tensors):
     disk_cache._events["compiles"] += 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("op", "fault", "keywords", "complaint"),
     [
@@ -258,6 +259,7 @@ def test_a_third_partys_declines_are_counted(picky, run_suite, capsys):
     assert "1 declined: right: one row is too few" in capsys.readouterr().out
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("pattern", "outcome"), [("gemm-*-1x1x1-*", "declined"), ("rms*", "failed")]
 )
@@ -268,6 +270,7 @@ def test_our_own_declines_must_be_listed(picky, run_suite, monkeypatch, pattern,
     assert (status == pytest.ExitCode.OK) == (outcome == "declined")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("offers", "outcome"), [(["rope"], "declined"), (["gemm"], "failed")])
 def test_only_an_op_that_is_not_offered_may_be_absent(
     offers, outcome, add_backend, run_suite, monkeypatch
@@ -304,6 +307,7 @@ def test_a_bad_target_is_an_error(add_backend, run_suite, capsys, backend, op, m
     assert message in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_main_runs_under_xdist_whatever_the_directorys_settings(tmp_path, monkeypatch):
     (tmp_path / "pytest.ini").write_text("[pytest]\naddopts = --no-such-option\n")
     monkeypatch.chdir(tmp_path)

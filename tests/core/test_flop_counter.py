@@ -67,6 +67,7 @@ def test_counting_does_not_specialise_a_graph():
     assert next(iter(graph.graph.nodes)).meta["val"].shape[1].node.expr.is_Symbol
 
 
+@pytest.mark.slow
 def test_the_counter_is_imported_only_by_its_user():
     script = """
 import sys, torch, tileops

@@ -100,6 +100,7 @@ def test_conv2d_takes_the_arguments_of_pytorchs(batch, steps):
     assert tileops.explain(op, x, weight, bias).kernel == "reference"
 
 
+@pytest.mark.slow
 def test_the_functions_compile_as_one_graph():
     def model(x, weight):
         rows = F.conv2d(x, weight, padding="same").flatten(1)

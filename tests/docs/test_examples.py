@@ -80,6 +80,7 @@ def test_examples_that_cannot_run_here(page, blocks):
     pytest.skip("; ".join(f"line {block.line}: {block.detail}" for block in unrun))
 
 
+@pytest.mark.reads_programs
 @pages_with("^<!-- from")
 def test_quotations(blocks):
     def lines(text):

@@ -24,6 +24,7 @@ def assert_same(row):
     assert faults(row) == []
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", ["gpt2", "bert", "lfm2_moe", "gemma4_text", "llama4_text"])
 def test_causal_models_on_kernels(family):
     row = checks.compare(family, "interpreter", "cpu")

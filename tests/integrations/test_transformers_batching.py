@@ -46,6 +46,7 @@ def one_by_one(model, prompts):
     return [model.generate(row, max_new_tokens=NEW)[0, -NEW:].tolist() for row in rows]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", ["llama", "mistral", "gemma2", "gpt_oss", "deepseek_v3"])
 def test_it_gives_generates_tokens(family, tiny_model, prompts):
     model = tiny_model(family, **({"v_head_dim": 32} if "deepseek" in family else {}))

@@ -64,6 +64,7 @@ def test_float32_on_the_reference(tiny_model, tokens, family, changes):
     assert_close(outcome(model, tokens), expected, atol=1e-4, rtol=1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", FAMILIES)
 @pytest.mark.parametrize(("backend", "device"), KERNEL_BACKENDS)
 def test_logits_and_gradients_on_kernels(tiny_model, on_kernels, backend, device, family):
@@ -89,6 +90,7 @@ def test_the_balancing_loss_still_sees_the_routers(tiny_model, tokens, family):
     assert_close(balancing(patch(tiny_model(family))), balancing(tiny_model(family)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", FAMILIES)
 def test_compiles_as_one_graph(tiny_model, tokens, family):
     torch.compiler.reset()

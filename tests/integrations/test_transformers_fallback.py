@@ -194,6 +194,7 @@ def test_code_that_computes_with_the_mask(tiny_model, tokens, compute):
     assert_close(found, expected, **CLOSE)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("biased", [False, True])
 def test_it_compiles_as_one_graph(tiny_model, tokens, biased):
     torch.compiler.reset()

@@ -39,6 +39,7 @@ def ops_of(calls):
     return {call.op for call in calls}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", [*DENSE, *EXPERTS])
 @pytest.mark.parametrize(("backend", "device"), KERNEL_BACKENDS)
 def test_a_family_trains_on_kernels_alone(tiny_model, tokens, backend, device, family):

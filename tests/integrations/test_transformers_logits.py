@@ -110,6 +110,7 @@ def test_generate(tiny_model, tokens, family, options):
     torch.testing.assert_close(logits(patch(tiny_model(family))), expected, atol=1e-4, rtol=1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("family", "padding", "cache"),
     [

@@ -107,6 +107,7 @@ def test_generating_from_a_right_padded_batch(tiny_model, tokens, cache):
     assert_close(*(each.generate(tokens, **options).logits for each in (model, stock)), **CLOSE)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("family", "changes"), [("llama", {}), ("mistral", {"sliding_window": 32})]
 )
@@ -145,6 +146,7 @@ def test_an_exported_model_serves_every_mask(tiny_model, tokens):
     assert_close(program.module()(tokens, **inputs).logits, stock(tokens, **inputs).logits, **CLOSE)
 
 
+@pytest.mark.slow
 def test_one_compiled_graph_serves_every_mask(tiny_model, tokens):
     torch.compiler.reset()
     stock, model = pair(tiny_model, "mistral", num_hidden_layers=1)

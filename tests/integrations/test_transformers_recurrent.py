@@ -132,6 +132,7 @@ def test_in_float16_the_delta_rule_trains_on_the_models_own_code_and_says_so():
     assert "declines gated_delta_rule_backward" in " ".join(report(model).left.values())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", ["qwen3_next", "kimi_linear", "nemotron_h", "mamba2"])
 @pytest.mark.parametrize(("backend", "device"), KERNEL_BACKENDS)
 def test_on_kernels(tokens, backend, device, family):
@@ -200,6 +201,7 @@ def test_packing_is_refused_where_a_layer_runs_its_own_code(tokens):
     assert "forward has been replaced" in " ".join(report(model).left.values())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", ["qwen3_5_text", "granitemoehybrid"])
 @torch.no_grad()
 def test_one_compiled_graph_and_a_pickle(tokens, family):

@@ -103,6 +103,7 @@ def test_one_row_of_positions_packs_every_row(tiny_model, tokens, use_cache):
     assert_same(outcome(model, logits), separately(tiny_model("llama"), tokens, [11, 3] * 3))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("family", "form"),
     [("gemma2", "position_ids"), ("llama", "position_ids with ones"), ("llama", "cu_seq_lens")],
@@ -184,6 +185,7 @@ def loss_curve(model):
     return torch.tensor(losses)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("backend", "device"), KERNEL_BACKENDS)
 def test_the_loss_curve_follows_stock(tiny_model, on_kernels, backend, device):
     def llama(*arguments):

@@ -106,6 +106,7 @@ def test_kv_b_proj_is_called_once_it_is_more_than_a_matrix(
     assert_close([run(x), serve(run, x, SCHEDULE, model.cache)], [expected] * 2)
 
 
+@pytest.mark.slow
 @latent_kinds
 @pytest.mark.parametrize("change", ["adapter", "fp8"])
 @torch.no_grad()

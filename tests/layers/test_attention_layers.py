@@ -107,6 +107,7 @@ def test_prefill_and_decode_on_kernels(on_kernels, serve):
     }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("compiled", [False, True])
 def test_layers_share_one_cache(compiled, serve):
     llamas = [Llama(), Llama(behind=5)]

@@ -69,6 +69,7 @@ def test_a_second_try_inside_the_handler(used_model):
     model.assert_continues(found, x)
 
 
+@pytest.mark.slow
 def test_a_second_try_does_not_wait_for_the_garbage_collector(used_model):
     (model, b), x = used_model("gqa"), torch.randn(8, HIDDEN)
     cycle = [model.cache.append({b: 8})]

@@ -145,6 +145,7 @@ def test_prefill_and_decode_on_kernels(on_kernels, serve, sparse):
     assert ops() == DENSE_OPS | {"write_cache_"} | own
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("k", [LENGTH, 2048])
 def test_with_k_at_least_the_length_dsa_is_dense_mla(on_kernels, serve, k):
     device, ops = on_kernels
@@ -243,6 +244,7 @@ def test_yarn(sparse):
     assert_close(theirs.ours(scale=theirs.attention.scaling)(x, rotary=halves), theirs(x))
 
 
+@pytest.mark.slow
 @both_layers
 def test_compiled_training_under_autocast(sparse):
     layer = DeepSeek(sparse).ours()

@@ -11,6 +11,8 @@ from pathlib import Path
 
 import pytest
 
+from tileops_core.steps.steps import PROGRAM_LOG
+
 CHECKOUT = Path(__file__).parents[2]
 NAMES = ("tileops", "tileops_portable", "tileops_cuda", "tileops_hip", "tileops_ascend")
 
@@ -25,6 +27,7 @@ class Environment:
         self.folder = folder
         self.variables = {
             **{k: v for k, v in os.environ.items() if not k.startswith(("PYTHON", "TILEOPS"))},
+            PROGRAM_LOG: os.environ.get(PROGRAM_LOG, ""),
             "PIP_NO_INDEX": "1",
             "PIP_FIND_LINKS": str(squatters),
             "PIP_NO_CACHE_DIR": "1",

@@ -128,6 +128,7 @@ def written(tmp_path, capsys, missing_toolchain):
     return run
 
 
+@pytest.mark.slow
 def test_a_random_demos_file_has_todays_fields(written, monkeypatch):
     from tileops.serving._models import RANDOM_MODELS
 
@@ -146,6 +147,7 @@ def test_a_demos_file_has_todays_fields(written):
     assert (new["format"], new["answer"]) == (old["format"], old["answer"])
 
 
+@pytest.mark.slow
 def test_a_conformance_file_has_todays_fields(tmp_path):
     path, old = tmp_path / "new.json", read("conformance.json")
     options = ["--backend", "interpreter", "--op", "mul", "--json", str(path)]

@@ -1,12 +1,17 @@
 """What a call does on the device, as a list. Making it needs no compiler and no device."""
 
 import math
+import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, overload
 
 import torch
 
 from tileops_core.steps.views import Base, View
+
+PROGRAM_LOG = "TILEOPS_PROGRAM_LOG"
+"""Names a file that gets a line for each launch that is planned. `make test` learns from it which
+tests an edit can affect."""
 
 
 class Program(NamedTuple):
@@ -73,6 +78,9 @@ class Steps:
 
     def launch(self, program: Program, /, **arguments: Any) -> None:
         """A parameter that is not named gets None."""
+        if log := os.environ.get(PROGRAM_LOG):
+            with open(log, "a") as file:
+                print(program.path, file=file)
         self.items.append(launch := Launch(program, arguments))
         for view in launch.views:
             if view.base in self._copies_back:
