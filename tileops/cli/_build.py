@@ -16,7 +16,7 @@ from tileops.cli._common import (
     require_extra,
     write_file,
 )
-from tileops.serving._models import RANDOM_MODELS
+from tileops.serving._models import STANDARD_MODELS
 from tileops_core.compiling.calls import call_text, read_call
 from tileops_core.compiling.listing import cross_target, programs_of
 from tileops_core.compiling.queue import QUEUE, Need
@@ -35,7 +35,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "models",
         nargs="*",
         metavar="MODEL",
-        help=f"as for tune; default, with no --call: {', '.join(RANDOM_MODELS)}",
+        help=f"as for tune; default, with no --call: {', '.join(STANDARD_MODELS)}",
     )
     parser.add_argument("--arch", required=True, help="such as sm_90")
     parser.add_argument("--out", required=True, type=Path, metavar="DIR", help="for the wheel")
@@ -55,7 +55,7 @@ def run(arguments: argparse.Namespace) -> int:
     check_token_counts("page sizes", *(arguments.page_size or ()))
     _prepare_folders(arguments.out)
     named = [*map(_call, arguments.call)]
-    models = arguments.models or ([] if named else [*RANDOM_MODELS])
+    models = arguments.models or ([] if named else [*STANDARD_MODELS])
     programs = programs_for([*named, *_model_calls(models, arguments)], backend, target)
     for call in named:
         if not programs_of([call], backend, target):

@@ -5,6 +5,7 @@ import statistics
 import time
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
+from importlib import metadata
 from typing import Any
 
 import torch
@@ -19,6 +20,7 @@ from tileops_core.plan import Served, record_calls
 
 _LOSS_TOLERANCE = 0.01
 _BOUND = "reading the weights"
+_RIVALS = ("liger-kernel", "fla-core", "causal-conv1d")
 _WARM_UPS = 2
 # So many runs are timed, or fewer once they have taken so long.
 _MOST_RUNS, _SECONDS = 20, 1.0
@@ -42,12 +44,17 @@ def compare_jobs(
             *(" ".join(row) + "\n" for row in _rows(job.name, found[job.name])), sep="", flush=True
         )
         agrees = all(each["agrees"] for each in found.values())
-        layers = sizes["num_hidden_layers"]
-        yield {"layers": layers, "jobs": found, "agrees": agrees, "kernels": served_rows(calls)}
+        setting = {"layers": sizes["num_hidden_layers"], "rivals": _installed_rivals()}
+        yield {**setting, "jobs": found, "agrees": agrees, "kernels": served_rows(calls)}
     print_served(calls)
     print()
     rows = [row for name, result in found.items() for row in _rows(name, result)]
     print_table([["job", "contender", "tok/s", "peak GiB", "TileOPs is"], *rows])
+
+
+def _installed_rivals() -> dict[str, str]:
+    found = (each for name in _RIVALS for each in metadata.distributions(name=name))
+    return {each.name: each.version for each in found}
 
 
 def _try(
