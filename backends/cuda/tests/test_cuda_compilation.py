@@ -39,6 +39,7 @@ ONE_PRODUCT_AT_A_TIME = (
 )
 PORTABLE = [(op, recipe.name) for op, recipes in AMPERE.items() for recipe in recipes]
 HOPPER = [(op, r.name) for op, recipes in EVERY.items() for r in recipes if r not in AMPERE[op]]
+STREAMING = [(op, name) for op, name in HOPPER if name.startswith("streaming")]
 
 
 def make_kernel(op, name, target):
@@ -138,7 +139,22 @@ def test_a_card_without_fp8_says_so(compiling_target):
     assert "FP8 tensor cores" in kernel.decline(call)
 
 
-@pytest.mark.parametrize(("op", "name"), HOPPER)
+@pytest.mark.parametrize(("op", "name"), STREAMING)
+def test_a_streaming_product_keeps_its_loads_in_flight(op, name, compiling_target, disassemble):
+    target = compiling_target(*CARDS["sm_90a"])
+    kernel = make_kernel(op, name, target)
+    call = first_accepted_call(kernel, op)
+    for config in kernel.configs(call):
+        kernel.launcher(call, config)
+        code = disassemble(target.binaries[-1])
+        assert not re.search(r"\b(STL|LDL)\b", code)
+        assert code.index("ACQBULK") < code.index("LDG"), "a load passes the launch before"
+        weights = re.compile(r"LDG\.E\.NA\S*\.128")
+        assert len(weights.findall(code)) == (count := config["depth"] // 128)
+        assert len(weights.findall(code.partition("HMMA")[0])) > count // 2
+
+
+@pytest.mark.parametrize(("op", "name"), [each for each in HOPPER if each not in STREAMING])
 def test_hopper_kernel_overlaps_its_products(
     op, name, compiling_target, disassemble, note_compilation
 ):

@@ -21,6 +21,7 @@ from tileops_cuda.matmul.gemm import (
     HopperLowRankGemmBackward,
 )
 from tileops_cuda.matmul.grouped import HopperGroupedGemm, HopperGroupedGemmBackward
+from tileops_cuda.matmul.streaming import StreamingGatedGemm, StreamingGemm, StreamingJoinedGemm
 from tileops_cuda.sparse24.kernel import HopperGemmSparse24
 from tileops_portable.attention.kernel import FlashDecode
 from tileops_portable.int4.kernel import TiledGemmInt4
@@ -31,9 +32,9 @@ AMPERE: Recipes = {**PORTABLE, "gemm_int4": [MmaGemmInt4, TiledGemmInt4]}
 
 EVERY: Recipes = {
     **AMPERE,
-    "gemm": [HopperGemm, *AMPERE["gemm"]],
-    "joined_gemm": [HopperJoinedGemm, *AMPERE["joined_gemm"]],
-    "gated_gemm": [HopperGatedGemm, *AMPERE["gated_gemm"]],
+    "gemm": [StreamingGemm, HopperGemm, *AMPERE["gemm"]],
+    "joined_gemm": [StreamingJoinedGemm, HopperJoinedGemm, *AMPERE["joined_gemm"]],
+    "gated_gemm": [StreamingGatedGemm, HopperGatedGemm, *AMPERE["gated_gemm"]],
     "low_rank_gemm": [HopperLowRankGemm, *AMPERE["low_rank_gemm"]],
     "low_rank_gemm_backward": [HopperLowRankGemmBackward, *AMPERE["low_rank_gemm_backward"]],
     "linear_cross_entropy": [HopperLinearCrossEntropy, *AMPERE["linear_cross_entropy"]],

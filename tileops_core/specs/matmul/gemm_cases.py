@@ -152,6 +152,8 @@ def _residuals() -> Iterator[Case]:
     )
     layer = with_residual(_sizes(4099, 2056, 2048), 4099, 2056)
     yield Case("ragged", "residual_4099x2056x2048", layer, hardware=True)
+    step = with_residual(_sizes(7, 2043, 4107, bias=True, activation="silu"), 7, 2043)
+    yield Case("ragged", "residual_7x2043x4107", step, Check.VALUES | Check.CONFIGS, hardware=True)
 
 
 def _tiles() -> Iterator[Case]:

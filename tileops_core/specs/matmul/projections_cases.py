@@ -49,6 +49,9 @@ def joined_gemm_cases() -> Iterator[Case]:
     yield Case("basic", "prompt", many, _TRAINING | Check.REPEATABILITY)
     yield Case("basic", "two_biases", _joined((264,), (264, 72, 72), 72, "02"), _TRAINING)
     yield Case("ragged", "odd_widths", _joined((259,), (111, 1, 50), 77))
+    step = _joined((7,), (111, 1, 50), 2120, "02")
+    yield Case("ragged", "decode_odd_widths", step, Check.VALUES | Check.CONFIGS, hardware=True)
+    yield Case("views", "decode_amid_poison", viewed(few, amid_poison, "a", "b0", "b1", "b2"))
     yield Case("ragged", "few_tiles_and_long_k", _joined((3,), (16, 8, 8), 4104))
     for view in (amid_poison, misaligned, column_major):
         yield Case("views", view.__name__, viewed(many, view, "a", "b1"))
@@ -69,6 +72,9 @@ def gated_gemm_cases() -> Iterator[Case]:
     for activation in ("gelu_tanh", "relu"):
         yield Case("basic", activation, _gated((264,), 264, 72, activation=activation))
     yield Case("ragged", "odd_widths", _gated((259,), 111, 77))
+    step = _gated((7,), 111, 2120)
+    yield Case("ragged", "decode_odd_widths", step, Check.VALUES | Check.CONFIGS, hardware=True)
+    yield Case("views", "decode_amid_poison", viewed(few, amid_poison, "a", "gate", "up"))
     yield Case("ragged", "few_tiles_and_long_k", _gated((3,), 16, 4104))
     yield Case("extreme", "saturated", viewed(many, lambda gate: gate * 300, "gate"))
     for view in (amid_poison, misaligned, column_major):

@@ -1,0 +1,63 @@
+"""`gemm`, `joined_gemm` and `gated_gemm` for a step of decoding."""
+
+from collections.abc import Sequence
+
+from tileops.backend import Config, Steps, programs_in
+from tileops_cuda.hopper import HopperKernel
+from tileops_portable.matmul.gemm import TiledGemm, count_slices
+from tileops_portable.matmul.projections import GatedGemm, JoinedGemm
+
+program = programs_in("tileops_cuda.matmul.programs")
+
+ROWS = 16
+"""Of weights, in a block."""
+TOKENS = 8
+_SHALLOW, _DEEP = 1024, 2048
+RESIDENT = {_SHALLOW: 3, _DEEP: 2}
+"""The blocks that a processor has registers for, by the columns that each loads at once."""
+
+
+class StreamingGemm(HopperKernel, TiledGemm):
+    name = "streaming_gemm"
+
+    @property
+    def blocks(self) -> int:
+        return self.tiles(TOKENS, ROWS)
+
+    def decline(self) -> str | None:
+        if self.m > TOKENS:
+            return f"it takes up to {TOKENS} rows"
+        if self.variant.trans_a or not self.variant.trans_b or self.variant.batched:
+            return "it takes one b, and both operands with K as their last dimension"
+        if count_slices(self.blocks, self.k, self.target.processors) > 2:
+            return "it does not split K, and would leave most processors idle"
+        return super().decline()
+
+    def configs(self) -> Sequence[Config]:
+        """Deep steps keep more loads in flight, unless only shallow ones let all blocks start."""
+        deep, shallow = (RESIDENT[depth] * self.target.processors for depth in (_DEEP, _SHALLOW))
+        deep_first = self.k > _SHALLOW and not deep < self.blocks <= shallow
+        return [{"depth": depth} for depth in sorted(RESIDENT, reverse=deep_first)]
+
+    def steps(self, config: Config, step: Steps) -> None:
+        tensors = self.tensors(step, 1)
+        step.launch(
+            program("streaming:streaming_gemm", variant=self.variant, **config),
+            **{name: tensors[name] for name in ("a", "b", "bias", "residual", "out")},
+        )
+
+
+class StreamingJoinedGemm(StreamingGemm, JoinedGemm):
+    name = "streaming_joined_gemm"
+
+    def steps(self, config: Config, step: Steps) -> None:
+        multiply = program("streaming:streaming_joined_gemm", variants=self.variants, **config)
+        step.launch(multiply, **self.operands(step))
+
+
+class StreamingGatedGemm(StreamingGemm, GatedGemm):
+    name = "streaming_gated_gemm"
+
+    def steps(self, config: Config, step: Steps) -> None:
+        multiply = program("streaming:streaming_gated_gemm", variant=self.variant, **config)
+        step.launch(multiply, **self.operands(step))
