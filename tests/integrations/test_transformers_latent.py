@@ -128,6 +128,31 @@ def test_on_kernels(make, tokens, backend, device, family, ops):
     assert {call.op for call in calls if call.backend == backend} >= ops
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(("backend", "device"), KERNEL_BACKENDS)
+@pytest.mark.filterwarnings("ignore:`past_key_values` is deprecated")
+def test_glms_sparse_attention_trains_and_generates_on_kernels(make, tokens, backend, device):
+    def results(model):
+        logits = model.train()(tokens.to(model.device), use_cache=False).logits.float()
+        logits.logsumexp(-1).sum().backward()
+        grads = [x.grad.flatten() for x in model.parameters() if x.grad is not None]
+        model.zero_grad()
+        # The same tokens for every model, whichever it finds the likeliest.
+        forced = {"prefix_allowed_tokens_fn": lambda row, ids: [5 + row]}
+        found = logits, torch.cat(grads), generated(model.eval(), tokens, "left", **forced)
+        return [x.detach().float().cpu() for x in found]
+
+    exact = results(make("glm_moe_dsa", index_topk=32))  # Every key, as above.
+    model = make("glm_moe_dsa", torch.bfloat16, device, index_topk=32)
+    stock = results(model)
+    with tileops.use_backend(backend), record_calls() as calls:
+        ours = results(patch(model, strict=True))
+    for actual, usual, right in zip(ours, stock, exact, strict=True):
+        assert (actual - right).norm() <= 2 * (usual - right).norm() < 0.2 * right.norm()
+    assert {call.op for call in calls} >= SPARSE | {"sparse_mla_backward"}
+    assert {call.backend for call in calls} == {backend}
+
+
 @pytest.mark.parametrize("family", ["deepseek_v3", "deepseek_v32"])
 @pytest.mark.filterwarnings("ignore:TileOPs leaves")
 def test_a_hook_on_kv_b_proj_runs(make, tokens, family):
