@@ -1,6 +1,7 @@
 """What the threads of a block of `dense_loop.py` know: the shape of its tiles, and its ring."""
 
 from dataclasses import dataclass
+from functools import partial
 
 import tilelang.language as T
 
@@ -9,8 +10,9 @@ from tileops_cuda.matmul.programs import dense_instructions as ptx
 from tileops_cuda.matmul.tiles import BOX_BYTES, Build
 from tileops_portable.language import Buffer, Expr, opaque, quotient
 from tileops_portable.matmul.gemm import GemmVariant
-from tileops_portable.matmul.programs.parts import GemmTiles, locate_tile, slice_of_k
+from tileops_portable.matmul.programs.parts import GemmTiles, slice_of_k
 
+_BAND = 8
 NOTES = 32
 """More tiles than a loader can be ahead of a consumer, which is one for each slot and loader."""
 
@@ -47,20 +49,27 @@ class Cut:
 
 
 @T.macro
-def _divide(dividend: Expr, divisor: Expr) -> Expr:
-    """A block's first load waits for several divisions, and most of them are trivial."""
-    cell = T.alloc_local((1,), "int32")
-    if dividend >= divisor and divisor > 1:
-        cell[0] = quotient(dividend, divisor)
-    else:
-        cell[0] = T.Select(divisor > 1, 0, dividend)
-    result = cell[0]
-    return result
+def _on_host(size: Expr) -> Expr:
+    """Found before a launch, it becomes a parameter. Without a call, TileLang would inline it."""
+    found = T.cast(T.call_extern("int64", "labs", T.cast(size, "int64")), "int32")
+    return found
+
+
+def _inverse(divisor: Expr) -> Expr:
+    return _on_host(T.uint32(2**32 - 1) // T.cast(T.max(divisor, 1), "uint32"))
+
+
+def _divide(dividend: Expr, divisor: Expr, inverse: Expr) -> tuple[Expr, Expr]:
+    """The quotient and the remainder, at a fifth of a division's cost."""
+    whole = opaque(T.call_extern("int32", "divide_by_inverse", dividend, divisor, inverse))
+    return whole, opaque(dividend - whole * divisor)
 
 
 class CutTiles(GemmTiles):
     """An item is a tile, or a cluster's tiles. So many `weights` share the columns of one, and K is
-    sliced in steps of so many `panels` of 128 bytes."""
+    sliced in steps of so many `panels` of 128 bytes.
+
+    A block's first load waits for its tile's place, so the host does every division."""
 
     def __init__(
         self,
@@ -72,16 +81,26 @@ class CutTiles(GemmTiles):
         panels: int = 1,
     ) -> None:
         super().__init__(variant, tensors, (1, 1, panels * SWIZZLE_BYTES // tensors[0].dtype.bytes))
-        self.moves, self.cluster, self.k_blocks = cut.moves, build.cluster, self._k_blocks
+        self.moves, self.cluster, self.k_blocks = cut.moves, build.cluster, _on_host(self._k_blocks)
         self.shape = cut.block_m, cut.block_n // weights
         self.span = self.shape[0] * build.cluster, self.shape[1]
         sizes = zip(self.out.shape[-2:], self.span, strict=True)
-        self.rows, self.columns = (quotient(size - 1, span) + 1 for size, span in sizes)
-        self.count = self.layers * self.rows * self.columns
+        self.rows, self.columns = (_on_host(quotient(size - 1, span) + 1) for size, span in sizes)
+        self.count = _on_host(self.layers * self.rows * self.columns)
+        self._layer, self._band, self._last_band = (
+            (size, _inverse(size))
+            for size in (self.rows * self.columns, _BAND * self.columns, self.rows % _BAND)
+        )
+        self._share = _on_host(quotient(self.k_blocks, self.layers))
 
     def locate(self, item: Expr) -> tuple[Expr, Expr, Expr]:
-        grid = self.rows, self.columns
-        layer, row, column = locate_tile(item, *grid, self.span, _divide)
+        """Walk down a band of rows before moving right, so that running blocks share operands."""
+        layer, index = _divide(item, *self._layer)
+        band, within = _divide(index, *self._band)
+        last = band == self.rows // _BAND
+        height = map(partial(T.Select, last), self._last_band, (_BAND, 2**32 // _BAND))
+        column, down = _divide(within, *height)
+        row, column = (band * _BAND + down) * self.span[0], column * self.span[1]
         row += T.get_block_binding() % self.cluster * self.shape[0]
         # TMA is slow past a matrix's end, so a last tile moves back over its neighbour. Both store
         # the same numbers there. A tile of a transposed matrix would straddle lines of the cache.
@@ -93,12 +112,12 @@ class CutTiles(GemmTiles):
         return layer, opaque(row), opaque(column)
 
     def layer_of(self, item: Expr) -> Expr:
-        return 0 if self.split is False else _divide(item, opaque(self.rows * self.columns))
+        return 0 if self.split is False else _divide(item, *self._layer)[0]
 
     def k_range(self, layer: Expr) -> tuple[Expr, Expr]:
         if self.split is False:
-            return 0, self._k_blocks
-        return slice_of_k(self._k_blocks, self.layers, layer, _divide)
+            return 0, self.k_blocks
+        return slice_of_k(self.k_blocks, self.layers, layer, lambda *_: self._share)
 
 
 @T.macro
@@ -115,7 +134,7 @@ def count_blocks(tiles: CutTiles, item: Expr) -> Expr:
 @dataclass(frozen=True)
 class Block:
     """Shared memory holds the ring, the boxes on their way out, the spare bytes, a note of where
-    each recent tile lies, and the barriers. The two pairs after the slots' are the program's."""
+    each recent tile lies, and the barriers. The pairs after the slots' are the program's."""
 
     build: Build
     cut: Cut

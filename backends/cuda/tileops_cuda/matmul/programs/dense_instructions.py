@@ -24,6 +24,11 @@ __device__ __forceinline__ int address_in_shared(const void* shared) {
 template <typename T> __device__ __forceinline__ float entry(const T* vector, long long index) {
   return float(vector[index]);
 }
+// `inverse` is 2**32 / divisor, less at most 1, so the first guess is at most 1 short.
+__device__ __forceinline__ int divide_by_inverse(int dividend, int divisor, int inverse) {
+  int guess = __umulhi(dividend, inverse);
+  return guess + (dividend - guess * divisor >= divisor);
+}
 __device__ __forceinline__ void init_barrier(int barrier, int arrivals) {
   asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(barrier), "r"(arrivals) : "memory");
 }

@@ -5,7 +5,7 @@ is a run-time value, so that one program fills the last wave of any call.
   The rows of `a` are the tall side, unless the two are swapped.
 - The ring is cut into as many slots as fit, so small tiles get a deep one.
 - One warp cannot issue loads as fast as small tiles are multiplied, so several take turns. They
-  also tell the consumers where each tile lies, which would take those several divisions.
+  also tell the consumers where each tile lies.
 - The two blocks of a cluster take tiles one under another. Each loads half of `b`, for both.
 """
 
@@ -22,6 +22,8 @@ from tileops_cuda.matmul.tiles import BLOCK_K, BOX_BYTES, MOST_SLOTS, SHARED_BYT
 from tileops_portable import overlap
 from tileops_portable.language import Buffer, Expr, opaque
 from tileops_portable.matmul.gemm import GemmVariant
+
+_WARPS = 12  # In the least block.
 
 Corner = tuple[Expr, Expr, Expr]
 """A tile's layer, first row and first column."""
@@ -87,15 +89,16 @@ def run_tiles(
         start = opaque(T.call_extern("int32", "address_in_shared", shared.access_ptr("r")))
         block, thread = Block(build, cut, start, place, own, turn), T.get_thread_binding()
         readers = T.meta_var(cut.tall // 16)
-        if thread < MOST_SLOTS:
-            ptx.call("init_barrier", block.full(thread), 1)
-            ptx.call("init_barrier", block.empty(thread), readers * build.cluster)
-        if helped and thread < 2:
-            ptx.call(
-                "init_barrier", block.full(MOST_SLOTS + thread), WARPGROUP // WARP - build.loaders
-            )
-            ptx.call("init_barrier", block.empty(MOST_SLOTS + thread), readers)
         count, warp = opaque(items), opaque(pipeline.uniform(thread // WARP))
+        # A warp makes one barrier at a time, however many of its lanes ask.
+        if warp < _WARPS and T.shuffle_elect(WARP):
+            for slot in tuple(range(0, MOST_SLOTS, _WARPS)):
+                ptx.call("init_barrier", block.full(slot + warp), 1)
+                ptx.call("init_barrier", block.empty(slot + warp), readers * build.cluster)
+            if helped and warp < 2:
+                helpers = T.meta_var(WARPGROUP // WARP - build.loaders)
+                ptx.call("init_barrier", block.full(MOST_SLOTS + warp), helpers)
+                ptx.call("init_barrier", block.empty(MOST_SLOTS + warp), readers)
         place[0] = T.Select(warp < build.loaders, warp, 0)
         own[0] = place[0]
         place[1], own[1], turn[0] = 0, 0, 0
