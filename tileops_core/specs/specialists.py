@@ -105,6 +105,7 @@ def _recurrence(
     beta: Tensor | None = None,
     state: Tensor | None = None,
 ) -> Any:
+    name = "kda" if log_decay.dim() == 4 else name
     function = getattr(library, f"{'chunk' if q.shape[1] > 1 else 'fused_recurrent'}_{name}")
     gates = {"g": log_decay} if beta is None else {"g": log_decay, "beta": beta}
     return function(q, k, v, **gates, initial_state=state, output_final_state=True)
@@ -132,7 +133,8 @@ def _linear_loss(library: Any, hidden: Tensor, weight: Tensor, target: Tensor) -
 
 _FLASH = "FlashAttention-3", "flash_attn_interface"
 _MLA = "FlashMLA", "flash_mla"
-_FLA, _LIGER = "flash-linear-attention", ("Liger", "liger_kernel.transformers.functional")
+_FLA = "flash-linear-attention", "fla.ops"
+_LIGER = "Liger", "liger_kernel.transformers.functional"
 # The op, the library's name and module, a form of call, and whether its backward can be timed.
 # Liger's other backward passes overwrite what they saved, and so cannot be repeated.
 _SPECIALISTS: tuple[tuple[str, str, str, Peer, bool], ...] = (
@@ -143,12 +145,8 @@ _SPECIALISTS: tuple[tuple[str, str, str, Peer, bool], ...] = (
     ("mla_decode", *_MLA, _mla_decode, False),
     ("sparse_mla", *_MLA, _sparse_mla, False),
     ("gemm_fp8", "DeepGEMM", "deep_gemm", _deep_gemm, False),
-    ("linear_attention", _FLA, "fla.ops.simple_gla", partial(_recurrence, "simple_gla"), True),
-    (
-        "gated_delta_rule",
-        *(_FLA, "fla.ops.gated_delta_rule"),
-        *(partial(_recurrence, "gated_delta_rule"), True),
-    ),
+    ("linear_attention", *_FLA, partial(_recurrence, "simple_gla"), True),
+    ("gated_delta_rule", *_FLA, partial(_recurrence, "gated_delta_rule"), True),
     ("rms_norm", *_LIGER, _rms_norm, True),
     ("layer_norm", *_LIGER, _layer_norm, True),
     ("gated_activation", *_LIGER, _swiglu, False),

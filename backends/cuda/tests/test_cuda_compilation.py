@@ -13,6 +13,7 @@ from tileops_core.costs import costs
 from tileops_core.routing import decline_reason, describe_call
 from tileops_core.specs import SPECS
 from tileops_core.specs.latent.inputs import decode
+from tileops_core.specs.subquadratic.inputs import recurrent
 from tileops_core.steps.recipe import RecipeKernel
 from tileops_cuda.kernels import AMPERE, EVERY
 
@@ -168,6 +169,21 @@ def test_hopper_kernel_overlaps_its_products(
     assert code.count("GMMA") > code.count("WARPGROUP.DEPBAR")
     if name not in ONE_PRODUCT_AT_A_TIME:
         assert "WARPGROUP.DEPBAR.LE gsb0, 0x1" in code
+
+
+@pytest.mark.parametrize(
+    ("heads", "options"),
+    [(2, {"channels": True}), (64, {"lengths": (60, 40), "normalize_qk": True})],
+)
+def test_hoppers_delta_rule_never_waits_between_products(
+    heads, options, compiling_target, disassemble
+):
+    op, target = "gated_delta_rule", compiling_target(*CARDS["sm_90a"])
+    sizes = (1, 100, heads, 128)
+    given = recurrent(*sizes, delta=True, **options)(Inputs(torch.bfloat16, torch.device("cpu")))
+    call = describe_call(SPECS[op], *SPECS[op].split(given))
+    (binary,) = compile_default(op, "hopper_delta_rule", target, call)
+    assert 0 < disassemble(binary).count("WARPGROUP.DEPBAR") <= 4
 
 
 @pytest.mark.parametrize(

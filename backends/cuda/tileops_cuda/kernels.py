@@ -23,9 +23,11 @@ from tileops_cuda.matmul.gemm import (
 from tileops_cuda.matmul.grouped import HopperGroupedGemm, HopperGroupedGemmBackward
 from tileops_cuda.matmul.streaming import StreamingGatedGemm, StreamingGemm, StreamingJoinedGemm
 from tileops_cuda.sparse24.kernel import HopperGemmSparse24
+from tileops_cuda.subquadratic.delta import HopperDeltaRule, HopperDeltaRuleBackward
 from tileops_portable.attention.kernel import FlashDecode
 from tileops_portable.int4.kernel import TiledGemmInt4
 from tileops_portable.kernels import PORTABLE
+from tileops_portable.subquadratic.recurrences import RecurrentStep
 
 AMPERE: Recipes = {**PORTABLE, "gemm_int4": [MmaGemmInt4, TiledGemmInt4]}
 """Those that need no instruction newer than sm_80's."""
@@ -53,4 +55,6 @@ EVERY: Recipes = {
     "sparse_mla": [HopperLatentAttention, *AMPERE["sparse_mla"]],
     "sparse_mla_backward": [HopperSparseMLABackward, *AMPERE["sparse_mla_backward"]],
     "index_scores": [HopperIndexScores, *AMPERE["index_scores"]],
+    "gated_delta_rule": [RecurrentStep, HopperDeltaRule, *AMPERE["gated_delta_rule"][1:]],
+    "gated_delta_rule_backward": [HopperDeltaRuleBackward, *AMPERE["gated_delta_rule_backward"]],
 }

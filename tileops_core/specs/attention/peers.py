@@ -38,10 +38,19 @@ SOFTMAX_RIVAL = {
 """For ops that PyTorch lacks: the softmax attention that they stand in for."""
 
 
+_H100, _H200 = "NVIDIA H100 80GB HBM3", "NVIDIA H200"
+
+
 def _recorded(peer: str, h100: float, h200: float) -> dict[str, dict[str, float]]:
     """From the microseconds that its source of mid-2026 took, timed by our method."""
-    return {peer: {"NVIDIA H100 80GB HBM3": h100 / 1e6, "NVIDIA H200": h200 / 1e6}}
+    return {peer: {_H100: h100 / 1e6, _H200: h200 / 1e6}}
 
 
 flash_attention_3 = partial(_recorded, "FlashAttention-3")
 flash_mla = partial(_recorded, "FlashMLA")
+
+
+def flash_linear_attention(h100: float) -> dict[str, dict[str, float]]:
+    """Version 0.6.2 was timed only on an H100. An H200 is held to that, and its row says so."""
+    peer = "flash-linear-attention"
+    return {peer: {_H100: h100 / 1e6}, f"{peer} on an H100": {_H200: h100 / 1e6}}

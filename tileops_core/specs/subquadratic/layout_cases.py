@@ -95,4 +95,5 @@ def channel_cases(delta: Call) -> Iterator[Case]:
     same = viewed(call(1, 100, state=False), first_repeated(1), "q", "k")
     yield Case("extreme", "channels_same_key", same, _TRAINING)
     yield Case("basic", "channels_replay", call(2, 70), Check.STREAMS, then=[call(2, 70)])
-    yield Case("ragged", "channels_large", call(3, 700, 32, 128), _TRAINING, hardware=True)
+    large = call(3, 700, 32, 128)
+    yield Case("ragged", "channels_large", large, _TRAINING | Check.CONFIGS, hardware=True)

@@ -24,7 +24,7 @@ from tileops_core.cases import (
     viewed,
 )
 from tileops_core.specs.attention.inputs import QKV, first_repeated
-from tileops_core.specs.attention.peers import SOFTMAX_RIVAL
+from tileops_core.specs.attention.peers import SOFTMAX_RIVAL, flash_linear_attention
 from tileops_core.specs.subquadratic.inputs import edited, recurrent
 from tileops_core.specs.subquadratic.layout_cases import (
     channel_cases,
@@ -95,6 +95,8 @@ def _delta_rule_cases() -> Iterator[Case]:
         yield from group(call)
     for unused in ("out", "final_state"):
         yield Case("basic", f"unused_{unused}", call(1, 70), Check.GRADIENTS, unused=(unused,))
+    wide = call(7, 333, 5, 96, 200, group=2)
+    yield Case("ragged", "wide_values", wide, _TRAINING | Check.CONFIGS, hardware=True)
     some = edited(call(1, 70), "beta", (_ALL, [0, 1, 31, 32, 50, 69]), 0.0)
     yield Case("extreme", "some_betas_0", some, _TRAINING)
     unchanged = [Known("final_state", lambda given: given["state"])]
@@ -248,6 +250,10 @@ def gated_delta_rule_backward_cases() -> Iterator[Case]:
     base = _for_backward(recurrent(2, 70, delta=True))
     for view in (amid_poison, misaligned, every_other):
         yield Case("views", view.__name__, viewed(base, view, "grad", "grad_state"))
+    packed = _for_backward(recurrent(1, 96, 1, delta=True, group=2, lengths=(70, 1, 25)))
+    for name in (*QKV, "grad", "log_decay", "beta"):
+        packed = edited(packed, name, (0, 70), torch.nan)
+    yield Case("poison", "packed_beside_nan", packed, gives_nan=True)
     huge = _for_backward(recurrent(2**31 // (130 * 32 * 128) + 3, 130, 32, 128, 8, delta=True))
     yield Case("huge", "tokens", huge, batched=(*_TENSORS, "grad", "grad_state"))
 
@@ -268,7 +274,19 @@ def gated_delta_rule_workloads() -> Iterator[Workload]:
     yield Workload("4x8192 32 D128", prefill, rivals=SOFTMAX_RIVAL)
     yield Workload("backward 4x8192 32 D128", prefill, backward=True)
     yield Workload("decode 128 32 D128", recurrent(128, 1, 32, 128, delta=True))
-    for batch in (4, 1):
-        sizes = partial(recurrent, batch, 8192, dim=128, delta=True, state=False)
-        yield Workload(f"{batch}x8192 16/32 D128", sizes(16, group=2))
-        yield Workload(f"{batch}x8192 32 D128, a decay for each channel", sizes(32, channels=True))
+    prompts = partial(recurrent, length=8192, dim=128, delta=True, state=False)
+    grouped = partial(prompts, heads=16, group=2)
+    channels = partial(prompts, heads=32, channels=True)
+    for name, arguments, floor, microseconds in (
+        ("4x8192 16/32 D128", grouped(4), 2.8, 1802),
+        ("1x8192 16/32 D128", grouped(1), 1.3, 537),
+        ("1x8192 16 D128", prompts(1, heads=16), 1.3, 309),
+        ("backward 4x8192 16/32 D128", grouped(4), 1.4, 5085),
+        ("4x8192 32 D128, a decay for each channel", channels(4), 1.5, 3640),
+        ("1x8192 32 D128, a decay for each channel", channels(1), 1.2, 1089),
+    ):
+        recorded, backward = flash_linear_attention(microseconds), name.startswith("backward")
+        yield Workload(name, arguments, floor=floor, recorded=recorded, backward=backward)
+    packed = grouped(1, length=32768, lengths=(700, 3000, 396) * 8, normalize_qk=True)
+    yield Workload("packed 32768 16/32 D128, normalised", packed)
+    yield Workload("backward packed 32768 16/32 D128, normalised", packed, backward=True)

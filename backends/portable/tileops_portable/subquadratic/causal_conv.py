@@ -67,7 +67,7 @@ class CausalConv1d(TileKernel):
     def configs(self) -> Sequence[Config]:
         wide = self.width > 4 or self.first.dtype.itemsize > 2  # Those need more registers.
         shape = {"vector": 4 if wide else 8, "depth": 4, "resident": 4}
-        return [{**shape, "run": self.longest_run, "ahead": 8}]
+        return [{**shape, "run": self.longest_run, "ahead": 4}]
 
     def walk(self, config: Config, step: Steps) -> tuple[Filter, dict[str, Any]]:
         """What both passes take. A run is the tokens of one block, `dilation` apart."""

@@ -128,7 +128,7 @@ class DeltaRuleBackward(_DeltaScan):
         name = "channel_gradients" if self.channels else "delta_gradients"
         decays = {"log_decay": inputs["log_decay"], "chunks": chunks}
         static = {"decay_dtype": self.dtype_of("log_decay"), "beta_dtype": self.dtype_of("beta")}
-        with self.key_gradients(step, inputs) as (dq, dk):
+        with self.key_gradients(step) as (dq, dk):
             step.launch(
                 program(
                     f"{name}:{name}", dtype=self.dtype, **static, chunk=_CHUNK, layout=self.layout

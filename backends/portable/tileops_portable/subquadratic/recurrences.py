@@ -63,7 +63,7 @@ class _Recurrence(TileKernel):
         scale = self.options["scale"]
         self.scale = float(self.dim**-0.5 if scale is None else scale)
 
-    def read(self, step: Steps) -> dict[str, View]:
+    def read_as_given(self, step: Steps) -> dict[str, View]:
         alignments = _ALIGNMENTS | ({"log_decay": ALIGN} if self.channels else {})
         return {n: step.read(x, align=alignments.get(n, ALIGN)) for n, x in self.inputs.items()}
 
@@ -85,7 +85,7 @@ class RecurrentStep(_Recurrence):
             width=round_up(self.dim, PANEL),
             **{"layout": self.layout, "channels": self.channels, "normalize": self.normalize},
         )
-        inputs, (out, last) = self.read(step), self.outputs.values()
+        inputs, (out, last) = self.read_as_given(step), self.outputs.values()
         state = first_state(inputs.pop("state", None), last)
         step.launch(recur, **inputs, **state, out=out, last=last, scale=self.scale)
 
@@ -104,11 +104,11 @@ class Chunked(_Recurrence):
             else ceil_div(self.length, chunk)
         )
 
-    def read(self, step: Steps) -> dict[str, View]:
-        """With `q` and `k` normalised, and in a backward pass with a head for each of `v`'s."""
-        inputs = super().read(step)
+    def read(self, step: Steps, spreads: bool = True) -> dict[str, View]:
+        """With `q` and `k` normalised. A backward pass `spreads` them over `v`'s heads."""
+        inputs = self.read_as_given(step)
         self.edges, self.given = inputs.get("cu_seqlens"), {name: inputs[name] for name in "qk"}
-        spreads = self.grouped and "grad" in inputs
+        spreads = spreads and self.grouped and "grad" in inputs
         for name, x in self.given.items() if spreads or self.normalize else ():
             shape = (*x.shape[:2], self.heads, self.dim) if spreads else x.shape
             inputs[name] = step.scratch(f"{name}_ready", shape, x.dtype)
@@ -116,13 +116,14 @@ class Chunked(_Recurrence):
         return inputs
 
     @contextmanager
-    def key_gradients(self, step: Steps, inputs: dict[str, View]) -> Iterator[Sequence[View]]:
-        """Where the gradients of what `read` gave for `q` and `k` go. Those of the call follow."""
+    def key_gradients(self, step: Steps) -> Iterator[Sequence[View]]:
+        """Where each value head's gradients of `read`'s `q` and `k` go. The call's follow."""
         wanted = {name: self.outputs[f"d{name}"] for name in "qk"}
-        if inputs["q"] is self.given["q"]:
+        if not (self.grouped or self.normalize):
             yield [*wanted.values()]
             return
-        found = {n: step.scratch(f"d{n}_ready", inputs[n].shape, inputs[n].dtype) for n in wanted}
+        shape = (self.batches, self.length, self.heads, self.dim)
+        found = {name: step.scratch(f"d{name}_ready", shape, self.first.dtype) for name in wanted}
         yield [*found.values()]
         for name, out in wanted.items():
             x = self.given[name] if self.normalize else None

@@ -118,7 +118,7 @@ class ChunkedScanBackward(_Scan):
 
     def steps(self, config: Config, step: Steps) -> None:
         inputs = self.read(step)
-        with self.key_gradients(step, inputs) as (dq, dk):
+        with self.key_gradients(step) as (dq, dk):
             self._scan_three_ways(config, step, inputs, dq, dk)
 
     def _scan_three_ways(

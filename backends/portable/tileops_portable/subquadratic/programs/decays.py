@@ -15,6 +15,7 @@ from tileops_portable.subquadratic.programs.tiles import gate_type, split
 from tileops_portable.subquadratic.recurrences import LOG, PLANES, SINCE_START, UNTIL_END, Layout
 
 _HEADS = 8
+_LEAST_BETA = 2.0**-30
 _STEEPEST = -160.0  # 2 to this power is 0 in float32, and a sum of such logs stays finite.
 
 
@@ -26,6 +27,11 @@ def decays_type(chunk: int) -> Buffer:
 def in_base_2(log_decay: Expr) -> Expr:
     value = T.cast(log_decay, "float32") * LOG2_E
     return T.if_then_else(value < _STEEPEST, T.float32(_STEEPEST), value)  # T.max would drop NaN.
+
+
+def lift(beta: Expr) -> Expr:
+    """`beta`'s gradient is found by dividing by it, so 0 gives way to a tiny number."""
+    return T.Select(T.abs(beta) < _LEAST_BETA, T.float32(_LEAST_BETA), beta)
 
 
 def chunk_decays(dtype: str | None, chunk: int, layout: Layout, op: str | None) -> Any:

@@ -35,7 +35,7 @@ from tileops_portable.subquadratic.delta import Task
 from tileops_portable.subquadratic.programs.channel_pairs import channel_decays_type
 from tileops_portable.subquadratic.programs.chunks import Cut, Sequence, edges_type
 from tileops_portable.subquadratic.programs.corrections import mixes_type
-from tileops_portable.subquadratic.programs.decays import decays_type
+from tileops_portable.subquadratic.programs.decays import decays_type, lift
 from tileops_portable.subquadratic.programs.tiles import (
     gate_type,
     sequence_types,
@@ -52,11 +52,8 @@ from tileops_portable.subquadratic.recurrences import (
     Tiling,
 )
 
-_LEAST_BETA = 2.0**-30
-
 
 def lift_betas(dtype: str) -> Any:
-    """`beta`'s gradient is found by dividing by it, so 0 gives way to a tiny number."""
     Beta, Lifted = gate_type("beta", dtype), gate_type("lifted", "float32")
     rows, heads = 32, 8
 
@@ -69,7 +66,7 @@ def lift_betas(dtype: str) -> Any:
             batch, part = split(rest, parts)
             for i, h in T.Parallel(rows, heads, coalesced_width=1):
                 given = T.cast(beta[batch, part * rows + i, group * heads + h], "float32")
-                found = T.Select(T.abs(given) < _LEAST_BETA, T.float32(_LEAST_BETA), given)
+                found = lift(given)
                 lifted[batch, part * rows + i, group * heads + h] = found
 
     return program
