@@ -261,12 +261,13 @@ def test_hopper_backward_shares_only_few_long_tiles(batch, length, heads, shared
         ("attention_backward", "flash_attention_backward"),
     ],
 )
-def test_the_widest_heads_fit_the_smallest_card(op, name, compiling_target):
+def test_the_widest_heads_fit_the_smallest_card(op, name, compiling_target, disassemble):
     q = torch.empty(1, 8, 8, 256, dtype=torch.bfloat16)
     arguments = {"q": q, "k": q[:, :, :1], "v": q[:, :, :1], "grad": q, "out": q}
     spec = SPECS[op]
     call = describe_call(spec, *spec.split({**arguments, "lse": torch.empty(1, 8, 8)}))
-    assert compile_default(op, name, compiling_target(*CARDS["sm_80"]), call)
+    (binary,) = compile_default(op, name, compiling_target(*CARDS["sm_80"]), call)
+    assert re.search(r"LDGSTS\.\S*128", disassemble(binary)), "tiles do not load asynchronously"
 
 
 @pytest.mark.parametrize(("page", "by_tma"), [(128, True), (48, False)])

@@ -155,6 +155,18 @@ def _scores() -> Iterator[Case]:
     yield Case("extreme", "large_logits", whole_scores(-1, 1, 64.0))
     yield Case("extreme", "logits_far_below_0", whole_scores(1, 1, -256.0))
 
+    def sloping(make: Inputs) -> dict[str, Any]:
+        """Scores rise along the keys for some queries and fall for others, some past float32's
+        exponentials within a block."""
+        given = dense(1, 257, 1024, dim=128, scale=1 / 16)(make)
+        given["q"][..., 0] = (torch.arange(257, device=make.device) - 128)[:, None]
+        given["k"][..., 0] = (torch.arange(1024, device=make.device) // 8)[:, None]
+        for name in "qk":
+            given[name][..., 1:] = 0
+        return given
+
+    yield Case("extreme", "sloping_logits", sloping, dtypes=HALVES, hardware=True)
+
 
 def _lengths() -> Iterator[Case]:
     decode = dense(5, 1, 1000, (4, 2), 128, causal=True, kv_len=[1, 63, 127, 129, 1000])
@@ -179,6 +191,9 @@ def _lengths() -> Iterator[Case]:
     yield Case("poison", "many_tiles", busy, Check.CONFIGS, hardware=True)
     long = dense(2, 3100, 3300, (6, 2), causal=True)
     yield Case("ragged", "long_d64", long, Check.VALUES | Check.CONFIGS, hardware=True)
+    for dim in (64, 128):
+        paired = dense(2, 3100, 3300, (12, 2), dim, causal=True)
+        yield Case("ragged", f"long_even_groups_d{dim}", paired, hardware=True)
     causal = dense(4, 150, 300, causal=True, **MIXED_LENGTHS)
     strided = viewed(causal, lambda lengths: lengths.repeat_interleave(2)[::2], *LENGTHS)
     yield Case("views", "strided_lengths", strided)

@@ -160,6 +160,7 @@ def _large() -> Iterator[Case]:
         ("causal_1100_d192_dv128", dense(1, 1100, 1100, (16, 16), 192, v_dim=128, causal=True)),
         ("causal_1100_d256", dense(1, 1100, 1100, (16, 8), 256, causal=True)),
         ("mixed_lengths", _with_lengths(5, 1100, 1500, (8, 2), **lengths)),
+        ("mixed_lengths_d64", dense(5, 1100, 1500, (16, 8), causal=True, **lengths)),
         ("70000_sequences", dense(70000, 2, 3, causal=True)),
     ):
         yield _of_out("ragged", name, arguments, hardware=True)
@@ -247,7 +248,7 @@ def _few_keys(call: Callable[..., Arguments]) -> Iterator[Case]:
     """Long walks over few tiles of keys, which a kernel may share among blocks."""
     lengths: dict[str, Any] = {"q_len": [900, 0, 513], "kv_start": [0, 5, 131]}
     loaded = {**lengths, "kv_len": [700, 40, 600], "window": (400, 9), "sinks": True}
-    for dim, v_dim in ((40, 72), (120, 56), (128, 128), (192, 128), (256, 256)):
+    for dim, v_dim in ((40, 72), (64, 64), (120, 56), (128, 128), (192, 128), (256, 256)):
         arguments = call(dense(2, 1100, 777, (6, 2), dim, v_dim=v_dim, causal=True))
         yield Case("ragged", f"few_keys_d{dim}", arguments, Check.CONFIGS, hardware=True)
     mla = call(dense(1, 1100, 1100, (2, 2), 192, v_dim=128))

@@ -181,6 +181,9 @@ def _pages() -> Iterator[Case]:
 def _large() -> Iterator[Case]:
     uneven = boundaries(3000, 1100, 2048, 500, 200, 35, 1)
     yield _plain("ragged", "very_uneven", packed(uneven, heads=(8, 2), causal=True), hardware=True)
+    cu_q, cu_k = [3, 703, 704, 704, 1004, 1133], [9, 909, 1309, 1314, 1414, 1543]
+    narrow = packed(cu_q, cu_k, (8, 2), 56, rows=(1200, 1600), causal=True)
+    yield _plain("poison", "uneven_d56", narrow, hardware=True)
     many = boundaries(*(37 * b % 150 for b in range(1100)))
     yield _plain("ragged", "1100_sequences", packed(many, causal=True), hardware=True)
     q_len = [1] * 20 + [1100, 512] + [1] * 20

@@ -33,6 +33,8 @@ class Tiling(NamedTuple):
     """Whether the consumers take turns to compute weights, and so run half a step apart."""
     ordered: bool = False
     """Whether blocks add to `dq` in the order of their keys."""
+    dq_apart: bool = False
+    """Whether a further warpgroup finds `dq`, as in `programs/narrow_backward.py`."""
 
     @property
     def sums(self) -> int:
@@ -48,9 +50,14 @@ class Tiling(NamedTuple):
         return self.by_keys and self.width <= 128
 
     @property
+    def dq_groups(self) -> int:
+        """The warpgroups that split `dq`'s channels."""
+        return 1 if self.dq_apart else CONSUMERS
+
+    @property
     def stages(self) -> int:
         """Consumers that run apart hold a tile of queries for longer."""
-        return 3 if self.in_turns else 2
+        return 4 if self.dq_apart else 3 if self.in_turns else 2
 
 
 class _Load(NamedTuple):
@@ -93,7 +100,8 @@ class HopperAttentionBackward(HopperKernel, AttentionBackwardKernel):
     def _tiling(self) -> Tiling:
         width, v_width = round_up(self.dim, 64), round_up(self.v_dim, 64)
         if max(width, v_width) <= 128:
-            return Tiling(128, width, v_width)
+            roomy = width + v_width <= 128 and not (self.variant.softcap or self.repeatable)
+            return Tiling(128, width, v_width, dq_apart=roomy)
         # A softcap's slopes would not fit in the registers as well.
         if width == 192 and v_width <= 128 and not self.variant.softcap:
             return Tiling(128, 192, 128)
@@ -128,7 +136,7 @@ class HopperAttentionBackward(HopperKernel, AttentionBackwardKernel):
         return [
             {"parts": parts, "in_turns": in_turns, "section_heads": section_heads}
             for parts in _parts(self._load(tiling.keys), self.target.processors)
-            for in_turns in ((True, False) if tiling.late_dq else (False,))
+            for in_turns in ((True, False) if tiling.late_dq and not tiling.dq_apart else (False,))
             for section_heads in (2, 1)
         ]
 
@@ -147,6 +155,8 @@ class HopperAttentionBackward(HopperKernel, AttentionBackwardKernel):
             **self.operands(step),
             accumulator=step.scratch("accumulator", accumulator, torch.float32),
             key_sums=step.scratch("key_sums", key_sums, torch.float32),
+            counter=step.scratch("counter", (1,), torch.int32) if tiling.dq_apart else None,
+            processors=self.target.processors,
             head_parts=head_parts,
             query_parts=parts // head_parts,
             section_heads=config["section_heads"],

@@ -17,6 +17,9 @@ class HopperMixedAttention(HopperForward, TaskKernel):
         super().prepare()
         self.variant = self.variant._replace(piece=1)  # Rows are gathered one by one.
 
+    def decline(self) -> str | None:
+        return self.narrow_only() or super().decline()
+
     def configs(self) -> Sequence[Config]:
         """The widest block of keys that registers hold, and the most of them in shared memory."""
         width, v_width = self.width, self.v_width

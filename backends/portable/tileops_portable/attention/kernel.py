@@ -9,7 +9,6 @@ from tileops.backend import Config, Steps, programs_in
 from tileops_portable.attention.problem import AttentionBackwardKernel, AttentionKernel
 from tileops_portable.attention.variant import (
     LSE_COLUMNS,
-    MOST_CHANNELS,
     OWNED,
     TASK_FIELDS,
     half_width,
@@ -37,23 +36,6 @@ class _TiledAttention(AttentionKernel):
         return (
             [(128, 32, 256), (64, 32, 128), (64, 16, 128), (32, 16, 64)] if self.is_wide else usual
         )
-
-    def halves(self) -> Sequence["_TiledAttention"]:
-        """For values that are too wide, a call on each half of their channels. Each finds the
-        scores for itself."""
-        if self.v_dim <= MOST_CHANNELS:
-            return []
-        cut = half_width(self.v_dim)
-        return [
-            type(self)(
-                self.target,
-                {**self.inputs, "v": self.inputs["v"][..., channels]},
-                {**self.outputs, "out": self.outputs["out"][..., channels]},
-                self.options,
-                self.repeatable,
-            )
-            for channels in (slice(cut), slice(cut, None))
-        ]
 
     def configs(self) -> Sequence[Config]:
         if halves := self.halves():
@@ -194,4 +176,8 @@ class FlashAttentionBackward(AttentionBackwardKernel):
 
     def steps(self, config: Config, step: Steps) -> None:
         static = {**self.static, **config, "has_grad_lse": "grad_lse" in self.inputs}
+        # Hopper has no other kernel for wide heads. Its products take whole panels of channels.
+        in_panels = half_width(self.dim) % 64 == half_width(self.v_dim) % 64 == 0
+        if self.is_wide and in_panels and self.target.has_warpgroups():
+            static["warpgroups"] = True
         step.launch(program("backward:flash_attention_backward", **static), **self.operands(step))

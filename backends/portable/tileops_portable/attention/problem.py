@@ -1,6 +1,6 @@
 """Read any of the four attention ops as the one problem that the programs solve."""
 
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 import torch
 
@@ -10,6 +10,7 @@ from tileops_portable.attention.variant import (
     MOST_CHANNELS,
     STAT_ROWS,
     AttentionVariant,
+    half_width,
     tile_width,
 )
 from tileops_portable.authoring import HALF_DTYPES, LOG2_E, TileKernel, ceil_div, round_up
@@ -99,6 +100,23 @@ class AttentionKernel(TileKernel):
 
     def narrow_only(self) -> str | None:
         return f"it takes heads up to {MOST_CHANNELS}" if self.is_wide else None
+
+    def halves(self) -> list[Self]:
+        """For values that are too wide, a call on each half of their channels. Each finds the
+        scores for itself."""
+        if self.v_dim <= MOST_CHANNELS:
+            return []
+        cut = half_width(self.v_dim)
+        return [
+            type(self)(
+                self.target,
+                {**self.inputs, "v": self.inputs["v"][..., channels]},
+                {**self.outputs, "out": self.outputs["out"][..., channels]},
+                self.options,
+                self.repeatable,
+            )
+            for channels in (slice(cut), slice(cut, None))
+        ]
 
     def suits_tasks(self) -> str | None:
         """Why the call is better dealt out as tasks than by tiles of one head, if it is."""

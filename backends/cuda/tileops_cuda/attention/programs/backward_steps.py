@@ -36,7 +36,7 @@ _TURN = 5
 
 # Store a consumer's rows of a swizzled tile of 64 columns. After its own `stmatrix`, TileLang
 # fences before the next product, whether or not that reads the tile.
-PRELUDE = """
+_STORE_ROW = """
 __device__ __forceinline__ int row_address(const void* tile) {
   int lane = threadIdx.x % 32, row = (threadIdx.x / 32 - 4) * 16 + lane % 16;
   return int(__cvta_generic_to_shared(tile)) + row * 128 + (lane / 16 ^ lane % 8) * 16;
@@ -50,6 +50,7 @@ __device__ __forceinline__ void store_row(int address, const void* values) {
       : "memory");
 }
 """
+PRELUDE = pipeline.PRELUDE + query_accumulator.PRELUDE + _STORE_ROW
 
 
 @dataclass(frozen=True)
@@ -71,7 +72,7 @@ def alloc_swap_ring(tiling: Tiling) -> Ring:
 
 
 @T.macro
-def _wait_for_queries(consumer: Consumer, step: Expr, row: Expr) -> None:
+def wait_for_queries(consumer: Consumer, step: Expr, row: Expr) -> None:
     inputs, ring = consumer.inputs, consumer.inputs.query_ring
     ring.wait_full(step)
     if consumer.variant.ragged_queries:
@@ -108,10 +109,16 @@ def _commit_swap(consumer: Consumer, step: Expr) -> None:
 
 
 @T.macro
-def _differentiate_scores(
-    consumer: Consumer, slot: Expr, row: Expr, v_sums: Buffer, rounded_dots: Buffer
+def differentiate_scores(
+    consumer: Consumer,
+    keys: tuple[Buffer, Buffer],
+    slot: Expr,
+    row: Expr,
+    v_sums: Buffer,
+    rounded_dots: Buffer,
 ) -> None:
-    """Start adding to `dv`, and leave the scores' gradients in `rounded_dots`."""
+    """Start adding to `dv`, and leave the scores' gradients in `rounded_dots`. `keys` are `k` and
+    `v`, in shared memory or in registers."""
     variant, tiling, inputs = consumer.variant, consumer.tiling, consumer.inputs
     weights = T.alloc_fragment(rounded_dots.shape, "float32")
     slopes = T.alloc_fragment(rounded_dots.shape, "float32") if variant.softcap else None
@@ -120,24 +127,32 @@ def _differentiate_scores(
     statistic = T.alloc_fragment((BLOCK_M,), "float32")
     # Without room for both, the weights are rounded before `grad·v` starts.
     tight = T.meta_var(tiling.width + tiling.v_width > (192 if variant.softcap else 256))
+    # With room to spare, statistics are read ahead of the products, which keep shared memory busy.
+    early = T.meta_var(tiling.dq_apart)
     grad = T.meta_var(inputs.grad[slot, :, :])
 
     if tiling.in_turns:
         pipeline.named_sync(_TURN + consumer.index, _BOTH)
+    if early:
+        T.copy(inputs.stats[slot, LSE, :], statistic)
+        large = _any_large_lse(inputs.stats, slot)
     T.wgmma_gemm(
-        inputs.k, inputs.q[slot, :, :], weights, transpose_B=True, policy=BY_ROWS, clear_accum=True
+        keys[0], inputs.q[slot, :, :], weights, transpose_B=True, policy=BY_ROWS, clear_accum=True
     )
     if not tight:
-        T.wgmma_gemm(inputs.v, grad, dots, transpose_B=True, policy=BY_ROWS, clear_accum=True)
-    T.copy(inputs.stats[slot, LSE, :], statistic)
-    large = _any_large_lse(inputs.stats, slot)
+        T.wgmma_gemm(keys[1], grad, dots, transpose_B=True, policy=BY_ROWS, clear_accum=True)
+    if not early:
+        T.copy(inputs.stats[slot, LSE, :], statistic)
+        large = _any_large_lse(inputs.stats, slot)
     pipeline.finish_wgmma(0 if tight else 1, weights)
     gradients.recompute_weights(variant, weights, slopes, statistic, 1, consumer.scales)
+    if early:
+        T.copy(inputs.stats[slot, DELTA, :], statistic)
     gradients.cap_and_mask(consumer.work.tile, weights, row, large)
     T.copy(weights, rounded_weights)
     T.wgmma_gemm(rounded_weights, grad, v_sums, policy=BY_ROWS)
     if tight:
-        T.wgmma_gemm(inputs.v, grad, dots, transpose_B=True, policy=BY_ROWS, clear_accum=True)
+        T.wgmma_gemm(keys[1], grad, dots, transpose_B=True, policy=BY_ROWS, clear_accum=True)
     if tiling.in_turns:
         pipeline.named_arrive(_TURN + 1 - consumer.index, _BOTH)
     if tight:
@@ -145,7 +160,8 @@ def _differentiate_scores(
         T.copy(inputs.stats[slot, DELTA, :], statistic)
         gradients.score_gradients(variant, rounded_weights, slopes, dots, statistic, 1)
     else:
-        T.copy(inputs.stats[slot, DELTA, :], statistic)
+        if not early:
+            T.copy(inputs.stats[slot, DELTA, :], statistic)
         pipeline.finish_wgmma(1, dots)
         gradients.score_gradients(variant, weights, slopes, dots, statistic, 1)
     T.copy(dots, rounded_dots)
@@ -178,8 +194,8 @@ def walk_by_keys(consumer: Consumer, k_sums: Buffer, v_sums: Buffer) -> None:
         head, offset = opaque(place[0]), opaque(place[1])
         advance(work, place)
         slot, row = ring.slot(step), opaque(work.span.queries.start + offset)
-        _wait_for_queries(consumer, step, row)
-        _differentiate_scores(consumer, slot, row, v_sums, rounded_dots)
+        wait_for_queries(consumer, step, row)
+        differentiate_scores(consumer, (inputs.k, inputs.v), slot, row, v_sums, rounded_dots)
         if tiling.late_dq:
             # Whoever has committed the previous step has also read the one before it.
             swap_ring.wait_full(opaque(step - 1))
@@ -253,7 +269,7 @@ def walk_by_columns(consumer: Consumer, k_sums: Buffer, v_sums: Buffer) -> None:
         head, offset = opaque(place[0]), opaque(place[1])
         advance(work, place)
         slot, row = ring.slot(step), opaque(work.span.queries.start + offset)
-        _wait_for_queries(consumer, step, row)
+        wait_for_queries(consumer, step, row)
         T.wgmma_gemm(
             inputs.k,
             inputs.q[slot, :, :],
@@ -292,6 +308,33 @@ def walk_by_columns(consumer: Consumer, k_sums: Buffer, v_sums: Buffer) -> None:
         pipeline.pin(v_sums, CONSUMERS)
         swap_ring.release(step)
         ring.release(step)
+
+
+@T.macro
+def store_keys(
+    consumer: Consumer, values: Buffer, shared: Buffer, tensor: Buffer, panel: int
+) -> None:
+    """TMA stops at the tensor's end, and a packed sequence must stop sooner."""
+    work, by_keys = consumer.work, consumer.tiling.by_keys
+    batch, head, rows = work.span.batch, work.kv_head, work.tile.owned_rows
+    height, width = values.shape
+    if rows < height if consumer.variant.varlen else False:
+        for i, d in T.Parallel(height, width):
+            if i < rows:
+                tensor[batch, work.key + i, head, d] = values[i, d]
+    else:
+        T.copy(values, shared)
+        T.fence_proxy_async()
+        pipeline.sync_consumer(consumer.index)
+        columns = T.meta_var(int(width) if by_keys else int(width) // CONSUMERS)
+        row = consumer.index * 64 if by_keys else 0
+        for part in tuple(range(0, columns, panel)):
+            column = part if by_keys else consumer.index * columns + part
+            T.tma_copy(
+                shared[row : row + 64, column : column + panel],
+                tensor[batch, work.key + row : work.key + row + 64, head, column : column + panel],
+                leader_scope_threads=WARPGROUP,
+            )
 
 
 @T.macro

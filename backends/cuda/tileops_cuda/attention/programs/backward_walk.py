@@ -5,7 +5,9 @@ that they find each other's tiles in L2. With too few tiles of keys to balance t
 several blocks share one: each takes some of its heads, or every so many of its tiles of queries.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Self
 
 import tilelang.language as T
 
@@ -14,7 +16,7 @@ from tileops_cuda.attention.programs import transfers
 from tileops_cuda.pipeline import Ring
 from tileops_portable.attention.programs import gradients
 from tileops_portable.attention.programs.mask import KeyTile, Reach, key_tile
-from tileops_portable.attention.programs.sequences import KEYS, Sequences, Span
+from tileops_portable.attention.programs.sequences import KEYS, Rows, Sequences, Span
 from tileops_portable.attention.variant import DELTA, LSE
 from tileops_portable.language import Buffer, Expr, divide, opaque
 
@@ -50,6 +52,19 @@ class Work:
     stride: Expr
     steps: Expr
     first_stat: Expr
+
+    SIZE = 26
+
+    def values(self) -> tuple[Expr, ...]:
+        """To post in shared memory, with `steps` first."""
+        span, tile, *others, steps, first_stat = vars(self).values()
+        rows = (*vars(span.queries).values(), *vars(span.keys).values())
+        return steps, span.sequence, span.batch, *rows, *vars(tile).values(), *others, first_stat
+
+    @classmethod
+    def of(cls, values: Sequence[Expr]) -> Self:
+        span = Span(values[1], values[2], Rows(*values[3:7]), Rows(*values[7:11]))
+        return cls(span, KeyTile(*values[11:18]), *values[18:25], values[0], values[25])
 
 
 @T.macro
@@ -130,8 +145,7 @@ def find_work(
 @T.macro
 def produce(inputs: Inputs, work: Work, tensors: tuple[Buffer, ...]) -> None:
     grad, q, k, v, stats = tensors
-    ring, span = inputs.query_ring, work.span
-    corner = (span.batch, work.key, work.kv_head)
+    corner = (work.span.batch, work.key, work.kv_head)
     T.tma_copy(
         transfers.head_rows(k, *corner, inputs.k.shape),
         inputs.k,
@@ -143,8 +157,17 @@ def produce(inputs: Inputs, work: Work, tensors: tuple[Buffer, ...]) -> None:
         barrier=inputs.key_ring.barrier(0),
     )
     inputs.key_ring.commit(0)
+    stream_queries(inputs, work, (grad, q, stats), 0)
+
+
+@T.macro
+def stream_queries(inputs: Inputs, work: Work, tensors: tuple[Buffer, ...], earlier: Expr) -> None:
+    """The block has taken so many `earlier` steps."""
+    grad, q, stats = tensors
+    ring, span = inputs.query_ring, work.span
     place = start_walk(work)
-    for step in T.serial(work.steps):
+    for done in T.serial(work.steps):
+        step = earlier + done
         head, offset = opaque(place[0]), opaque(place[1])
         advance(work, place)
         ring.wait_empty(step)

@@ -4,7 +4,7 @@ The tensor cores are the bound, but a block's exponentials take half as long as 
 so the softmax must hide behind them.
 
 - Each consumer warpgroup owns 64 rows. It issues this block's `q·k` and the previous block's
-  `p·v` together, and takes the softmax while the second still runs. `p` stays in registers.
+  `p·v` together. `p` stays in registers.
 - Consumers take turns to issue (ping-pong), so one's softmax overlaps another's products.
   With heads of 64 a softmax is as long as its products, and a third consumer may join them.
 
@@ -104,10 +104,16 @@ def for_each_tile(tiling: Tiling, shared: Shared, serve: Callable[[Consumer], No
     if index == tiling.consumers - 1:
         me.pass_turn()
     shared.q_ring.wait_full(turn[0])
+    if tiling.chained:
+        _start_tile(me, step[0], shared.has_work())
+        pipeline.finish_wgmma(0, scores)
     while shared.has_work():
         serve(me)
         turn[0] += 1
-        shared.q_ring.wait_full(turn[0])
+        if tiling.chained:
+            pipeline.finish_wgmma(0, scores)
+        else:
+            shared.q_ring.wait_full(turn[0])
 
 
 @T.macro
@@ -125,6 +131,18 @@ def _start_scores(me: Consumer, step: Expr) -> None:
 
 
 @T.macro
+def _start_tile(me: Consumer, step: Expr, exists: Expr) -> None:
+    """If there is no such tile, this multiplies whatever the slots hold."""
+    if me.tiling.holds_q:
+        T.copy(me.shared.q[:, 0 : me.tiling.width], me.q)
+    if exists:
+        me.shared.k_ring.wait_full(step)
+    me.take_turn()
+    _start_scores(me, step)
+    me.pass_turn()
+
+
+@T.macro
 def _start_output(me: Consumer) -> None:
     lazy_softmax.rescale_output(me.softmax, me.output)
     me.shared.v_ring.wait_full(me.step[0])
@@ -132,6 +150,13 @@ def _start_output(me: Consumer) -> None:
         T.fence_proxy_async()
     values = T.meta_var(me.shared.v[me.shared.v_ring.slot(me.step[0]), :, :])
     T.wgmma_gemm(me.weights, values, me.output, policy=BY_ROWS)
+
+
+@T.macro
+def free_weights(me: Consumer) -> None:
+    """Wait for the product that reads the previous block's weights."""
+    pipeline.finish_wgmma(0, me.output)
+    me.shared.v_ring.release(me.step[0])
 
 
 @T.macro
@@ -144,25 +169,22 @@ def walk_keys(
 ) -> None:
     """Accumulate a tile's unnormalised output.
 
-    `weigh(key, step, first)` takes the softmax's step, `clean(key)` readies the ragged block's
-    values, and `meanwhile()` runs beside the last product.
+    `weigh(key, step, first)` turns the scores into weights, and must `free_weights` unless they are
+    the first. `clean(key)` readies the ragged block's values, and `meanwhile()` runs beside the
+    last product.
     """
     tiling, q_ring, k_ring, v_ring = me.tiling, me.shared.q_ring, me.shared.k_ring, me.shared.v_ring
     last = last_block(tile, tiling.block_n)
-    if tiling.holds_q:
-        T.copy(me.shared.q[:, 0 : tiling.width], me.q)
-    k_ring.wait_full(me.step[0])
-    me.take_turn()
-    _start_scores(me, me.step[0])
-    me.pass_turn()
+    if not tiling.chained:
+        _start_tile(me, me.step[0], True)
     online.reset_softmax(me.softmax)
     T.clear(me.output)
-    pipeline.finish_wgmma(0, me.scores)
+    if not tiling.chained:
+        pipeline.finish_wgmma(0, me.scores)
     k_ring.release(me.step[0])
     if tiling.holds_q:
         q_ring.release(me.turn[0])
     weigh(last, me.step[0], True)
-    T.copy(me.scores, me.weights)
     if clean is not None:
         clean(last)
 
@@ -175,20 +197,16 @@ def walk_keys(
         pipeline.finish_wgmma(1, me.scores)
         k_ring.release(me.step[0] + 1)
         weigh(last - done * tiling.block_n, me.step[0] + 1, False)
-        # This wait is over already. Its branch keeps ptxas from moving the next one above
-        # the softmax, which would end the overlap.
-        pipeline.pin(me.scores)
-        v_ring.wait_full(me.step[0])
-        pipeline.finish_wgmma(0, me.output)
-        v_ring.release(me.step[0])
-        T.copy(me.scores, me.weights)
         me.step[0] += 1
 
     if not (tiling.holds_q or tiling.out_through_q):
         q_ring.release(me.turn[0])
     _start_output(me)
     meanwhile()
-    pipeline.finish_wgmma(0, me.output)
+    if tiling.chained:
+        q_ring.wait_full(me.turn[0] + 1)
+        _start_tile(me, me.step[0] + 1, me.shared.has_work())
+    pipeline.finish_wgmma(1 if tiling.chained else 0, me.output)
     v_ring.release(me.step[0])
     me.step[0] += 1
 

@@ -1,8 +1,7 @@
 """Attention over whole tiles of one head on Hopper: training, and prompts with no cache.
 
-One block stays on each SM and takes query tiles in turn. The producer warp works out each tile and
-posts it with `q`. It streams `k`, `v` and any bias into rings with TMA, running ahead into the next
-tile. `consumer.py` has the other side.
+One block stays on each SM and takes query tiles in turn. `producer.py` loads them with TMA, running
+ahead into the next tile, and `consumer.py` has the other side.
 
 With FP8, `q·k` runs at twice the rate. `p·v` stays in 16 bits, since weights in FP8 would be off by
 up to 6%.
@@ -16,15 +15,15 @@ import tilelang.language as T
 from tilelang.layout import make_swizzled_layout
 
 from tileops_cuda import pipeline
-from tileops_cuda.attention.programs import consumer, lazy_softmax, transfers
+from tileops_cuda.attention.programs import consumer, lazy_softmax, producer, transfers
 from tileops_cuda.attention.programs.consumer import Consumer, Shared
-from tileops_cuda.attention.programs.schedule import Schedule, locate, next_item
+from tileops_cuda.attention.programs.producer import StagedBias
+from tileops_cuda.attention.programs.schedule import Schedule
 from tileops_cuda.attention.tiling import Tiling
 from tileops_cuda.hopper import WARP, WARPGROUP
-from tileops_cuda.pipeline import Ring
 from tileops_portable.attention.programs import softmax as online
 from tileops_portable.attention.programs.bounds import assert_in_range
-from tileops_portable.attention.programs.mask import QueryTile, Reach, query_tile
+from tileops_portable.attention.programs.mask import QueryTile
 from tileops_portable.attention.programs.scoring import (
     Scoring,
     bias_tensor,
@@ -32,93 +31,22 @@ from tileops_portable.attention.programs.scoring import (
     read_scoring,
     scale_tensors,
 )
-from tileops_portable.attention.programs.sequences import QUERIES, Sequences
+from tileops_portable.attention.programs.sequences import Sequences
 from tileops_portable.attention.programs.signature import head_tensors, side_tensors
 from tileops_portable.attention.programs.softmax import Scales
 from tileops_portable.attention.programs.transfers import Corner
 from tileops_portable.attention.variant import AttentionVariant
-from tileops_portable.authoring import VECTOR_BYTES
-from tileops_portable.language import Buffer, Expr, assume_aligned, divide, opaque, optional
+from tileops_portable.language import Buffer, Expr, assume_aligned, optional
 
 
 @dataclass(frozen=True)
-class _Bias:
-    tensor: Buffer
-    slots: Buffer
-    ring: Ring
-    pairwise: bool
-    """If not, all queries share its first row."""
+class _Queries:
+    """Which of a tile's queries each of its rows holds."""
 
-    def at(self, step: Expr, i: Expr, j: Expr) -> Expr:
-        return self.slots[self.ring.slot(step), i if self.pairwise else 0, j]
+    tiling: Tiling
 
-
-@T.macro
-def _load_bias(bias: _Bias, step: Expr, corner: Corner, key: Expr) -> None:
-    (batch, row, head), (_, rows, columns) = corner, bias.slots.shape
-    batch_there = opaque(T.min(batch, bias.tensor.shape[0] - 1))
-    head_there = opaque(T.min(head, bias.tensor.shape[1] - 1))
-    first = row if bias.pairwise else 0
-    bias.ring.wait_empty(step)
-    T.tma_copy(
-        bias.tensor[batch_there, head_there, first : first + rows, key : key + columns],
-        bias.slots[bias.ring.slot(step), :, :],
-        barrier=bias.ring.barrier(step),
-    )
-    bias.ring.commit(step)
-
-
-@T.macro
-def produce(
-    tiling: Tiling,
-    shared: Shared,
-    sequences: Sequences,
-    schedule: Schedule,
-    tensors: tuple[Buffer, ...],
-    bias: _Bias | None,
-    reach: Reach,
-    grid: tuple[Expr, Expr],
-) -> None:
-    q, k, v, counter = tensors
-    block, blocks = grid
-    q_ring, k_ring, v_ring, block_n = shared.q_ring, shared.k_ring, shared.v_ring, tiling.block_n
-    item = T.alloc_var("int32", init=block)
-    turn = T.alloc_var("int32", init=0)
-    step = T.alloc_var("int32", init=0)
-    while item < schedule.count:
-        slot, head = locate(schedule, item)
-        span, row = sequences.find(QUERIES, tiling.block_m, slot)
-        align = 1 if bias is None else VECTOR_BYTES
-        tile = query_tile(span, reach, row, tiling.block_m, block_n, align)
-        if tile.owned_rows > 0 if sequences.variant.varlen else True:
-            kv_head = divide(head, divide(q.shape[2], k.shape[2]))
-            corner, last = (span.batch, row, head), consumer.last_block(tile, block_n)
-            transfers.load(k_ring, step, k, (span.batch, last, kv_head), shared.k)
-            if bias is not None:
-                _load_bias(bias, step, corner, last)
-            q_ring.wait_empty(turn)
-            scaled = T.meta_var((span.sequence, kv_head) if sequences.variant.has_scales else ())
-            shared.post((*tile.values(), *corner, *scaled))
-            T.tma_copy(
-                transfers.head_rows(q, *corner, (tiling.block_m, tiling.width)),
-                shared.q[:, 0 : tiling.width],
-                barrier=q_ring.barrier(turn),
-            )
-            q_ring.commit(turn)
-            for done in T.serial(tile.blocks):
-                key = opaque(last - done * block_n)
-                if done + 1 < tile.blocks:
-                    following = T.meta_var((span.batch, key - block_n, kv_head))
-                    transfers.load(k_ring, step + 1, k, following, shared.k)
-                    if bias is not None:
-                        _load_bias(bias, step + 1, corner, key - block_n)
-                transfers.load(v_ring, step, v, (span.batch, key, kv_head), shared.v)
-                step += 1
-            turn += 1
-        item = next_item(block, blocks, turn, counter)
-    q_ring.wait_empty(turn)
-    shared.post((0,))
-    q_ring.commit(turn)
+    def __getitem__(self, row: Expr) -> Expr:
+        return row % self.tiling.queries
 
 
 @T.macro
@@ -126,7 +54,7 @@ def _weigh(
     me: Consumer,
     scoring: Scoring,
     tile: QueryTile,
-    bias: _Bias | None,
+    bias: StagedBias | None,
     key: Expr,
     step: Expr,
     first: bool,
@@ -137,8 +65,11 @@ def _weigh(
     if bias is not None:
         T.sync_warp()
         bias.ring.release(step)
-    lazy_softmax.add_block(
-        me.softmax, tile, me.scores, key, scoring.exponent, None, scoring.late_sign, first
+    if not first:
+        consumer.free_weights(me)
+    tiles, queries = T.meta_var((me.scores, me.weights)), _Queries(me.tiling)
+    lazy_softmax.add_block_hopefully(
+        me.softmax, tile, tiles, key, scoring.exponent, queries, scoring.late_sign, first
     )
 
 
@@ -154,7 +85,9 @@ def _clean(me: Consumer, tile: QueryTile, key: Expr) -> None:
 def _conclude(
     me: Consumer, scoring: Scoring, tile: QueryTile, tensors: tuple[Buffer, ...], corner: Corner
 ) -> None:
-    online.finish_softmax(scoring.variant, me.softmax, tile, *tensors, corner, scoring.exponent)
+    online.finish_softmax(
+        scoring.variant, me.softmax, tile, *tensors, corner, scoring.exponent, me.tiling.heads
+    )
     if "v" in scoring.variant.scaled:
         for i in T.Parallel(me.tiling.block_m):
             me.softmax.rescale[i] *= scoring.v_scale
@@ -165,7 +98,7 @@ def _conclude(
 def consume(
     variant: AttentionVariant,
     tensors: tuple[Buffer, ...],
-    bias: _Bias | None,
+    bias: StagedBias | None,
     scales: Scales,
     me: Consumer,
 ) -> None:
@@ -182,9 +115,9 @@ def consume(
         partial(_conclude, me, scoring, tile, (sinks, lse), corner),
     )
     online.rescale_output(me.softmax, me.output)
-    online.clear_padding(variant, tile, me.output)
+    online.clear_padding(variant, tile, me.output, _Queries(me.tiling))
     rows = tile.owned_rows if variant.varlen else None
-    transfers.store_tile(me.output, out_shared, out, corner, rows, me.index)
+    transfers.store_tile(me.tiling, me.output, out_shared, out, corner, rows, me.index)
     if me.tiling.out_through_q:
         T.tma_store_wait(0)
         T.sync_warp()
@@ -208,9 +141,13 @@ def hopper_attention(variant: AttentionVariant, tiling: Tiling, pairwise: bool) 
     Sinks, QBounds, KBounds, KVLen, _ = side_tensors(variant)
     Bias, (QScale, KScale, VScale) = bias_tensor(variant), scale_tensors(variant)
     Counter = optional(1, "int32" if variant.ragged else None)
-    width, v_width, block_n, stages, consumers, _, through_q = tiling
+    width, v_width, block_n, stages, consumers, _, through_q, cluster, *_ = tiling
     rows, readers = tiling.block_m, consumers * WARPGROUP
     bias_tiles = (2, rows if pairwise else 8, block_n)  # A swizzled tile has 8 rows or more.
+    launch = {
+        "prelude": pipeline.PRELUDE + producer.PRELUDE,
+        "cluster_dims": cluster if cluster > 1 else None,
+    }
     posts = QueryTile.SIZE + 3 + 2 * variant.has_scales
 
     @T.prim_func
@@ -238,10 +175,10 @@ def hopper_attention(variant: AttentionVariant, tiling: Tiling, pairwise: bool) 
     ) -> None:
         T.annotate_pass_configs(consumer.PASS_CONFIGS)
         sequences = Sequences(variant, q, k, (q_bounds, k_bounds, kv_len, None))
-        schedule = Schedule(sequences, q, rows, section_heads)
+        schedule = Schedule(sequences, q, tiling, section_heads)
         if variant.ragged:
             _prepare(sequences, behind, counter)
-        with T.Kernel(blocks, threads=WARPGROUP + readers, prelude=pipeline.PRELUDE) as block:
+        with T.Kernel(blocks, threads=WARPGROUP + readers, **launch) as block:
             assume_aligned(out)
             q_shared = T.alloc_shared((rows, max(width, v_width * through_q)), q.dtype)
             k_shared = T.alloc_shared((stages, block_n, width), k.dtype)
@@ -251,10 +188,12 @@ def hopper_attention(variant: AttentionVariant, tiling: Tiling, pairwise: bool) 
             swizzled = (q_shared, out_shared, bias_shared)
             T.annotate_layout({t: make_swizzled_layout(t) for t in swizzled if t is not None})
             posted = T.alloc_shared((posts,), "int32", scope="shared")
-            rings = [pipeline.alloc_ring(slots, readers=readers) for slots in (1, stages, stages)]
-            shared = Shared(posted, q_shared, k_shared, v_shared, *rings)
+            q_ring = pipeline.alloc_ring(1, readers=readers)
+            rings = [pipeline.alloc_ring(stages, readers=readers, cluster=cluster) for _ in "kv"]
+            shared = Shared(posted, q_shared, k_shared, v_shared, q_ring, *rings)
+            route = producer.alloc_route()
             staged = (
-                _Bias(bias, bias_shared, pipeline.alloc_ring(2, readers=readers), pairwise)
+                StagedBias(bias, bias_shared, pipeline.alloc_ring(2, readers=readers), pairwise)
                 if variant.biased
                 else None
             )
@@ -263,9 +202,11 @@ def hopper_attention(variant: AttentionVariant, tiling: Tiling, pairwise: bool) 
             if thread < WARPGROUP:
                 pipeline.give_up_registers(consumers)
                 if thread < WARP:
-                    tensors = (q, k, v, counter if variant.ragged else None)
+                    tensors = (q, k, counter if variant.ragged else None)
                     reach, grid = (behind, ahead), (block, blocks)
-                    produce(tiling, shared, sequences, schedule, tensors, staged, reach, grid)
+                    producer.plan(tiling, shared, route, sequences, schedule, tensors, reach, grid)
+                elif thread < 2 * WARP:
+                    producer.stream(tiling, shared, route, k, v, staged)
             else:
                 pipeline.take_registers(consumers)
                 results = (sinks, lse, out, q_shared if through_q else out_shared)
@@ -273,5 +214,7 @@ def hopper_attention(variant: AttentionVariant, tiling: Tiling, pairwise: bool) 
                 serve = partial(consume, variant, given, staged, scales)
                 consumer.for_each_tile(tiling, shared, serve)
                 T.tma_store_wait(0)
+            if cluster > 1:  # A block must outlive its neighbour's arrivals on its barriers.
+                T.cluster_sync()
 
     return program

@@ -5,6 +5,7 @@ The accumulator is `[head, slot, key, channel]`, with `dv`'s channels after `dk`
 
 import tilelang.language as T
 
+from tileops_cuda.attention.programs.backward_walk import Work
 from tileops_portable.attention.programs.sequences import KEYS, Sequences
 from tileops_portable.language import Buffer, Expr, assume_aligned, copy_layout, divide, opaque
 
@@ -22,7 +23,14 @@ def clear(sums: Buffer) -> None:
 
 
 @T.macro
-def add(values: Buffer, sums: Buffer, head: Expr, slot: Expr, column: int) -> None:
+def add_both(work: Work, k_sums: Buffer, v_sums: Buffer, sums: Buffer) -> None:
+    if work.steps > 0:
+        _add(k_sums, sums, work.kv_head, work.slot, 0)
+        _add(v_sums, sums, work.kv_head, work.slot, int(k_sums.shape[1]))
+
+
+@T.macro
+def _add(values: Buffer, sums: Buffer, head: Expr, slot: Expr, column: int) -> None:
     for j, d in T.Parallel(*values.shape):
         T.atomic_add(sums[head, slot, j, column + d], values[j, d])
 

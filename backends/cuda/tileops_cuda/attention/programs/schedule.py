@@ -9,13 +9,18 @@ its next tile from a counter.
 
 import tilelang.language as T
 
+from tileops_cuda.attention.tiling import Tiling
 from tileops_portable.attention.programs.sequences import QUERIES, Sequences
 from tileops_portable.language import Buffer, Expr, divide, opaque
 
 
 class Schedule:
-    def __init__(self, sequences: Sequences, q: Buffer, rows: int, section_heads: Expr) -> None:
-        batches, length, self.heads, _ = q.shape
+    def __init__(
+        self, sequences: Sequences, q: Buffer, tiling: Tiling, section_heads: Expr
+    ) -> None:
+        """The heads of one tile count as one."""
+        batches, length, heads, _ = q.shape
+        self.heads, rows = heads // tiling.heads, tiling.queries
         self.all_heads = batches * self.heads
         varlen = sequences.variant.varlen
         self.row_tiles = sequences.slots(QUERIES, rows) if varlen else T.ceildiv(length, rows)
@@ -32,11 +37,18 @@ def next_item(block: Expr, blocks: Expr, turn: Expr, counter: Buffer) -> Expr:
         item[0] = turn * blocks + place
     else:
         T.pdl_sync()  # The launch before this one zeroes the counter.
-        item[0] = 0
-        if T.get_thread_binding() == 0:
-            item[0] = T.atomic_add(counter[0], 1, return_prev=True)
-        item[0] = T.shfl_sync(item[0], 0) + blocks
+        item[0] = draw(counter, blocks)
     return item[0]
+
+
+@T.macro
+def draw(counter: Buffer, blocks: Expr) -> Expr:
+    """The next item that no block has. Every thread of the block's first warp calls it."""
+    drawn = T.alloc_local((1,), "int32")
+    drawn[0] = 0
+    if T.get_thread_binding() == 0:
+        drawn[0] = T.atomic_add(counter[0], 1, return_prev=True)
+    return opaque(T.shfl_sync(drawn[0], 0) + blocks)
 
 
 @T.macro

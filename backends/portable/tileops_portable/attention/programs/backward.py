@@ -265,6 +265,7 @@ def flash_attention_backward(
     v_dim: int,
     walked: int,
     owned: int = OWNED,
+    warpgroups: bool = False,
 ) -> Any:
     Grad, Q, K, V, Out, Lse, GradLse, Sinks, QBounds, KBounds, KVLen, DQ, DK, DV, DSinks, Stats = (
         gradients.backward_signature(variant, has_grad_lse, dim, v_dim)
@@ -273,6 +274,7 @@ def flash_attention_backward(
     widths = (
         (half_width(dim), half_width(v_dim)) if halved else (tile_width(dim), tile_width(v_dim))
     )
+    passes = transfers.PASS_CONFIGS | ({"tl.disable_wgmma": False} if warpgroups else {})
 
     @T.prim_func
     def program(
@@ -299,7 +301,7 @@ def flash_attention_backward(
         ahead: T.int32,
         scale: T.float32,
     ) -> None:
-        T.annotate_pass_configs(transfers.PASS_CONFIGS)
+        T.annotate_pass_configs(passes)
         sequences = Sequences(variant, q, k, (q_bounds, k_bounds, kv_len, None))
         tensors, scales = (grad, q, k, v, stats), (scale_log2, cap_scale)
         reach = (behind, ahead)

@@ -30,9 +30,7 @@ def split_item(item: Expr, halved: bool) -> tuple[Expr, Expr]:
     """A block's number among those of its half, and that half."""
     if not halved:
         return item, 0
-    half = opaque(item & 1)
-    T.evaluate(T.assume(T.And(half >= 0, half <= 1)))
-    return opaque(item >> 1), half
+    return opaque(item // 2), item % 2
 
 
 @T.macro

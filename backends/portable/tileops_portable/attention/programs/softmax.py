@@ -208,21 +208,23 @@ def finish_softmax(
     lse: Buffer,
     corner: tuple[Expr, Expr, Expr],
     scale_log2: Expr,
+    heads: int = 1,
 ) -> None:
-    """Write the lse of the tile at `(batch, row, head)`; `rescale` becomes the factor that
-    normalises its output."""
+    """Write the lse of the tile at `(batch, row, head)`, which holds the same queries of so many
+    heads; `rescale` becomes the factor that normalises its output."""
     batch, row, head = corner
+    queries = T.meta_var(softmax.peak.shape[0] // heads)
     total = T.alloc_fragment(softmax.peak.shape, "float32")
     row_lse = T.alloc_fragment(softmax.peak.shape, "float32")
     T.reduce_sum(softmax.lane_totals, total, dim=1)
     for i in T.Parallel(total.shape[0]):
-        peak, live = (softmax.peak[i], scale_log2), i < tile.live_rows
-        factor, value = conclude_row(variant, sinks, head, peak, total[i], live)
+        peak, live = (softmax.peak[i], scale_log2), i % queries < tile.live_rows
+        factor, value = conclude_row(variant, sinks, head + i // queries, peak, total[i], live)
         softmax.rescale[i] = factor
         row_lse[i] = value
     for i in T.Parallel(total.shape[0]):
-        if i < tile.owned_rows:
-            lse[batch, head, row + i] = row_lse[i]
+        if i % queries < tile.owned_rows:
+            lse[batch, head + i // queries, row + i % queries] = row_lse[i]
 
 
 @T.macro

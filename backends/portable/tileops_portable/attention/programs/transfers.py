@@ -37,8 +37,11 @@ def start_loading(
     """All channels, or so many from the `first`."""
     batch, row, head = corner
     columns = T.meta_var(tile_width(int(tensor.shape[3])) if width is None else width)
-    for i, d in gather((shared.shape[0], columns), _whole_block(None)):
-        shared[i, d] = tensor[batch, row + i, head, first + d]
+    # TileLang's copy of a whole row of 256 channels is not asynchronous.
+    panel = T.meta_var(columns if columns % 256 else 64)
+    for left in tuple(range(0, columns, panel)):
+        for i, d in gather((shared.shape[0], panel), _whole_block(None)):
+            shared[i, left + d] = tensor[batch, row + i, head, first + left + d]
     T.ptx_commit_group()
 
 
