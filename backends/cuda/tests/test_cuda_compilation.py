@@ -164,7 +164,7 @@ def test_hopper_kernel_overlaps_its_products(
     gathers = "mla" in op or "mixed" in name  # Small pages, row by row, which TMA cannot.
     assert ("LDGSTS" if gathers else "UTMALDG") in code
     # Small tiles have registers to spare, and the sparse backward has no producer.
-    assert "USETMAXREG" in code or op in (*DENSE, "sparse_mla_backward")
+    assert "USETMAXREG" in code or op in (*DENSE, "sparse_mla_backward") or "team" in name
     # Where ptxas cannot prove an overlap safe, it quietly waits after every WGMMA.
     assert code.count("GMMA") > code.count("WARPGROUP.DEPBAR")
     if name not in ONE_PRODUCT_AT_A_TIME:

@@ -7,6 +7,7 @@ from tileops_cuda.attention.mixed import HopperMixedAttention
 from tileops_cuda.experts.moe import HopperMoe
 from tileops_cuda.int4.hopper import HopperGemmInt4
 from tileops_cuda.int4.mma import MmaGemmInt4
+from tileops_cuda.int4.team import TeamGemmInt4
 from tileops_cuda.latent.attention import HopperLatentAttention
 from tileops_cuda.latent.backward import HopperSparseMLABackward
 from tileops_cuda.latent.index_scores import HopperIndexScores
@@ -44,7 +45,7 @@ EVERY: Recipes = {
     "grouped_gemm": [HopperGroupedGemm, *AMPERE["grouped_gemm"]],
     "grouped_gemm_backward": [HopperGroupedGemmBackward, *AMPERE["grouped_gemm_backward"]],
     "conv2d": [HopperConv2d, *AMPERE["conv2d"]],
-    "gemm_int4": [HopperGemmInt4, *AMPERE["gemm_int4"]],
+    "gemm_int4": [TeamGemmInt4, HopperGemmInt4, *AMPERE["gemm_int4"]],
     "gemm_sparse24": [HopperGemmSparse24, *AMPERE["gemm_sparse24"]],
     "moe": [HopperMoe, *AMPERE["moe"]],
     "attention": [FlashDecode, HopperAttention, HopperMixedAttention, *AMPERE["attention"][1:]],

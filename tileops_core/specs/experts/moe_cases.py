@@ -229,6 +229,9 @@ def _4_bit_cases() -> Iterator[Case]:
     yield Case("bad_values", "mxfp4_stray_ids", strays, OUT_OF_RANGE)
     not_a_number = replaced(small, "down_scale", (2, 5, slice(1, 2)), [255])
     yield Case("extreme", "mxfp4_scale_of_nan", not_a_number, gives_nan=True)
+    large = viewed(in_4_bits(mixture(5)), lambda scales: scales + 8, "gate_up_scale")
+    faint = viewed(large, lambda x: x / 256, "x")
+    yield Case("extreme", "mxfp4_scales_over_2", faint, dtypes=HALVES, hardware=True)
     yield Case("views", "mxfp4", viewed(small, misaligned, *_MATRICES, *_SCALES))
     yield Case("empty", "mxfp4_no_tokens", in_4_bits(mixture(0)), _TRAINING)
     yield Case("basic", "mxfp4_replay", small, Check.STREAMS, then=[marked])
@@ -242,6 +245,15 @@ def _4_bit_cases() -> Iterator[Case]:
     for name, size in (("mxfp4", None), ("int4", 128)):
         large = in_4_bits(mixture(1000, 4, 9, 2880, 352), size)
         yield Case("ragged", f"{name}_1000_tokens", large, _TRAINING, hardware=True)
+        for tokens in (3, 40, 200, 700):
+            many = in_4_bits(mixture(tokens, 6, 70, 1120, 416), size)
+            yield Case("ragged", f"{name}_{tokens}_tokens_6_of_70", many, hardware=True)
+        few = in_4_bits(mixture(16, 2, 9, 160, 96), size)
+        crowded = _routed(few, lambda ids: with_marks(ids.clamp(7), 9))
+        yield Case("ragged", f"{name}_crowded_experts", crowded, hardware=True)
+    for name, form in (("gpt_oss", GPT_OSS), ("no_gate", {"gated": False, "activation": "relu2"})):
+        formed = in_4_bits(biased(mixture(13, hidden=208, inner=80, **form)), 32)
+        yield Case("ragged", f"int4_{name}", formed, hardware=True)
 
 
 def _fp8_cases() -> Iterator[Case]:

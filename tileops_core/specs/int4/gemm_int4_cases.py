@@ -139,6 +139,11 @@ def _large() -> Iterator[Case]:
         (7857, 2048, 1024),
     ):
         yield Case("ragged", f"{m}x{n}x{k}", product(m, n, k), checks, hardware=True)
+    for m, n, k in ((17, 4104, 4104), (61, 28680, 1160), (130, 6152, 2120), (250, 1288, 8200)):
+        layer = product(m, n, k, 32, bias=True)
+        yield Case("ragged", f"{m}x{n}x{k}_bias", layer, checks | Check.CONFIGS, hardware=True)
+    deep = product(1100, 136, 3208, 32, bias=True)
+    yield Case("ragged", "1100_rows", deep, checks | Check.CONFIGS, HALVES, hardware=True)
     yield Case("huge", "a", product(2**19 + 9, 64, 4096), batched=("a",))
     yield Case("huge", "out", product(2**19 + 9, 4096, 64), batched=("a",))
     yield Case("huge", "codes", product(2, 2**19 + 64, 2**15), excerpts=_last_weight_rows)

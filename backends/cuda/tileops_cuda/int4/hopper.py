@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from tileops.backend import Config, Steps
 from tileops_cuda.hopper import BARRIER_BYTES
-from tileops_cuda.int4.mma import program
+from tileops_cuda.int4.mma import FEW_TOKENS, program
 from tileops_cuda.matmul.costs import INT4
 from tileops_cuda.matmul.cutting import CutProduct, Layout, tile_layout
 from tileops_cuda.matmul.tiles import Build, Choice
@@ -15,7 +15,6 @@ from tileops_portable.matmul.gemm import ALIGN, partial_products
 PANELS = 2
 DEPTH = PANELS * TILE_COLUMNS
 """The columns in a slot."""
-_FEW_TOKENS = 16
 
 
 class HopperGemmInt4(CutProduct, TiledGemmInt4):
@@ -24,8 +23,8 @@ class HopperGemmInt4(CutProduct, TiledGemmInt4):
 
     def decline(self) -> str | None:
         reason = super().decline()
-        if reason is None and self.m <= _FEW_TOKENS:
-            return f"up to {_FEW_TOKENS} rows, mma_gemm_int4 streams the weight faster"
+        if reason is None and self.m <= FEW_TOKENS:
+            return f"up to {FEW_TOKENS} rows, mma_gemm_int4 streams the weight faster"
         return reason
 
     def builds(self) -> Sequence[Build]:

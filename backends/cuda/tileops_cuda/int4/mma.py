@@ -12,6 +12,8 @@ program = programs_in("tileops_cuda.int4.programs")
 
 VECTOR = 4
 """The words in 16 bytes."""
+FEW_TOKENS = 8
+"""With no more, this kernel is the fastest on Hopper too."""
 MANY_TOKENS = 512
 """Fewer tokens do not sway the choice of a tile, so that a server compiles few programs."""
 # By a block's tokens: tiles, depth, row warps, column warps and stages, the tallest block first.

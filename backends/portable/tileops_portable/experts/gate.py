@@ -24,7 +24,7 @@ class GateForm(NamedTuple):
 
     @classmethod
     def of(cls, options: Mapping[str, Any], biased: bool) -> "GateForm":
-        halves, shaped = 2 if options["gated"] else 1, _numbers(options) != _NO_SHAPE
+        halves, shaped = 2 if options["gated"] else 1, gate_numbers(options) != _NO_SHAPE
         return cls(options["activation"], halves, bool(options["interleaved"]), biased, shaped)
 
     def row_shape(self, vectors: Any, vector: int = 1) -> tuple[Any, Any]:
@@ -35,7 +35,7 @@ class GateForm(NamedTuple):
 _NO_SHAPE = {"limit": math.inf, "slope": 1.0, "offset": 0.0}
 
 
-def _numbers(options: Mapping[str, Any]) -> dict[str, float]:
+def gate_numbers(options: Mapping[str, Any]) -> dict[str, float]:
     given = {name: options[name] for name in _NO_SHAPE if options[name] is not None}
     return _NO_SHAPE | {name: float(value) for name, value in given.items()}
 
@@ -69,7 +69,7 @@ class MoeGate(TileKernel):
             bias=_in_halves(step, form, self.inputs.get("bias"), vector),
             out=self.outputs["out"],
             pieces=self.pieces,
-            **_numbers(self.options),
+            **gate_numbers(self.options),
         )
 
 
@@ -93,5 +93,5 @@ class MoeGateBackward(PairKernel):
             dboth=step.write(self.outputs["dgate_up"], halves, vector),
             weighted=self.outputs["weighted"],
             dweights=step.write(self.outputs["dweights"], flat),
-            **_numbers(self.options),
+            **gate_numbers(self.options),
         )

@@ -41,6 +41,11 @@ class Moe(PairKernel):
     def packed(self) -> bool:
         return not self.inputs["w_down"].dtype.is_floating_point
 
+    @property
+    def gate_up_rows(self) -> int:
+        matrices = self.inputs["w_gate_up"]
+        return matrices.shape[1] * (TILE_ROWS if matrices.dtype == torch.int32 else 1)
+
     def decline(self) -> str | None:
         return super().decline() or (fp8_refusal(self.target) if self.fp8 else None)
 
@@ -57,6 +62,10 @@ class Moe(PairKernel):
             "places": step.scratch("places", (self.pairs,), torch.int32).view((-1, self.k)),
             "offsets": step.scratch("offsets", self.inputs["w_down"].shape[:1], torch.int32),
         }
+        self.mix(config, step, rows, order)
+
+    def mix(self, config: Config, step: Steps, rows: View, order: dict[str, View]) -> None:
+        """The launches. `rows` holds each pair's input, and then its result."""
         middle = self._open_gates(step, self._dispatch(config, step, rows, order), order["offsets"])
         a = self._quantize(step, middle) if self.fp8 else {"a": middle}
         self._multiply(step, {**a, "offsets": order["offsets"]}, "down", rows)
@@ -65,8 +74,7 @@ class Moe(PairKernel):
 
     def _open_gates(self, step: Steps, a: _Operand, offsets: View) -> View:
         """The first product, and its activation."""
-        matrices, bias, dtype = self.inputs["w_gate_up"], self._bias("gate_up"), self.first.dtype
-        n = matrices.shape[1] * (TILE_ROWS if matrices.dtype == torch.int32 else 1)
+        n, bias, dtype = self.gate_up_rows, self._bias("gate_up"), self.first.dtype
         form, a = GateForm.of(self.options, bool(bias)), {**a, "offsets": offsets}
         middle = step.scratch("middle", (self.pairs, n // form.halves), dtype)
         if form == GateForm(form.kind) and not self.packed:

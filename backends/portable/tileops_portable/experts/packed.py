@@ -17,7 +17,7 @@ EXPANDED_WORDS = 128
 """What a block of `dequantize_mxfp4` takes."""
 
 
-def _words(step: Steps, codes: View, shape: Sequence[int] | None = None) -> View:
+def as_words(step: Steps, codes: View, shape: Sequence[int] | None = None) -> View:
     return step.read(codes, shape, VECTOR_BYTES // codes.dtype.itemsize).view(torch.int32)
 
 
@@ -39,7 +39,7 @@ class PackedProduct(GroupedGemm):
         step.launch(
             program("packed:packed_product", **static),
             a=step.read(self.first, align=ALIGN),
-            codes=_words(step, self.b),
+            codes=as_words(step, self.b),
             scales=step.read(self.inputs["b_scale"]),
             out=step.write(self.outputs["out"], align=ALIGN),
             **self.groups_of_rows(step, config["tokens"]),
@@ -65,7 +65,7 @@ class DequantizeMXFP4(TileKernel):
     def steps(self, config: Config, step: Steps) -> None:
         step.launch(
             program("packed:dequantize_mxfp4", dtype=dtype_name(self.options["dtype"])),
-            codes=_words(step, self.first, (self.rows, self.k // 2)),
+            codes=as_words(step, self.first, (self.rows, self.k // 2)),
             scales=step.read(self.inputs["scales"], (self.rows, self.k // MXFP4_GROUP)),
             out=self.outputs["out"].view((self.rows, self.k)),
             pieces=self.pieces,

@@ -37,7 +37,8 @@ class PairKernel(TileKernel):
 
 
 class MoeDispatch(PairKernel):
-    """As a step of `moe`, it may also take FP8 rows as bytes, and move their `scales` with them."""
+    """As a step of `moe`, it may also take FP8 rows as bytes, and move their `scales` with them.
+    With the option `paired`, it reorders their columns: see `paired_column`."""
 
     name = "sort_and_copy"
     arguments = ("x", "ids", "experts")
@@ -54,6 +55,7 @@ class MoeDispatch(PairKernel):
             vector=self.vector,
             scaled="scales" in self.inputs,
             overlap=self.target.overlaps_launches(),
+            paired=self.options.get("paired", False),
             **config,
         )
         step.launch(
@@ -68,6 +70,8 @@ class MoeDispatch(PairKernel):
 
 
 class MoeCombine(PairKernel):
+    """As a step of `moe`, it may start `early`: only its rows then come from the launch before."""
+
     name = "gather_and_add"
     arguments = ("rows", "places", "offsets", "weights", "bias")
     chosen = "places"
@@ -83,6 +87,7 @@ class MoeCombine(PairKernel):
             biased="bias" in self.inputs,
             vector=self.vector,
             overlap=self.target.overlaps_launches(),
+            early=self.options.get("early", False),
             **config,
         )
         step.launch(

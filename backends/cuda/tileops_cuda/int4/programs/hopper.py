@@ -36,27 +36,6 @@ from tileops_portable.language import Buffer, Expr, opaque, quotient
 from tileops_portable.matmul.gemm import GemmVariant
 from tileops_portable.matmul.programs.parts import add_up_slices, gemm_signature
 
-_LOAD = """
-__device__ __forceinline__ void load_word(int* to, int from) {
-  asm volatile("ld.shared.b32 %0, [%1];" : "=r"(*to) : "r"(from) : "memory");
-}
-__device__ __forceinline__ void pin_pairs(int* pairs) {
-#pragma unroll
-  for (int i = 0; i < 16; ++i) asm volatile("" : "+r"(pairs[i]) :: "memory");
-}
-"""
-_MULTIPLY = """
-__device__ __forceinline__ void multiply_WIDTH(float* d, const int* pairs, int wide) {
-#pragma unroll
-  for (int k = 0; k < 4; ++k)
-    asm volatile("wgmma.mma_async.sync.aligned.m64nWIDTHk16.f32.HALF.HALF "
-      "{@REGISTERS}, {%@0, %@1, %@2, %@3}, %@4, 1, 1, 1, 0;"
-      : @OPERANDS
-      : "r"(pairs[4 * k]), "r"(pairs[4 * k + 1]), "r"(pairs[4 * k + 2]), "r"(pairs[4 * k + 3]),
-        "l"(describe_operand(wide, 0, k)));
-}
-"""
-
 
 def _scales_at(cut: Cut, span_index: Expr) -> Expr:
     return cut.a_bytes + cut.block_n * (DEPTH // 2 + 4 * span_index)
@@ -165,9 +144,7 @@ def hopper_gemm_int4(dtype: str, has_bias: bool, span: int, build: Build) -> Any
     variant = GemmVariant(dtype, dtype, bias=has_bias, overlap=True)
     A, Codes, Scales, Bias, _ = product_signature(dtype, has_bias)
     Out, Partials = gemm_signature(variant)[-2:]
-    prelude = (
-        instructions.prelude(dtype) + _LOAD + ptx.for_each_width(_MULTIPLY, build.widths, dtype)
-    )
+    prelude = instructions.hopper_prelude(dtype, build.widths)
 
     @T.prim_func
     def program(

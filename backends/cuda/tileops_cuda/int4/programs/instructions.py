@@ -1,10 +1,12 @@
 """The Ampere instructions that the INT4 program issues itself. A pair is two 16-bit floats in
 one int32."""
 
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import tilelang.language as T
 
+from tileops_cuda.matmul.programs.dense_instructions import for_each_width
 from tileops_portable.int4.programs.weights import scale_of
 from tileops_portable.language import Buffer, Expr
 
@@ -50,10 +52,34 @@ __device__ __forceinline__ void multiply(float* c, const int* a, const int* b) {
     : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]));
 }
 """
+_LOAD = """
+__device__ __forceinline__ void load_word(int* to, int from) {
+  asm volatile("ld.shared.b32 %0, [%1];" : "=r"(*to) : "r"(from) : "memory");
+}
+__device__ __forceinline__ void pin_pairs(int* pairs) {
+#pragma unroll
+  for (int i = 0; i < 16; ++i) asm volatile("" : "+r"(pairs[i]) :: "memory");
+}
+"""
+_MULTIPLY = """
+__device__ __forceinline__ void multiply_WIDTH(float* d, const int* pairs, int wide) {
+#pragma unroll
+  for (int k = 0; k < 4; ++k)
+    asm volatile("wgmma.mma_async.sync.aligned.m64nWIDTHk16.f32.HALF.HALF "
+      "{@REGISTERS}, {%@0, %@1, %@2, %@3}, %@4, 1, 1, 1, 0;"
+      : @OPERANDS
+      : "r"(pairs[4 * k]), "r"(pairs[4 * k + 1]), "r"(pairs[4 * k + 2]), "r"(pairs[4 * k + 3]),
+        "l"(describe_operand(wide, 0, k)));
+}
+"""
 
 
 def prelude(dtype: str) -> str:
     return _PRELUDE.replace("HALF", _FORMATS[dtype].ptx)
+
+
+def hopper_prelude(dtype: str, widths: Iterable[int]) -> str:
+    return prelude(dtype) + _LOAD + for_each_width(_MULTIPLY, widths, dtype)
 
 
 def copy_vector(to: Expr, tensor: Buffer, row: Expr, column: Expr) -> Expr:

@@ -22,7 +22,13 @@ from tileops_portable.rows.programs.tiling import alloc_rows
 
 
 def combine(
-    dtype: str, weight_dtype: str | None, biased: bool, vector: int, lanes: int, overlap: bool
+    dtype: str,
+    weight_dtype: str | None,
+    biased: bool,
+    vector: int,
+    lanes: int,
+    overlap: bool,
+    early: bool,
 ) -> Any:
     tokens, pairs, experts = map(T.dynamic, ("tokens", "pairs", "experts"))
     width = in_vectors("vectors", vector)
@@ -60,7 +66,7 @@ def combine(
             factors = T.alloc_local((AT_ONCE,), "float32")
             token, start = piece_of(block, pieces, tile)
             T.clear(sums)
-            if overlap:
+            if overlap and not early:
                 T.pdl_sync()
             live = opaque(offsets[experts - 1])
             for step in T.serial(T.ceildiv(k, AT_ONCE)):
@@ -70,6 +76,8 @@ def combine(
                         factors[u] = 1
                     else:
                         factors[u] = weights[token * k + step * AT_ONCE + u]
+                if early:
+                    T.pdl_sync()
                 for u in T.unroll(AT_ONCE):
                     # A skipped pair reads past the last row, which gives 0.
                     kept = T.And(step * AT_ONCE + u < k, chosen[u] < live)

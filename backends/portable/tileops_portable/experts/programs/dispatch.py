@@ -11,7 +11,7 @@ import tilelang.language as T
 
 from tileops_portable.assertions import require_each, within
 from tileops_portable.authoring import RowTile
-from tileops_portable.experts.programs.pairs import AT_ONCE, piece_of
+from tileops_portable.experts.programs.pairs import AT_ONCE, paired_column, piece_of
 from tileops_portable.experts.programs.sort import sort_pairs
 from tileops_portable.language import (
     QUICK_PROVER,
@@ -26,13 +26,20 @@ from tileops_portable.language import (
 from tileops_portable.rows.programs.tiling import alloc_rows
 
 
-def _names_an_expert(ids: Buffer, experts: Expr, first: Expr, last: Expr, thread: Expr) -> Expr:
+def names_an_expert(ids: Buffer, experts: Expr, first: Expr, last: Expr, thread: Expr) -> Expr:
     """Or is one of the two marks of a skipped pair."""
     return T.Or(first + thread > last, within(ids[first + thread], -1, experts))
 
 
 def dispatch(
-    dtype: str, id_dtype: str, vector: int, scaled: bool, sorters: int, lanes: int, overlap: bool
+    dtype: str,
+    id_dtype: str,
+    vector: int,
+    scaled: bool,
+    sorters: int,
+    lanes: int,
+    overlap: bool,
+    paired: bool,
 ) -> Any:
     """If `scaled`, each row has float32 scales, which move with it."""
     tokens, pairs, experts, blocks = map(T.dynamic, ("tokens", "pairs", "experts", "blocks"))
@@ -65,11 +72,11 @@ def dispatch(
             chosen = T.alloc_local((AT_ONCE,), "int32")
             token, start = piece_of(block, pieces, tile)
             for i, j in T.Parallel(*tile.shape):
-                values[i, j] = x[token, start + j]
+                values[i, j] = x[token, start + (paired_column(j) if paired else j)]
             if start == 0:
                 for step in T.serial(T.ceildiv(k, lanes)):
                     first, last = token * k + step * lanes, token * k + k - 1
-                    require_each(partial(_names_an_expert, ids, experts, first, last), "moe", "ids")
+                    require_each(partial(names_an_expert, ids, experts, first, last), "moe", "ids")
             if overlap:
                 T.pdl_sync()
             live = opaque(offsets[experts - 1])

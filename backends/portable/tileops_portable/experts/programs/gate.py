@@ -27,7 +27,7 @@ _PASS_CONFIGS = {**QUICK_PROVER, "tl.enable_fast_math": True}
 
 
 @dataclass(frozen=True)
-class _Gate:
+class Gate:
     """Its formulas, in float32. A clamp lets a NaN through, and no gradient where it cuts."""
 
     form: GateForm
@@ -149,7 +149,7 @@ def gate_rows(dtype: str, form: GateForm, vector: int) -> Any:
         offset: T.float32,
     ) -> None:
         T.annotate_pass_configs(_PASS_CONFIGS)
-        gate = _Gate(form, limit, slope, offset)
+        gate = Gate(form, limit, slope, offset)
         with T.Kernel(pairs * pieces, threads=LANES) as block:
             if vector > 1:
                 assume_aligned(both, bias)
@@ -192,7 +192,7 @@ def gate_backward(dtype: str, weight_dtype: str, form: GateForm, vector: int) ->
         offset: T.float32,
     ) -> None:
         T.annotate_pass_configs(_PASS_CONFIGS)
-        formula = _Gate(form, limit, slope, offset)
+        formula = Gate(form, limit, slope, offset)
         with T.Kernel(pairs, threads=LANES) as pair:
             if vector > 1:
                 assume_aligned(grad, both, bias)

@@ -25,3 +25,9 @@ def expert_of(offsets: Buffer, row: Expr) -> Expr:
     expert = opaque(last_start(0, offsets.shape[0], lambda number: offsets[number - 1], row))
     T.assume(expert >= 0)
     return expert
+
+
+def paired_column(place: Expr) -> Expr:
+    """The column that a row keeps at that place, if it is `paired`: in each run of 32, those that
+    are 4 apart are neighbours, as a tensor core gets them from a word of MXFP4."""
+    return (place & -32) + (place & 6) * 4 + (place & 1) * 4 + (place >> 3 & 3)

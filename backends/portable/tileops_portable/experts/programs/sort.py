@@ -25,7 +25,7 @@ def _lowest(word: Expr) -> Expr:
     return _ones((word - T.uint32(1)) & ~word)
 
 
-def _key(ids: Buffer, pair: Expr, experts: Expr) -> Expr:
+def key_of(ids: Buffer, pair: Expr, experts: Expr) -> Expr:
     """The pair's expert, `experts` if it is skipped, and one more if there is no such pair."""
     unsigned = f"u{ids.dtype}"  # A negative id becomes a huge one.
     given = ids[T.min(pair, ids.shape[0] - 1)]  # Only a few guarded loads could be in flight.
@@ -60,7 +60,7 @@ def sort_pairs(ids: Buffer, places: Buffer, offsets: Buffer, threads: int, overl
         for later in T.serial(chunks - 1):
             for t in T.Parallel(threads):
                 for u in T.unroll(WORD):
-                    key = _key(ids, (later + 1) * chunk + u * threads + t, experts)
+                    key = key_of(ids, (later + 1) * chunk + u * threads + t, experts)
                     earlier[t] += T.cast(key < expert, "int32")
 
         for part in T.serial(chunks):
@@ -69,7 +69,7 @@ def sort_pairs(ids: Buffer, places: Buffer, offsets: Buffer, threads: int, overl
                 bits[t] = 0
                 count[t] = 0
                 for u in T.unroll(WORD):
-                    key = _key(ids, part * chunk + u * threads + t, experts)
+                    key = key_of(ids, part * chunk + u * threads + t, experts)
                     count[t] += T.cast(key < expert, "int32")
                     bits[t] = bits[t] | (T.cast(key == expert, "uint32") << T.cast(u, "uint32"))
                 earlier[t] += T.if_then_else(part == 0, count[t], 0)
