@@ -41,6 +41,7 @@ ONE_PRODUCT_AT_A_TIME = (
 PORTABLE = [(op, recipe.name) for op, recipes in AMPERE.items() for recipe in recipes]
 HOPPER = [(op, r.name) for op, recipes in EVERY.items() for r in recipes if r not in AMPERE[op]]
 STREAMING = [(op, name) for op, name in HOPPER if name.startswith("streaming")]
+FEW_HEADS = [(op, name) for op, name in HOPPER if name == "hopper_few_latent_heads"]
 
 
 def make_kernel(op, name, target):
@@ -155,7 +156,13 @@ def test_a_streaming_product_keeps_its_loads_in_flight(op, name, compiling_targe
         assert len(weights.findall(code.partition("HMMA")[0])) > count // 2
 
 
-@pytest.mark.parametrize(("op", "name"), [each for each in HOPPER if each not in STREAMING])
+@pytest.mark.parametrize(("op", "name"), FEW_HEADS)
+def test_few_latent_heads_copy_whole_keys(op, name, compiling_target, disassemble):
+    (code,) = map(disassemble, compile_default(op, name, compiling_target(*CARDS["sm_90a"])))
+    assert "UBLKCP" in code and "HMMA" in code and "HGMMA" not in code
+
+
+@pytest.mark.parametrize(("op", "name"), [x for x in HOPPER if x not in STREAMING + FEW_HEADS])
 def test_hopper_kernel_overlaps_its_products(
     op, name, compiling_target, disassemble, note_compilation
 ):

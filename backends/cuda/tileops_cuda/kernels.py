@@ -8,7 +8,7 @@ from tileops_cuda.experts.moe import HopperMoe
 from tileops_cuda.int4.hopper import HopperGemmInt4
 from tileops_cuda.int4.mma import MmaGemmInt4
 from tileops_cuda.int4.team import TeamGemmInt4
-from tileops_cuda.latent.attention import HopperLatentAttention
+from tileops_cuda.latent.attention import HopperFewLatentHeads, HopperLatentAttention
 from tileops_cuda.latent.backward import HopperSparseMLABackward
 from tileops_cuda.latent.index_scores import HopperIndexScores
 from tileops_cuda.matmul.fp8 import HopperGemmFP8
@@ -52,8 +52,8 @@ EVERY: Recipes = {
     "attention_backward": [HopperAttentionBackward, *AMPERE["attention_backward"]],
     "attention_varlen": [HopperAttention, HopperMixedAttention, *AMPERE["attention_varlen"]],
     "attention_varlen_backward": [HopperAttentionBackward, *AMPERE["attention_varlen_backward"]],
-    "mla_decode": [HopperLatentAttention, *AMPERE["mla_decode"]],
-    "sparse_mla": [HopperLatentAttention, *AMPERE["sparse_mla"]],
+    "mla_decode": [HopperFewLatentHeads, HopperLatentAttention, *AMPERE["mla_decode"]],
+    "sparse_mla": [HopperFewLatentHeads, HopperLatentAttention, *AMPERE["sparse_mla"]],
     "sparse_mla_backward": [HopperSparseMLABackward, *AMPERE["sparse_mla_backward"]],
     "index_scores": [HopperIndexScores, *AMPERE["index_scores"]],
     "gated_delta_rule": [RecurrentStep, HopperDeltaRule, *AMPERE["gated_delta_rule"][1:]],

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 import torch
@@ -30,7 +31,7 @@ _ALL = slice(None)
 
 
 def mla_decode_cases() -> Iterator[Case]:
-    for group in (_shapes, _nothing, _bad_values, _views, _large, _sequences):
+    for group in (_shapes, _nothing, _bad_values, _views, _many_heads, _large, _sequences):
         yield from group()
 
 
@@ -103,6 +104,17 @@ def _views() -> Iterator[Case]:
     )
 
 
+def _many_heads() -> Iterator[Case]:
+    """On Hopper, over 16 heads of all queries take another program."""
+    case, base = partial(Case, hardware=True), decode(2, [135, 0, 50], 40)
+    for view in (amid_poison, misaligned, heads_first):
+        yield case("views", f"40_heads_{view.__name__}", viewed(base, view, "q", "cache"))
+    yield case("extreme", "huge_logits_40_heads", decode(1, [300, 70], 40, scale=40.0))
+    wide = decode(1, [700, 9], 17, index_dtype=torch.int64)
+    yield case("basic", "int64_17_heads", wide, dtypes=(torch.float16,))
+    yield case("basic", "64_equal_sequences", decode(1, [1000] * 64, 128))
+
+
 def _large() -> Iterator[Case]:
     for name, arguments in (
         ("64_sequences_128_heads", decode(1, uneven(64, 5000), 128)),
@@ -117,9 +129,9 @@ def _large() -> Iterator[Case]:
 
     pages, used = math.ceil(2**31 / (64 * 576)) + 9, 3
 
-    def huge(make: Inputs) -> dict[str, Any]:
+    def huge(heads: int, make: Inputs) -> dict[str, Any]:
         table = make.lengths(range(pages - 1, pages - 1 - used, -1))[None]
-        small = decode(1, [64 * used - 5], 128)(make)
+        small = decode(1, [64 * used - 5], heads)(make)
         return {**small, "cache": make.randn(pages, 64, 576), "block_table": table}
 
     def last_pages(given: dict[str, Any]) -> list[Excerpt]:
@@ -129,7 +141,8 @@ def _large() -> Iterator[Case]:
         }
         return [Excerpt(given | cut, {"out": ..., "lse": ...})]
 
-    yield Case("huge", "pool", huge, excerpts=last_pages)
+    for name, heads in (("pool", 128), ("pool_16_heads", 16)):
+        yield Case("huge", name, partial(huge, heads), excerpts=last_pages)
 
 
 def _sequences() -> Iterator[Case]:

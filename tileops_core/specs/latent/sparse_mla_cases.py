@@ -36,7 +36,7 @@ _ALL = slice(None)
 
 
 def sparse_mla_cases() -> Iterator[Case]:
-    for group in (_shapes, _nothing, _bad_values, _views, _large, _sequences):
+    for group in (_shapes, _nothing, _bad_values, _views, _many_heads, _large, _sequences):
         yield from group()
 
 
@@ -117,6 +117,17 @@ def _views() -> Iterator[Case]:
     yield Case("views", "shared_indices", viewed(base, first_repeated(0), "indices"), _TRAINING)
 
 
+def _many_heads() -> Iterator[Case]:
+    """On Hopper, over 16 heads take another program."""
+    case, base = partial(Case, hardware=True), sparse(3, 99, 40, 40)
+    for view in (amid_poison, heads_first):
+        yield case("views", f"40_heads_{view.__name__}", viewed(base, view, "q"))
+    yield case("extreme", "huge_logits_40_heads", sparse(2, 300, 200, 40, scale=40.0))
+    stray = _set((0, slice(2)), [2**32, -(2**32)])
+    wide = sparse(3, 999, 400, 17, index_dtype=torch.int64, edit=stray)
+    yield case("bad_values", "int64_17_heads", wide, dtypes=(torch.float16,))
+
+
 def _large() -> Iterator[Case]:
     def shrinking(indices: Tensor) -> None:
         for token, row in enumerate(indices):
@@ -127,16 +138,20 @@ def _large() -> Iterator[Case]:
         ("7_tokens_16_heads", sparse(7, 8192, 2048)),
         ("40_tokens_k2048", sparse(40, 8192, 2048, 128, edit=shrinking)),
         ("300_tokens_40_heads", sparse(300, 1000, 257, 40)),
+        ("700_tokens_11_heads", sparse(700, 1000, 257, 11)),
     ):
         yield Case("ragged", name, arguments, _TRAINING, hardware=True)
     for tokens, heads in ((2, 128), (150, 128), (33, 16)):
         arguments = sparse(tokens, 20000, 2048, heads, pack=True, edit=shrinking)
         checks = Check.VALUES | Check.REPEATABILITY
         yield Case("ragged", f"packed_{tokens}_tokens_k2048", arguments, checks, hardware=True)
-    for name, pack in (("pool", False), ("packed_pool", True)):
-        yield Case(
-            "huge", name, _at_the_end(sparse(3, 99, 70, 128, pack=pack)), excerpts=_last_rows
-        )
+    for name, heads, pack in (
+        ("pool", 128, False),
+        ("pool_16_heads", 16, False),
+        ("packed_pool", 128, True),
+    ):
+        arguments = _at_the_end(sparse(3, 99, 70, heads, pack=pack))
+        yield Case("huge", name, arguments, excerpts=_last_rows)
 
     def many_tokens(make: Inputs) -> dict[str, Any]:
         tokens = 2**31 // (128 * 512) + 9

@@ -8,6 +8,7 @@ import torch
 from tileops.backend import Config, Steps, programs_in
 from tileops_portable.attention.problem import AttentionBackwardKernel, AttentionKernel
 from tileops_portable.attention.variant import (
+    DECODE_SETUP,
     LSE_COLUMNS,
     OWNED,
     TASK_FIELDS,
@@ -94,10 +95,10 @@ class FlashDecode(AttentionKernel):
         tiles = self.kv_heads * ceil_div(rows, block_m)
         few = self.batches * tiles < processors
         most = int(processors * (_FEW_STREAMS if few else _STREAMS)) // tiles
-        seen = ceil_div(min(self.keys, self.behind + self.queries), block_n)
+        cost = ceil_div(min(self.keys, self.behind + self.queries), block_n) + DECODE_SETUP
         # Memory is the bound, so a few workers less cost nothing.
         counts = dict.fromkeys(
-            count_workers(self.batches, seen, limit, merge_cost=seen * self.batches)
+            count_workers(self.batches, cost, limit, merge_cost=cost * self.batches)
             for limit in (most, most // 2, 2 * most)
         )
         return [{"block_m": block_m, "block_n": block_n, "workers": count} for count in counts]

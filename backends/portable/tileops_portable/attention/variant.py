@@ -4,6 +4,8 @@ from typing import NamedTuple
 
 ALIGN = 8
 """Head sizes, and the strides of everything that has one, are multiples of this."""
+DECODE_SETUP = 2
+"""What starting a sequence costs `flash_decode`, in blocks of keys."""
 LSE_COLUMNS = 4
 """A partial row is its output and then its lse in base 2, padded to a whole vector."""
 TASK_FIELDS = 4

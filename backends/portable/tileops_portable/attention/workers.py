@@ -11,8 +11,8 @@ from tileops_portable.authoring import ceil_div, round_up
 # The blocks of a whole batch are counted in int32.
 _MAX_KEYS = 2**35
 _MAX_SEQUENCES = 2**26
-# Floats. Rows that start within a sector of the cache are written far more slowly.
-_SECTOR = 8
+# Bytes. Rows that start within a sector of the cache are written far more slowly.
+_SECTOR = 32
 
 
 def too_many_keys(sequences: int, keys: int) -> str | None:
@@ -31,11 +31,13 @@ def count_workers(sequences: int, blocks: int, most: int, merge_cost: int) -> in
     return next((n for n in counts if n % sequences == 0 or sequences % n == 0), most)
 
 
-def share_scratch(step: Steps, workers: int, out: Sequence[int]) -> dict[str, View]:
+def share_scratch(
+    step: Steps, workers: int, out: Sequence[int], dtype: torch.dtype = torch.float32
+) -> dict[str, View]:
     """For an output of that shape, with its width padded."""
     sequences, queries, heads, width = out
-    padded = (2 * workers, queries, heads, round_up(width + LSE_COLUMNS, _SECTOR))
+    padded = (2 * workers, queries, heads, round_up(width + LSE_COLUMNS, _SECTOR // dtype.itemsize))
     return {
-        "partials": step.scratch("partials", padded, torch.float32)[..., : width + LSE_COLUMNS],
+        "partials": step.scratch("partials", padded, dtype)[..., : width + LSE_COLUMNS],
         "directory": step.scratch("directory", (sequences, 2), torch.int32),
     }

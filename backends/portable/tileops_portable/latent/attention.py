@@ -138,7 +138,9 @@ class LatentAttention(TileKernel):
         )
         step.launch(attend, **self.operands(step, config["workers"]))
 
-    def operands(self, step: Steps, workers: int) -> dict[str, Any]:
+    def operands(
+        self, step: Steps, workers: int, partials: torch.dtype = torch.float32
+    ) -> dict[str, Any]:
         variant, rows = self.variant, (self.sequences, self.queries, self.heads)
         q = step.read(self.first, (*rows, variant.dim), ALIGN)
         q, scale = positive_scale(step, q, float(self.options["scale"]))
@@ -153,7 +155,7 @@ class LatentAttention(TileKernel):
             "kv_len": step.read(self.inputs.get("kv_len")),
             "block_table": step.read(self.table),
             "out": step.write(self.outputs["out"], (*rows, variant.v_dim), ALIGN),
-            **share_scratch(step, workers, (*rows, variant.widths[1])),
+            **share_scratch(step, workers, (*rows, variant.widths[1]), partials),
             "scale_log2": scale * LOG2_E,
             "behind": unlimited,
             "ahead": 0 if self.options.get("causal") else unlimited,

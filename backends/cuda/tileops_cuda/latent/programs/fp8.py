@@ -17,7 +17,7 @@ from tileops_cuda.pipeline import row_offset
 from tileops_portable.attention.programs.sequences import checked_page
 from tileops_portable.attention.programs.shares import Share
 from tileops_portable.language import Buffer, Expr, opaque
-from tileops_portable.latent.attention import CODES, ROTARY, SCALED_CHANNELS, SCALES
+from tileops_portable.latent.attention import CODES, PANEL, ROTARY, SCALED_CHANNELS, SCALES
 from tileops_portable.latent.programs.keys import Keys
 
 # So many threads take a key, 16 values each at a time. Their stores fall in different banks.
@@ -29,7 +29,7 @@ _AHEAD = 2
 _NOW, _NEXT, _LATER = range(3)
 
 # The reads are volatile, or the compiler would move each down to its use. A missing key is zeros.
-_PRELUDE = """
+PRELUDE = """
 __device__ __forceinline__ void read_codes(int* to, const void* from, long long row, int column) {
   to[0] = to[1] = to[2] = to[3] = 0;
   asm volatile("{ .reg .pred present; setp.ge.s32 present, %5, 0;"
@@ -55,15 +55,20 @@ __device__ __forceinline__ int scaled_pair(unsigned short codes, float scale) {
     "cvt.rn.HALFx2.f32 %0, y, x; }" : "=r"(pair) : "h"(codes), "f"(scale));
   return pair;
 }
-__device__ __forceinline__ void store_scaled(void* to, unsigned low, unsigned high, float scale) {
-  *(int4*)to = make_int4(scaled_pair(low, scale), scaled_pair(low >> 16, scale),
-                         scaled_pair(high, scale), scaled_pair(high >> 16, scale));
+// 16 values, so many bytes after the thread's first. The swizzle is the same for all of its stores.
+__device__ __forceinline__ void store_scaled(void* first, int bytes, int* codes, float scale) {
+#pragma unroll
+  for (int i = 0; i < 2; ++i) {
+    unsigned short a, b, c, d;
+    asm("mov.b32 {%0, %1}, %4; mov.b32 {%2, %3}, %5;"
+      : "=h"(a), "=h"(b), "=h"(c), "=h"(d) : "r"(codes[2 * i]), "r"(codes[2 * i + 1]));
+    unsigned to = ((unsigned)__cvta_generic_to_shared(first) ^ 16 * i) + bytes;
+    asm volatile("st.shared.v4.b32 [%0], {%1, %2, %3, %4};"
+      ::"r"(to), "r"(scaled_pair(a, scale)), "r"(scaled_pair(b, scale)),
+      "r"(scaled_pair(c, scale)), "r"(scaled_pair(d, scale)) : "memory");
+  }
 }
 """
-
-
-def prelude(dtype: str) -> str:
-    return _PRELUDE.replace("HALF", "bf16" if dtype == "bfloat16" else "f16")
 
 
 @dataclass(frozen=True)
@@ -93,7 +98,7 @@ def _lane() -> Expr:
 
 @T.macro
 def unpack_share(
-    keys: Keys, share: Share, count: Buffer, parts_at: Callable[[Expr], Sequence[Part]]
+    keys: Keys, share: Share, count: Buffer, parts_at: Callable[[Buffer], Sequence[Part]]
 ) -> None:
     entries = T.alloc_local((3, _ROWS), keys.variant.block_table)
     codes = T.alloc_local((SCALES, _ROWS, _VECTORS, 4), "int32")
@@ -102,10 +107,12 @@ def unpack_share(
 
     _look_up(held, share, 0, _NOW)
     _look_up(held, share, 1, _NEXT)
+    for block in (_NOW, _NEXT):
+        _prefetch(held, block)
     for quarter in tuple(range(_AHEAD)):
         _read(held, _NOW, quarter)
     for block in T.serial(share.tile.blocks):
-        parts = T.meta_var(parts_at(opaque(count[0])))
+        parts = T.meta_var(parts_at(count))
         _look_up(held, share, block + 2, _LATER)
         _copy_rotary(held, parts[0])
         for quarter in tuple(range(SCALES)):
@@ -116,8 +123,10 @@ def unpack_share(
             _write(held, quarter, part)
             if quarter % 2 == 1:
                 part.ring.commit(part.step)
+            else:  # Or ptxas reads the next quarter before this one has left its registers.
+                T.sync_warp()
             if quarter == 1:
-                _prefetch(held)
+                _prefetch(held, _LATER)
         for n in tuple(range(_ROWS)):
             entries[_NOW, n] = entries[_NEXT, n]
             entries[_NEXT, n] = entries[_LATER, n]
@@ -136,10 +145,10 @@ def _look_up(held: _Registers, share: Share, block: Expr, to: int) -> None:
 
 
 @T.macro
-def _prefetch(held: _Registers) -> None:
+def _prefetch(held: _Registers, block: int) -> None:
     cache = held.keys.cache
     for n in tuple(range(_ROWS)):
-        row = held.offset(_LATER, n)
+        row = held.offset(block, n)
         for column in (_lane() * _LINE, CODES + _lane() // 2 * (_KEY_BYTES - CODES - 1)):
             T.call_extern("handle", "prefetch_line", cache.data, row, column)
 
@@ -184,10 +193,11 @@ def _column(quarter: int, vector: int) -> Expr:
 
 @T.macro
 def _write(held: _Registers, quarter: int, part: Part) -> None:
+    """A slot holds all rows of one panel of channels, and then of the next."""
+    first = T.meta_var(T.address_of(part.slots[part.slot, _row(0), _lane() * _VECTOR]))
     for n in tuple(range(_ROWS)):
         for vector in tuple(range(_VECTORS)):
-            for eight in (0, 1):
-                column = T.meta_var(_column(quarter % 2, vector) + 8 * eight)
-                to = T.meta_var(T.address_of(part.slots[part.slot, _row(n), column]))
-                words = T.meta_var([held.codes[quarter, n, vector, 2 * eight + i] for i in (0, 1)])
-                T.call_extern("handle", "store_scaled", to, *words, held.scales[quarter, n])
+            rows = T.meta_var((quarter % 2 * _VECTORS + vector) * BLOCK + n * BLOCK // _ROWS)
+            codes = T.meta_var(T.address_of(held.codes[quarter, n, vector, 0]))
+            scale = T.meta_var(held.scales[quarter, n])
+            T.call_extern("handle", "store_scaled", first, rows * 2 * PANEL, codes, scale)

@@ -52,29 +52,31 @@ def _rows_and_lanes() -> Any:
 
 
 @T.macro
-def _start_copying(
-    tensor: Buffer, offsets: Buffer, shared: Buffer, slot: tuple[Expr, ...], start: int
-) -> None:
-    for j, lane in _rows_and_lanes():
-        for column in tuple(range(0, int(shared.shape[-1]), PANEL)):
-            to = T.meta_var(T.address_of(shared[(*slot, j, column + lane * 8)]))
-            source = T.meta_var((tensor.data, offsets[j, lane], 2 * (start + column)))
-            T.call_extern("handle", "copy_vector", to, *source)
+def _gather(tensor: Buffer, offsets: Buffer, parts: Sequence[Part]) -> None:
+    for part in tuple(parts):
+        part.ring.wait_empty(part.step)
+        slot = T.meta_var((part.slot,) if part.ring.slots > 1 else ())
+        for j, lane in _rows_and_lanes():
+            for column in tuple(range(0, len(part.columns), PANEL)):
+                to = T.meta_var(T.address_of(part.slots[(*slot, j, column + lane * 8)]))
+                source = T.meta_var((tensor.data, offsets[j, lane], 2 * part.columns[column]))
+                T.call_extern("handle", "copy_vector", to, *source)
+        part.ring.commit_copies(part.step)
 
 
 @T.macro
-def start_loading_queries(share: Share, q: Buffer, shared: Buffer) -> None:
+def gather_queries(share: Share, q: Buffer, parts: Sequence[Part]) -> None:
     offsets = T.alloc_fragment((BLOCK, LANES), "int64")
     for i, lane in _rows_and_lanes():
         query = share.worker.query(i)
         row = (share.span.batch, query, share.worker.head(i, query))
         offsets[i, lane] = row_offset(q, row, query < q.shape[1], lane * 8)
-    _start_copying(q, offsets, shared, (), 0)
+    _gather(q, offsets, parts)
 
 
 @T.macro
 def stream_keys(keys: Keys, share: Share, key: Expr, parts: Sequence[Part]) -> None:
-    """With one warp. Rows past the sequence's end arrive as they are."""
+    """Rows past the sequence's end arrive as they are."""
     page, row = _locate(keys, share, key)
     for part in tuple(parts):
         part.ring.wait_empty(part.step)
@@ -105,7 +107,4 @@ def gather_keys(keys: Keys, share: Share, key: Expr, parts: Sequence[Part]) -> N
     for j, lane in _rows_and_lanes():
         present = page[j] < keys.cache.shape[0]
         offsets[j, lane] = row_offset(keys.cache, (page[j], row[j]), present, lane * 8)
-    for part in tuple(parts):
-        part.ring.wait_empty(part.step)
-        _start_copying(keys.cache, offsets, part.slots, (part.slot,), part.columns.start)
-        part.ring.commit_copies(part.step)
+    _gather(keys.cache, offsets, parts)

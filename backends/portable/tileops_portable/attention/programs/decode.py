@@ -19,7 +19,7 @@ from tileops_portable.attention.programs.shares import Share, Split
 from tileops_portable.attention.programs.signature import head_tensors, side_tensors
 from tileops_portable.attention.programs.softmax import Scales
 from tileops_portable.attention.programs.transfers import KeySource
-from tileops_portable.attention.variant import AttentionVariant, tile_width
+from tileops_portable.attention.variant import DECODE_SETUP, AttentionVariant, tile_width
 from tileops_portable.language import Buffer, assume_aligned, warp_size
 
 
@@ -94,7 +94,8 @@ def flash_decode(
             lse,
             partials,
             directory,
-            setup=2,
+            setup=DECODE_SETUP,
+            least_cost=1,
         )
         with T.Kernel(split.grid(block_m), threads=block_m // 16 * warp_size()) as item:
             if early:  # Before the trigger, since the merge reads the lengths before it waits.

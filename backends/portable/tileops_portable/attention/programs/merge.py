@@ -10,7 +10,7 @@ from functools import reduce
 import tilelang.language as T
 
 from tileops_portable.attention.programs.bounds import assert_in_range
-from tileops_portable.attention.programs.shares import Split, partial_slot
+from tileops_portable.attention.programs.shares import Split, partial_lse, partial_slot
 from tileops_portable.attention.programs.softmax import conclude
 from tileops_portable.attention.programs.transfers import Corner
 from tileops_portable.attention.variant import LSE_COLUMNS
@@ -49,6 +49,8 @@ def _merge(
     per_sequence = T.meta_var(T.min(queries * head_tiles, T.ceildiv(wave, batches)))
     threads = rows * ways * _lanes(split)
     with T.Kernel(batches * per_sequence, threads=threads) as item:
+        if overlap:
+            T.pdl_trigger()
         assume_aligned(split.partials, split.out)
         stride = opaque(per_sequence)
         assert_in_range(op, split.sequences, split.reach[0], item, batches * stride)
@@ -57,7 +59,6 @@ def _merge(
         live_queries = split.sequences.span(batch).queries.end
         turns = divide(queries * head_tiles - first_tile + stride - 1, stride)
         if overlap:
-            T.pdl_trigger()
             T.pdl_sync()
         first, last = opaque(split.directory[batch, 0]), opaque(split.directory[batch, 1])
         if first < last:
@@ -103,7 +104,7 @@ def _add_shares(
             for g in T.Parallel(groups):
                 worker = first + (step * in_flight + u) * ways + g % ways
                 slots[g] = partial_slot(T.min(worker, last), worker == first)
-                stored = split.partials[slots[g], query, head + g // ways, width]
+                stored = partial_lse(split.partials, (slots[g], query, head + g // ways))
                 lses[u, g] = T.if_then_else(worker <= last, stored, -T.infinity("float32"))
             for g, d in T.Parallel(groups, width):
                 values[u, g, d] = split.partials[slots[g], query, head + g // ways, d]

@@ -23,19 +23,37 @@ from tileops_portable.authoring import LOG2_E
 from tileops_portable.language import Buffer, Expr, divide, opaque, quotient, strided
 
 _RUNS = 32
-# Fewer blocks than this are not worth a merge.
-_LEAST_SHARE = 2
 
 
-def scratch_types(v_width: int) -> tuple[Buffer, Buffer]:
+def scratch_types(v_width: int, dtype: str = "float32") -> tuple[Buffer, Buffer]:
     """`partials [slot, query, head, column]`, and `directory`: each sequence's first and last
     worker."""
-    partials = strided("partials", (None, None, None, v_width + LSE_COLUMNS), "float32")
+    partials = strided("partials", (None, None, None, v_width + LSE_COLUMNS), dtype)
     return partials, T.Tensor((T.dynamic("directory_size"), 2), "int32")
 
 
 def partial_slot(worker: Expr, starts_sequence: Expr) -> Expr:
     return 2 * worker + T.if_then_else(starts_sequence, 1, 0)
+
+
+def partial_lse(partials: Buffer, row: tuple[Expr, ...]) -> Expr:
+    """The float32 after a row's output. In a row of 16-bit values, it takes two columns."""
+    column = partials.shape[3] - LSE_COLUMNS
+    if partials.dtype.bits == 32:
+        return partials[(*row, column)]
+    low, high = (
+        T.cast(T.reinterpret(partials[(*row, column + i)], "uint16"), "uint32") for i in (0, 1)
+    )
+    return T.reinterpret(high << 16 | low, "float32")
+
+
+def _store_partial_lse(partials: Buffer, row: tuple[Expr, ...], lse: Expr) -> None:
+    pieces = [lse]
+    if partials.dtype.bits == 16:
+        halves = (T.cast(T.reinterpret(lse, "uint32") >> shift, "uint16") for shift in (0, 16))
+        pieces = [T.reinterpret(half, partials.dtype) for half in halves]
+    for i, piece in enumerate(pieces):
+        T.buffer_store(partials, piece, [*row, partials.shape[3] - LSE_COLUMNS + i])
 
 
 @dataclass(frozen=True)
@@ -51,10 +69,21 @@ class Split:
     directory: Buffer
     setup: int = 0
     """What starting a sequence costs, in blocks."""
+    least_cost: int = 2
+    """Of a worker's range, where there are workers to spare. Less is not worth a merge."""
+    even_workers: Expr = None
+    """If given, a ragged batch uses only so many when its sequences turn out to be equal."""
 
     @property
     def workers(self) -> Expr:
         return self.partials.shape[0] // 2
+
+    def most(self, total: Expr) -> Expr:
+        """The workers to use, for that cost of all sequences."""
+        if self.even_workers is None or not self.sequences.variant.ragged_keys:
+            return self.workers
+        equal = total == self.sequences.count * self.cost(0)
+        return T.Select(equal, self.even_workers, self.workers)
 
     def sink(self, head: Expr) -> Expr:
         return None if self.sequences.variant.sinks is None else self.sinks[head]
@@ -129,7 +158,7 @@ def find_worker(split: Split, item: Expr, block_m: int) -> Worker:
     else:
         found[0] = count * opaque(split.cost(0))
     total = opaque(found[0])
-    used = opaque(T.min(T.max(total // (_LEAST_SHARE + split.setup), count), split.workers))
+    used = opaque(T.min(T.max(total // split.least_cost, count), split.most(total)))
     begin, end = _cut(total, index, used), _cut(total, index + 1, used)
     if ragged:
         found[0] = 0
@@ -163,8 +192,9 @@ def _prefetch_table(split: Split, worker: Expr) -> None:
     """Where the worker starts if all sequences are full: this miss then overlaps the lengths'."""
     if split.sequences.variant.paged:
         count, pages = split.sequences.block_table.shape
-        sequence = _cut(count, worker, split.workers)
-        page = _cut(pages, opaque(worker * count - sequence * split.workers), split.workers)
+        workers = T.meta_var(split.workers if split.even_workers is None else split.even_workers)
+        sequence = _cut(count, worker, workers)
+        page = _cut(pages, opaque(worker * count - sequence * workers), workers)
         T.prefetch_l2(split.sequences.block_table[sequence, T.min(page, pages - 1)])
 
 
@@ -250,11 +280,9 @@ def finish_rows(
         for i in T.Parallel(rows):
             split.lse[batch, worker.head(i, queries[i]), queries[i]] = total[i]
     else:
-        column = split.partials.shape[3] - LSE_COLUMNS
         for i in T.Parallel(rows):
-            split.partials[share.slot, queries[i], worker.head(i, queries[i]), column] = (
-                total[i] * LOG2_E
-            )
+            row = T.meta_var((share.slot, queries[i], worker.head(i, queries[i])))
+            _store_partial_lse(split.partials, row, total[i] * LOG2_E)
     if worker.kv_head + worker.row == 0:
         if share.starts:
             split.directory[batch, 0] = worker.index

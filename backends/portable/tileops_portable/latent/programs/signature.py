@@ -6,7 +6,7 @@ from tileops_portable.language import Buffer, optional, strided
 from tileops_portable.latent.attention import CODES, ROTARY, SCALES, LatentVariant
 
 
-def latent_signature(variant: LatentVariant) -> tuple[Buffer, ...]:
+def latent_signature(variant: LatentVariant, partials: str = "float32") -> tuple[Buffer, ...]:
     """The types of `q`, `cache`, `scales`, `rotary`, `kv_len`, `block_table`, `out`, `lse`,
     `partials` and `directory`. A packed cache comes as three views."""
     q, _, _, out, lse = head_tensors(variant.attention, variant.dim, variant.v_dim)
@@ -23,4 +23,4 @@ def latent_signature(variant: LatentVariant) -> tuple[Buffer, ...]:
             strided("rotary", (*codes.shape[:2], ROTARY), "bfloat16"),
         )
     lengths = side_tensors(variant.attention)[3:]
-    return q, *caches, *lengths, out, lse, *scratch_types(variant.widths[1])
+    return q, *caches, *lengths, out, lse, *scratch_types(variant.widths[1], partials)
