@@ -11,6 +11,7 @@ from tileops_core.specs.int4.inputs import product as int4_product
 from tileops_core.specs.matmul.gemm_fp8_cases import _sizes as fp8_product
 from tileops_core.specs.model_shapes import MODELS
 from tileops_core.steps.recipe import RecipeKernel
+from tileops_cuda.int4.team import TEAMS, TeamGemmInt4
 from tileops_cuda.kernels import EVERY
 from tileops_cuda.matmul.tiles import Choice
 from tileops_cuda.target import HOPPER, CudaTarget, target_of
@@ -44,7 +45,7 @@ def served(op, arguments, target=H100):
 
 
 @pytest.mark.parametrize(
-    ("op", "make", "for_one", "for_all"), [("gemm", dense, 5, 8), ("gemm_fp8", fp8, 3, 3)]
+    ("op", "make", "for_one", "for_all"), [("gemm", dense, 5, 8), ("gemm_fp8", fp8, 2, 2)]
 )
 def test_a_sweep_of_rows_compiles_few_programs(op, make, for_one, for_all):
     """The bounds are those of docs/kernels.md: for one weight, and for all models' together."""
@@ -79,6 +80,9 @@ def test_the_tiles_fill_their_last_wave(m, n, k):
 
 
 def every_choice(recipe):
+    if isinstance(recipe, TeamGemmInt4):
+        yield from (config for team in TEAMS.values() for config in recipe.choices(team))
+        return
     for build in recipe.builds():
         for tall in (64, 128) if build.consumers == 2 else (192,):
             for swapped in build.swaps:
@@ -109,7 +113,7 @@ def forms(make, m, n, k):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("sizes", [(1000, 2120, 584), (40, 24, 392)], ids=str)
+@pytest.mark.parametrize("sizes", [(1000, 2120, 584), (200, 1096, 2120), (40, 24, 392)], ids=str)
 @pytest.mark.parametrize("form", forms(Inputs(torch.bfloat16, torch.device("cpu")), 8, 24, 8))
 def test_every_tile_is_right(form, sizes):
     device = torch.device("cuda")

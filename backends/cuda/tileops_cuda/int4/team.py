@@ -11,7 +11,7 @@ from tileops_portable.int4.kernel import TiledGemmInt4
 from tileops_portable.matmul.gemm import ALIGN, partial_products
 
 MOST_TOKENS = 512
-_TEAMS = {
+TEAMS = {
     4: Team(64, 4, loaders=2, resident=1),
     3: Team(128, 3, loaders=1, resident=1),
     2: Team(128, 2, loaders=2, resident=1),
@@ -32,7 +32,7 @@ class TeamGemmInt4(HopperKernel, TiledGemmInt4):
         return reason or (None if self.k else "it needs at least one column")
 
     def cut(self, config: Config) -> Cut:
-        return Cut(_TEAMS[config["consumers"]], config["tokens"], config["parts"], self.span(DEPTH))
+        return Cut(TEAMS[config["consumers"]], config["tokens"], config["parts"], self.span(DEPTH))
 
     def choices(self, team: Team) -> Iterator[Config]:
         fewest = ceil_div(self.m, team.tokens)
@@ -61,7 +61,7 @@ class TeamGemmInt4(HopperKernel, TiledGemmInt4):
 
     def configs(self) -> Sequence[Config]:
         """Each program has some, so compiling one call's serves any number of rows."""
-        best = (sorted(self.choices(team), key=self._time) for team in _TEAMS.values())
+        best = (sorted(self.choices(team), key=self._time) for team in TEAMS.values())
         return sorted((config for some in best for config in some[:_CANDIDATES]), key=self._time)
 
     def steps(self, config: Config, step: Steps) -> None:

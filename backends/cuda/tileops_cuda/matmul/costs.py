@@ -60,12 +60,12 @@ def _longest(*times: float) -> float:
 
 
 DENSE = Costs(
-    depth=64, sizes=(2, 2), multiplying=0.45, power=0.35, per_consumer=0, sharing=0.12,
-    crowding=0.31, least=0.01, tile=0.2, storing=1.5, splitting=1.43, adding=2.4, memory=0.9,
+    depth=64, sizes=(2, 2), multiplying=0.5, power=0.1, per_consumer=0.03, sharing=0.33,
+    crowding=0.03, least=0.08, tile=0.1, storing=1.9, splitting=1.8, adding=3.0, memory=0.98,
 )  # fmt: skip
 FP8 = Costs(
-    depth=256, sizes=(1, 1), multiplying=0.8, power=0.12, per_consumer=0.42, sharing=0.69,
-    crowding=0.65, least=0.1, tile=2.3, storing=1.0, splitting=2.7, adding=1.9, memory=1.17,
+    depth=128, sizes=(1, 1), multiplying=0.6, power=0.1, per_consumer=0.08, sharing=0.66,
+    crowding=0.06, least=0.12, tile=0.3, storing=1.9, splitting=1.8, adding=3.0, memory=0.98,
 )  # fmt: skip
 INT4 = Costs(
     depth=128, sizes=(2, 0.53), multiplying=0.58, power=0.13, per_consumer=0.32, sharing=0.53,

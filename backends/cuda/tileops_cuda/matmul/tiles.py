@@ -35,6 +35,10 @@ class Build(NamedTuple):
     """How many of its output's a consumer may have on their way out."""
     spare_bytes: int = 0
     """For the program's own use."""
+    rehearses: bool = False
+    """Whether a consumer first takes a negative item, which lies outside the output. It so fetches
+    a long program's code while the first loads are on their way."""
+    knob: int = 0
 
     @property
     def ring_bytes(self) -> int:

@@ -1,13 +1,17 @@
 """The dense FP8 product on Hopper, on `dense_loop.py`'s tiles.
 
 FP8 WGMMAs keep too few bits for a long sum, and scales change with each block of K. So each
-block's product is scaled and added in float32, by one consumer while the other multiplies.
+block's product is scaled and added in float32, by one consumer while the other multiplies. What
+bounds it is the time from one product's end to the next one's start, so all else is done while a
+product runs.
 
-A tile's columns lie in at most two blocks of scales. Two warps beside the loaders post the
-products of those with the scales of `a`, for a batch of blocks of K at a time.
+- A product and the sums must both fit in the registers, so a wide tile is multiplied in halves. A
+  narrow one has room for the products of two blocks of K.
+- The warp beside the loaders copies the scales to a ring of their own, and waits for none of them.
 """
 
 import math
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -26,7 +30,7 @@ from tileops_cuda.matmul.programs.dense_block import (
     count_blocks,
 )
 from tileops_cuda.matmul.programs.dense_epilogue import copy_part, finish
-from tileops_cuda.matmul.programs.dense_loop import rolled
+from tileops_cuda.matmul.programs.dense_loop import SPARE_SLOTS, rolled
 from tileops_cuda.matmul.tiles import MOST_SLOTS, Build
 from tileops_portable.language import Buffer, Expr, opaque
 from tileops_portable.matmul.gemm import GemmVariant
@@ -34,24 +38,31 @@ from tileops_portable.matmul.grouped import SCALE_BLOCK, GroupedVariant
 from tileops_portable.matmul.programs.groups import GroupedTiles, grouped_signature
 from tileops_portable.matmul.programs.parts import add_up_slices, gemm_signature
 
-_BATCH = 8  # Blocks of K whose scales are fetched together.
-_STRIP = 16  # The rows of a consumer's warp, whose scales one thread fetches.
+_BATCH = 4  # Blocks of K whose scales are copied together, and whose products overlap.
+_ROWS, _RUNS = 128, 16
+_PITCH = 4 * (_ROWS + _RUNS)  # Bytes for the scales of a block of K: those of `a`, then of `b`.
+_NARROW, _WIDE = 80, 192
 
-_PITCH = 8 * 128 + 16  # Bytes for the scales of one block of K, padded against bank conflicts.
-_PAIR = 2  # Blocks of K come in pairs.
-_NARROW = 80  # Up to this width, there are registers for a pair's products at once.
-
-_FETCH = """
-// A dimension of size 1 serves every index. Sixteen addresses would not fit in these warps'
-// registers, so it walks one pointer.
-__device__ __forceinline__ void fetch_strip(
-    float* to, const void* scales, long long at, long long stride, int more) {
-  const float* from = (const float*)scales + at;
-#pragma unroll
-  for (int i = 0; i < 16; ++i)
-    asm volatile("{ .reg .pred p; ld.global.L2::128B.f32 %0, [%1];"
-      "setp.gt.s32 p, %3, %4; @p add.s64 %1, %1, %2; }"
-      : "=f"(to[i]), "+l"(from) : "l"(4 * stride), "r"(more), "r"(i));
+_COPY = """
+__device__ __forceinline__ void copy_scale(int to, const void* scales, long long at) {
+  asm volatile("cp.async.ca.shared.global.L2::128B [%0], [%1], 4;"
+    ::"r"(to), "l"((const float*)scales + at) : "memory");
+}
+__device__ __forceinline__ void store_one(int to) {
+  asm volatile("st.shared.f32 [%0], 1.0; fence.acq_rel.cta;" ::"r"(to) : "memory");
+}
+__device__ __forceinline__ void arrive_after_copies(int barrier) {
+  asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(barrier) : "memory");
+}
+__device__ __forceinline__ void load_pair(float* to, int from) {
+  asm volatile("ld.shared.v2.f32 {%0, %1}, [%2];"
+    : "=f"(to[0]), "=f"(to[1]) : "r"(from) : "memory");
+}
+__device__ __forceinline__ int lap_is_over(int barrier, int lap) {
+  int over;
+  asm volatile("{ .reg .pred p; mbarrier.test_wait.parity.shared.b64 p, [%1], %2;"
+    "selp.b32 %0, 1, 0, p; }" : "=r"(over) : "r"(barrier), "r"(lap) : "memory");
+  return over;
 }
 """
 _MULTIPLY = """
@@ -66,132 +77,236 @@ __device__ __forceinline__ void multiply_WIDTH(float* d, int tall, int wide) {
 """
 
 
+_ROWS_SRC = """
+__device__ __forceinline__ void load_rows(int* rows, int tall) {
+  int lane = threadIdx.x % 32, row = (threadIdx.x / 32 - 4) * 16 + lane % 16;
+  int from = tall + row * 128;
+#pragma unroll
+  for (int k = 0; k < 4; ++k)
+    asm volatile("ldmatrix.sync.aligned.x4.m8n8.shared.b16 {%0, %1, %2, %3}, [%4];"
+      : "=r"(rows[4 * k]), "=r"(rows[4 * k + 1]), "=r"(rows[4 * k + 2]), "=r"(rows[4 * k + 3])
+      : "r"(from + (2 * k + lane / 16 ^ lane % 8) * 16) : "memory");
+}
+"""
+_MULTIPLY_ROWS = """
+__device__ __forceinline__ void multiply_rows_WIDTH(float* d, const int* rows, int wide) {
+#pragma unroll
+  for (int k = 0; k < 4; ++k)
+    asm volatile("{ .reg .pred p; setp.ne.b32 p, %@5, 0;"
+      "wgmma.mma_async.sync.aligned.m64nWIDTHk32.f32.e4m3.e4m3 "
+      "{@REGISTERS}, {%@0, %@1, %@2, %@3}, %@4, p, 1, 1; }"
+      : @OPERANDS
+      : "r"(rows[4 * k]), "r"(rows[4 * k + 1]), "r"(rows[4 * k + 2]), "r"(rows[4 * k + 3]),
+        "l"(describe_operand(wide, 0, k)), "r"(k));
+}
+"""
+
+
 def _batch(block: Block) -> tuple[Expr, Expr, Expr]:
     """The address of this thread's batch of scales, the index of its barriers, and its lap."""
-    count = block.own[1]
-    return block.spare + count % 2 * (_BATCH * _PITCH), MOST_SLOTS + count % 2, count // 2 % 2
+    slot, lap = block.own[1] & 7, block.own[1] >> 3 & 1
+    return block.spare + slot * (_BATCH * _PITCH), MOST_SLOTS + slot, lap
 
 
-def _strip_of(scales: Buffer, row: Expr, k: Expr) -> tuple[Expr, ...]:
-    """The tensor, the index of the first scale, the stride, and how many rows follow that one."""
-    last, stride = scales.shape[0] - 1, scales.strides[0]
-    return (
-        scales.data,
-        T.min(row, last) * stride + T.min(k, scales.shape[1] - 1),
-        stride,
-        last - row,
-    )
+@T.macro
+def _next_batch(block: Block) -> None:
+    block.own[1] += T.Select(block.own[1] & 7 == SPARE_SLOTS - 1, 9 - SPARE_SLOTS, 1)
 
 
-def _scale_of_b(scales: Buffer, row: Expr, k: Expr) -> Expr:
-    at = T.min(row, scales.shape[1] - 1) * scales.strides[1] + T.min(k, scales.shape[2] - 1)
-    return T.call_extern("float32", "entry", scales.data, at)
+def _place_of(scales: Buffer, row: Expr, k: Expr) -> tuple[Expr, Expr]:
+    """The tensor and the index. A dimension of size 1 serves every index."""
+    row, k = T.min(row, scales.shape[-2] - 1), T.min(k, scales.shape[-1] - 1)
+    return scales.data, row * scales.strides[-2] + k
 
 
 def _load(tiles: CutTiles, block: Block, item: Expr) -> None:
     corner = dense_loop.announce(block, tiles, item)
-    first, pairs = tiles.k_range(corner[0])
-    dense_loop.stream(block, tiles, corner, (_PAIR * first, _PAIR * pairs))
+    dense_loop.stream(block, tiles, corner, tiles.k_range(corner[0]))
 
 
 @T.macro
 def _post_scales(tiles: CutTiles, scales: GroupedTiles, block: Block, item: Expr) -> None:
-    """Neighbouring lanes fetch for neighbouring blocks of K, whose scales share a line of cache."""
+    """Neighbouring lanes copy for neighbouring blocks of K, whose scales share a line of cache.
+    The two rows that one thread of a consumer has end side by side. A tile starts on a multiple of
+    its width, so its columns come in runs that each have one scale."""
     layer, top, column = tiles.locate(item)
-    first, pairs = tiles.k_range(layer)
-    thread = T.get_thread_binding() - 2 * WARP
-    skipped, own = thread // _BATCH * _STRIP, thread % _BATCH
-    fetched, factors = T.alloc_local((_STRIP,), "float32"), T.alloc_local((2,), "float32")
-    for batch in rolled(opaque(T.ceildiv(_PAIR * pairs, _BATCH))):
+    first, k_blocks = tiles.k_range(layer)
+    lane = T.get_thread_binding() % WARP
+    own, place = lane % _BATCH, lane // _BATCH
+    strips = opaque(T.ceildiv(T.min(tiles.shape[0], tiles.out.shape[0] - top), 16))
+    run = opaque(T.min(tiles.shape[1] & -tiles.shape[1], SCALE_BLOCK))
+    for batch in rolled(opaque(T.ceildiv(k_blocks, _BATCH))):
         address, barriers, lap = _batch(block)
-        k = opaque(_PAIR * first + batch * _BATCH + own)
-        for i in T.unroll(2):
-            factors[i] = _scale_of_b(scales.b_scale, column // SCALE_BLOCK + i, k)
-        ptx.call("fetch_strip", fetched.data, *_strip_of(scales.a_scale, top + skipped, k))
+        k, to = opaque(first + batch * _BATCH + own), opaque(address + own * _PITCH + 4 * place)
         ptx.call("await_lap", block.empty(barriers), lap ^ 1)
-        for i in T.unroll(2):  # Scales by row of `b` wait for the end.
-            factors[i] = T.Select(scales.scales_by_row(), T.float32(1), factors[i])
-        for i in T.unroll(_STRIP // 2):
-            to = address + own * _PITCH + 8 * skipped + 16 * i
-            ptx.call("store_vector", to, *_vector(fetched, i, factors))
-        T.sync_warp()
-        ptx.call("arrive_if<0>", thread % WARP == 0, block.full(barriers))
-        block.own[1] += 1
+        for half in T.unroll(2):
+            if scales.scales_by_row():  # Those are applied at the end.
+                ptx.call("store_one", to + 4 * _ROWS + 32 * half)
+            else:
+                row = (column + (8 * half + place) * run) // SCALE_BLOCK
+                ptx.call(
+                    "copy_scale", to + 4 * _ROWS + 32 * half, *_place_of(scales.b_scale, row, k)
+                )
+        for strip in rolled(strips):
+            for half in T.unroll(2):
+                row = top + 16 * strip + 4 * half + place // 2 + place % 2 * 8
+                ptx.call(
+                    "copy_scale", to + 64 * strip + 32 * half, *_place_of(scales.a_scale, row, k)
+                )
+        ptx.call("arrive_after_copies", block.full(barriers))
+        _next_batch(block)
 
 
-def _vector(fetched: Buffer, row: Expr, factors: Buffer) -> list[Expr]:
-    """For the two rows that one thread of a consumer has, in each block of columns."""
-    products = (fetched[row + 8 * i] * factors[j] for j in (0, 1) for i in (0, 1))
-    return [T.reinterpret(product, "int32") for product in products]
+def _panel(width: int, knob: int) -> int:
+    if knob >= 256 and width > 128:
+        return 56 if width == 224 else 64
+    return width if width <= (128 if knob == 192 else _WIDE) else width // 2
+
+
+@dataclass(frozen=True)
+class _Consumer:
+    reader: Reader
+    width: int
+    sums: Buffer
+    rows: Buffer
+    ahead: Buffer
+    """The operands of the next block of K, and whether they have been seen to arrive."""
+
+    @property
+    def panel(self) -> int:
+        return _panel(self.width, self.reader.block.build.knob)
+
+    @property
+    def run(self) -> int:
+        return math.gcd(self.width, SCALE_BLOCK)
 
 
 @T.macro
-def _start(reader: Reader, part: Buffer, width: int) -> None:
-    reader.block.wait_full()
-    T.warpgroup_fence_operand(part, num_regs=width // 2)
+def _look_ahead(own: _Consumer) -> None:
+    block = own.reader.block
+    own.ahead[0], own.ahead[1] = own.reader.operands()
+    own.ahead[2] = T.call_extern("int32", "lap_is_over", block.full(block.place[0]), block.place[1])
+
+
+@T.macro
+def _start(own: _Consumer, part: Buffer, column: int) -> Expr:
+    """Gives the slot that it reads."""
+    block, panel = own.reader.block, T.meta_var(own.panel)
+    slot = opaque(block.place[0])
+    if column == 0 and own.ahead[2] == 0:
+        block.wait_full()
+    if block.build.knob == 257 and column == 0:
+        ptx.call("load_rows", own.rows.data, block.slot)
+    T.warpgroup_fence_operand(part, num_regs=panel // 2)
     T.warpgroup_arrive()
-    ptx.call(f"multiply_{width}", part.data, *reader.operands())
+    if block.build.knob == 257:
+        ptx.call(f"multiply_rows_{panel}", part.data, own.rows.data, own.ahead[1] + 8 * column)
+    else:
+        ptx.call(f"multiply_{panel}", part.data, own.ahead[0], own.ahead[1] + 8 * column)
     T.warpgroup_commit_batch()
+    if column + panel == own.width:
+        advance(block)
+        _look_ahead(own)
+    return slot
 
 
 @T.macro
-def _add(
-    reader: Reader, slot: Expr, posted: tuple[Expr, Expr], part: Buffer, sums: Buffer, later: int
-) -> None:
-    """Scale a product once only so many `later` ones still run. `posted` is the address of its
-    scales, and how many of its columns have the first two."""
-    width = T.meta_var(2 * int(part.shape[0]))
-    scales = T.alloc_local((4,), "float32")
-    ptx.call("load_vector", scales.data, posted[0])
+def _add(own: _Consumer, part: Buffer, column: int, slot: Expr, scales: Expr, later: int) -> None:
+    """Scale a product once only so many `later` ones still run."""
+    panel, run = T.meta_var(own.panel), own.run
+    of_a, of_b = T.alloc_local((2,), "float32"), T.alloc_local((_RUNS,), "float32")
+    ptx.call("load_pair", of_a.data, scales + (T.get_thread_binding() - WARPGROUP) // 4 * 8)
+    for first in tuple(range(column // run // 2 * 2, (column + panel - 1) // run + 1, 2)):
+        ptx.call("load_pair", T.address_of(of_b[first]), scales + 4 * (_ROWS + first))
     T.wait_wgmma(later)
-    T.warpgroup_fence_operand(part, num_regs=width // 2)
-    reader.free(slot)
-    run = T.meta_var(math.gcd(width, SCALE_BLOCK))
-    for start in tuple(range(0, width, run)):
-        for i in T.unroll(2 if start else 0):
-            scales[i] = T.Select(start < posted[1], scales[i], scales[2 + i])
-        for i in T.unroll(start // 2, (start + run) // 2):
-            sums[i] += part[i] * scales[i // 2 % 2]
+    T.warpgroup_fence_operand(part, num_regs=panel // 2)
+    if column + panel == own.width:
+        own.reader.free(slot)
+    for i in T.unroll(column // 2, (column + panel) // 2):
+        own.sums[i] += part[i - column // 2] * (of_a[i // 2 % 2] * of_b[i // (run // 2)])
+    T.warpgroup_fence_operand(own.sums, offset=column // 2, num_regs=panel // 2)
+
+
+@T.macro
+def _multiply_block(own: _Consumer, part: Buffer, scales: Expr) -> None:
+    for column in tuple(range(0, own.width, own.panel)):
+        _add(own, part, column, _start(own, part, column), scales, 0)
+
+
+def _multiply_overlapped(own: _Consumer, parts: tuple[Buffer, Buffer], scales: Expr) -> None:
+    """`_BATCH` products, each of which starts before the one before it is added."""
+    count = _BATCH if own.width // own.panel < 3 else own.width // own.panel
+    places = [divmod(index * own.panel, own.width) for index in range(count)]
+    slots = [_start(own, parts[0], 0)]
+    for index, (step, column) in enumerate(places):
+        if later := int(index + 1 < count):
+            slots.append(_start(own, parts[1 - index % 2], places[index + 1][1]))
+        _add(own, parts[index % 2], column, slots[index], scales + step * _PITCH, later)
+
+
+@T.macro
+def _clear(sums: Buffer, first: int, end: int) -> None:
+    for i in T.unroll(first, end):
+        sums[i] = 0
 
 
 @T.macro
 def _multiply(reader: Reader, k_blocks: Expr, sums: Buffer, width: int) -> None:
-    block, at_once = reader.block, T.meta_var(_PAIR if width <= _NARROW else 1)
-    part = T.alloc_local((width // 2,), "float32")
-    second = T.alloc_local((width // 2,), "float32")
+    block, own = (
+        reader.block,
+        _Consumer(reader, width, sums, T.alloc_local((16,), "int32"), T.alloc_local((3,), "int32")),
+    )
+    overlaps = T.meta_var(width <= block.build.knob)
+    part = T.alloc_local((own.panel // 2,), "float32")
+    second = T.alloc_local(part.shape, "float32")
+    _clear(sums, 0, width // 2)
     T.clear(part)  # Or ptxas would keep it from one tile to the next.
-    if at_once > 1:
+    if overlaps:
         T.clear(second)
-    own = opaque((T.get_thread_binding() - WARPGROUP) // 4 * 16)
-    block.wait_full()
-    boundary = opaque(SCALE_BLOCK - dense_loop.announced(block)[2] % SCALE_BLOCK)
+    _look_ahead(own)
     for batch in rolled(opaque(T.ceildiv(k_blocks, _BATCH))):
         address, barriers, lap = _batch(block)
+        steps = opaque(T.min(k_blocks - batch * _BATCH, _BATCH))
         ptx.call("await_lap", block.full(barriers), lap)
-        for step in rolled(opaque(T.min(k_blocks - batch * _BATCH, _BATCH) // at_once)):
-            posted, slot = address + step * (at_once * _PITCH) + own, opaque(block.place[0])
-            _start(reader, part, width)
-            advance(block)
-            if at_once > 1:
-                _start(reader, second, width)
-            _add(reader, slot, (posted, boundary), part, sums, at_once - 1)
-            if at_once > 1:
-                _add(reader, block.place[0], (posted + _PITCH, boundary), second, sums, 0)
-                advance(block)
+        if width // own.panel >= 3:
+            for step in rolled(steps):
+                _multiply_overlapped(own, (part, second), address + step * _PITCH)
+        elif overlaps and steps == _BATCH:
+            if own.panel == width:
+                _multiply_overlapped(own, (part, second), address)
+            else:
+                for half in rolled(opaque(steps // 2)):
+                    _multiply_overlapped(own, (part, second), address + 2 * half * _PITCH)
+        else:
+            for step in rolled(steps):
+                _multiply_block(own, part, address + step * _PITCH)
         T.sync_warp()
         ptx.call("arrive_if<0>", T.get_thread_binding() % WARP == 0, block.empty(barriers))
-        block.own[1] += 1
+        _next_batch(block)
+    _clear(sums, width // 2, int(sums.shape[0]))  # Until now, these registers held products.
+
+
+@T.macro
+def _scale_columns(scales: Buffer, column: Expr, sums: Buffer) -> None:
+    """A warp reads each scale once, and passes it among its lanes."""
+    lane, turns = T.get_thread_binding() % WARP, T.meta_var(int(sums.shape[0]) // 16)
+    fetched = T.alloc_local((turns,), "float32")
+    for turn in T.unroll(turns):
+        place = T.meta_var(_place_of(scales, column + turn * WARP + lane, 0))
+        fetched[turn] = T.call_extern("float32", "entry", *place)
+    for strip in T.unroll(4 * turns):
+        for i in T.unroll(2):
+            scale = T.shfl_sync(fetched[strip // 4], strip % 4 * 8 + lane % 4 * 2 + i)
+            for row in T.unroll(2):
+                sums[4 * strip + 2 * row + i] *= scale
 
 
 @T.macro
 def _compute(tiles: CutTiles, scales: GroupedTiles, reader: Reader, item: Expr) -> None:
     block, sums = reader.block, dense_loop.alloc_sums(reader.block.build)
-    T.clear(sums)
-    dense_loop.multiply(reader, _PAIR * count_blocks(tiles, item), sums, _multiply)
+    dense_loop.multiply(reader, T.Select(item < 0, 0, count_blocks(tiles, item)), sums, _multiply)
     if scales.scales_by_row():
-        own = opaque(dense_loop.announced(block)[2] + T.get_thread_binding() % 4 * 2)
-        for i in T.unroll(sums.shape[0]):
-            sums[i] *= _scale_of_b(scales.b_scale, own + i // 4 * 8 + i % 2, 0)
+        _scale_columns(scales.b_scale, opaque(dense_loop.announced(block)[2]), sums)
     finish(reader, tiles, partial(copy_part, sums))
 
 
@@ -199,7 +314,15 @@ def hopper_gemm_fp8(variant: GroupedVariant, build: Build) -> Any:
     A, B, _, Out, AScale, BScale, _ = grouped_signature(variant)
     dense = GemmVariant(variant.dtype, variant.out_dtype, overlap=True)
     Partials = gemm_signature(dense)[-1]
-    prelude = _FETCH + ptx.for_each_width(_MULTIPLY, build.widths, variant.dtype)
+    prelude = (
+        _COPY
+        + (_ROWS_SRC if build.knob == 257 else "")
+        + ptx.for_each_width(
+            _MULTIPLY_ROWS if build.knob == 257 else _MULTIPLY,
+            sorted({_panel(w, build.knob) for w in build.widths}),
+            variant.dtype,
+        )
+    )
 
     @T.prim_func
     def program(
@@ -214,7 +337,7 @@ def hopper_gemm_fp8(variant: GroupedVariant, build: Build) -> Any:
             block_m, block_n, swapped, moves, a_box, b_box, a_bytes, slot_bytes, loaded_bytes,
             slots, tail_rows, tail_columns, blocks, lag,
         ))  # fmt: skip
-        tiles = CutTiles(dense, (a, b, out, partials), cut, build, panels=_PAIR)
+        tiles = CutTiles(dense, (a, b, out, partials), cut, build)
         scales = GroupedTiles(variant, (a, b, out, a_scale, b_scale, None), (1, 1, SCALE_BLOCK))
         others = (partial(role, tiles, scales) for role in (_compute, _post_scales))
         roles = T.meta_var((partial(_load, tiles), *others))

@@ -23,6 +23,9 @@ from tileops_portable import overlap
 from tileops_portable.language import Buffer, Expr, opaque
 from tileops_portable.matmul.gemm import GemmVariant
 
+SPARE_SLOTS = 7
+"""Pairs of barriers for a ring that the threads beside the loaders fill."""
+_FAR = 2**30  # No matrix has this many rows and columns.
 _WARPS = 12  # In the least block.
 
 Corner = tuple[Expr, Expr, Expr]
@@ -54,7 +57,7 @@ def for_value(value: Expr, choices: Sequence[int], work: Callable[[int], None]) 
 @T.macro
 def _take_turns(block: Block, items: Expr, work: Callable[[Expr], None]) -> None:
     item = T.alloc_local((1,), "int32")
-    item[0] = T.get_block_binding() // block.build.cluster
+    item[0] = (T.get_block_binding() + block.turn[0] * block.cut.blocks) // block.build.cluster
     while item[0] < items:
         work(opaque(item[0]))
         item[0] += block.cut.blocks // block.build.cluster
@@ -95,8 +98,8 @@ def run_tiles(
             for slot in tuple(range(0, MOST_SLOTS, _WARPS)):
                 ptx.call("init_barrier", block.full(slot + warp), 1)
                 ptx.call("init_barrier", block.empty(slot + warp), readers * build.cluster)
-            if helped and warp < 2:
-                helpers = T.meta_var(WARPGROUP // WARP - build.loaders)
+            if helped and warp < SPARE_SLOTS:
+                helpers = T.meta_var(WARPGROUP - build.loaders * WARP)
                 ptx.call("init_barrier", block.full(MOST_SLOTS + warp), helpers)
                 ptx.call("init_barrier", block.empty(MOST_SLOTS + warp), readers)
         place[0] = T.Select(warp < build.loaders, warp, 0)
@@ -115,8 +118,12 @@ def run_tiles(
         else:
             T.inc_max_nreg((512 - spared) // build.consumers // 8 * 8)
             reader = _make_reader(block)
+            if build.rehearses:  # The last consumer is idle, or should lag anyway.
+                if reader.consumer == build.consumers - 1:
+                    turn[0] = -1
+                    ptx.call("store_vector", block.note(NOTES - 1), 0, _FAR, _FAR, 0)
             # Out of step, one consumer multiplies while the other scales or stores.
-            if reader.consumer * cut.lag > 0 and warp - 4 < readers:
+            elif reader.consumer * cut.lag > 0 and warp - 4 < readers:
                 block.wait_full()
                 ptx.call("dawdle", reader.consumer * cut.lag)
             _take_turns(block, opaque(count * (warp - 4 < readers)), partial(roles[1], reader))

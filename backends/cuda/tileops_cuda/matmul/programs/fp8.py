@@ -1,4 +1,4 @@
-"""FP8 products on Hopper, dense or grouped, on the tiles of `grouped.py`.
+"""Grouped FP8 products on Hopper, on the tiles of `grouped.py`.
 
 FP8 WGMMAs keep too few bits for a long sum, and scales change with each block of K. So each
 block's product is scaled and added in float32, 128 columns at a time. The tensor cores stay busy
@@ -7,10 +7,9 @@ only if one consumer does that within the time of the other's product:
 - Two warps beside the producer fetch the scales, and post them with the tiles.
 - A consumer reads its rows of `a` into registers once for both halves of `b`, and waits for the
   next block while its last product runs. Between products it only multiplies and adds.
-- Two blocks may form a cluster, and load each tile of `b` once for both.
 """
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -28,12 +27,8 @@ from tileops_portable.language import (
     Buffer,
     Expr,
     assume_aligned,
-    in_vectors,
     opaque,
-    strided,
-    window,
 )
-from tileops_portable.matmul.gemm import ALIGN, GemmVariant
 from tileops_portable.matmul.grouped import SCALE_BLOCK, GroupedVariant
 from tileops_portable.matmul.programs.groups import (
     GroupedTiles,
@@ -42,7 +37,6 @@ from tileops_portable.matmul.programs.groups import (
     grouped_signature,
     list_tiles,
 )
-from tileops_portable.matmul.programs.parts import add_up_slices, slice_of_k
 
 _FETCHERS = BLOCK_M // 2
 _LOADERS = WARP + _FETCHERS
@@ -56,32 +50,21 @@ class _Block:
     stages: Stages
     scales: Buffer
     """For each slot, those of `a`'s rows and then of `b`'s two halves."""
-    partials: Buffer
     rows: Expr
-    """How many rows of tiles there are, counting a cluster's as one."""
-    rank: Expr
-    """In the cluster, whose blocks take tiles one under another."""
-
-    def locate(self, item: Expr) -> tuple[Tile, Expr, Expr]:
-        """A tile, its first block of K, and how many it has."""
-        tile = self.tiles.locate(item, self.rows)
-        if self.tiles.variant.offsets:
-            return tile, 0, self.tiles.k_blocks
-        tile = replace(tile, row=tile.row * self.stages.cluster + self.rank * BLOCK_M)
-        return tile, *slice_of_k(self.tiles.k_blocks, self.partials.shape[0], tile.layer)
+    """How many rows of tiles there are."""
 
 
 @T.macro
-def _post_scales(block: _Block, tile: Tile, first: Expr, k_blocks: Expr) -> None:
+def _post_scales(block: _Block, tile: Tile) -> None:
     """Neighbouring lanes fetch for neighbouring blocks of K, whose scales share a line of cache."""
-    tiles, stages = block.tiles, block.stages
+    tiles, stages, k_blocks = block.tiles, block.stages, block.tiles.k_blocks
     lane = T.get_thread_binding() - WARP
     group, own_turn = lane // _BATCH, lane % _BATCH
     apart = T.meta_var(HALF if tiles.variant.gate is None else tiles.b.shape[1] // 2)
     a_scales = T.alloc_local((_LANE_ROWS,), "float32")
     b_scale = T.alloc_local((1,), "float32")
     for batch in T.serial(T.ceildiv(k_blocks, _BATCH)):
-        k = opaque(first + batch * _BATCH + own_turn)
+        k = opaque(batch * _BATCH + own_turn)
         row = opaque(tile.row + group * _LANE_ROWS)
         b_block = opaque((tile.column + group % 2 * apart) // SCALE_BLOCK)
         for index in (k, row, b_block):
@@ -95,20 +78,19 @@ def _post_scales(block: _Block, tile: Tile, first: Expr, k_blocks: Expr) -> None
             if turn == own_turn:
                 for i in T.vectorized(_LANE_ROWS):
                     block.scales[slot, group * _LANE_ROWS + i] = a_scales[i]
-                if group < 2:  # Scales by row wait for the end.
-                    posted = T.Select(tiles.scales_by_row(), T.float32(1), b_scale[0])
-                    block.scales[slot, BLOCK_M + group] = posted
+                if group < 2:
+                    block.scales[slot, BLOCK_M + group] = b_scale[0]
             stages.ring.commit(stages.step[0])
             stages.step[0] += 1
 
 
 @T.macro
 def _load(block: _Block, item: Expr) -> None:
-    tile, first, k_blocks = block.locate(item)
+    tile = block.tiles.locate(item, block.rows)
     if T.get_thread_binding() < WARP:
-        grouped.stream(block.tiles, block.stages, tile, first, k_blocks)
+        grouped.stream(block.tiles, block.stages, tile)
     else:
-        _post_scales(block, tile, first, k_blocks)
+        _post_scales(block, tile)
 
 
 @T.macro
@@ -181,85 +163,48 @@ def _multiply(block: _Block, k_blocks: Expr, left: Buffer, right: Buffer) -> Non
 @T.macro
 def _compute(block: _Block, item: Expr) -> None:
     tiles, stages = block.tiles, block.stages
-    tile, _, k_blocks = block.locate(item)
+    tile, k_blocks = tiles.locate(item, block.rows), tiles.k_blocks
     if grouped.has_rows(tile):
         left, right = _alloc_sums(), _alloc_sums()
         _multiply(block, k_blocks, left, right)
         if tiles.variant.gate is None:
-            _store(block, tile, left, right)
+            grouped.store(tiles, stages, tile, left)
+            grouped.store(tiles, stages, tile, right, HALF)
         else:
             grouped.store_gated(tiles, stages, tile, left, right)
     else:
         grouped.sit_out(stages, k_blocks)
 
 
-@T.macro
-def _scale_columns(tiles: GroupedTiles, column: Expr, sums: Buffer) -> None:
-    """A warp reads each scale once, and passes it among its lanes."""
-    fetched = T.alloc_local((HALF // WARP,), "float32")
-    own = opaque(column + T.get_thread_binding() % WARP)
-    T.assume(own >= 0)
-    for turn in T.unroll(HALF // WARP):
-        fetched[turn] = tiles.scale_of_b(0, own + turn * WARP, 0)
-    for part in tuple(range(HALF // WARP)):
-        for i, j in T.Parallel(BLOCK_M, WARP):
-            sums[i, part * WARP + j] *= T.shfl_sync(fetched[part], j)
-
-
-@T.macro
-def _store(block: _Block, tile: Tile, left: Buffer, right: Buffer) -> None:
-    tiles, dense = block.tiles, block.tiles.variant.offsets is None
-    if dense and tiles.scales_by_row():
-        _scale_columns(tiles, tile.column, left)
-        _scale_columns(tiles, tile.column + HALF, right)
-    if dense and block.partials.shape[0] > 1:
-        for values, skip in ((left, 0), (right, HALF)):
-            column = T.meta_var(tile.column + skip)
-            T.copy(values, window(block.partials, tile.layer, tile.row, column, (BLOCK_M, HALF)))
-    else:
-        grouped.store(tiles, block.stages, tile, left)
-        grouped.store(tiles, block.stages, tile, right, HALF)
-
-
-def hopper_gemm_fp8(variant: GroupedVariant, stage_count: int, cluster: int) -> Any:
+def hopper_grouped_gemm_fp8(variant: GroupedVariant, stage_count: int) -> Any:
     A, B, Offsets, Out, AScale, BScale, Listing = grouped_signature(variant)
-    Partials = strided("partials", (None, None, in_vectors("partials_width", ALIGN)), "float32")
     tile = BLOCK_M, HALF if variant.gate else 2 * HALF, SCALE_BLOCK
     dtypes = variant.dtype, variant.out_dtype
-    prelude, dims = pipeline.PRELUDE + FP8_PRELUDE, cluster if cluster > 1 else None
 
     @T.prim_func
     def program(
-        a: A, b: B, offsets: Offsets, out: Out, a_scale: AScale, b_scale: BScale,
-        listing: Listing, partials: Partials, clusters: T.int32,
+        a: A, b: B, offsets: Offsets, out: Out,
+        a_scale: AScale, b_scale: BScale, listing: Listing, blocks: T.int32,
     ) -> None:  # fmt: skip
         T.annotate_pass_configs({**pipeline.PASS_CONFIGS, **grouped_passes(variant)})
         tiles = GroupedTiles(variant, (a, b, out, a_scale, b_scale, listing), tile)
-        if variant.offsets is not None:
-            list_tiles(offsets, listing, out, BLOCK_M)
+        list_tiles(offsets, listing, out, BLOCK_M)
         with T.Kernel(
-            clusters * cluster, threads=pipeline.THREADS, cluster_dims=dims, prelude=prelude
+            blocks, threads=pipeline.THREADS, prelude=pipeline.PRELUDE + FP8_PRELUDE
         ) as first:
-            assume_aligned(out, partials)
+            assume_aligned(out)
             shapes = (BLOCK_M, SCALE_BLOCK), (2 * HALF, SCALE_BLOCK)
-            stages = product_loop.alloc_stages(stage_count, shapes, dtypes, _LOADERS, cluster)
+            stages = product_loop.alloc_stages(stage_count, shapes, dtypes, _LOADERS)
             T.annotate_layout({x: make_swizzled_layout(x) for x in (stages.a, stages.b)})
             # Static, so that it fits beside the barriers, below the tiles' alignment.
             scales = T.alloc_shared((stage_count, BLOCK_M + 4), "float32", scope="shared")
-            rows = T.meta_var(T.ceildiv(tiles.rows(), cluster))
-            block = _Block(tiles, stages, scales, partials, rows, first % cluster)
+            block = _Block(tiles, stages, scales, tiles.rows())
             product_loop.take_turns(
-                (first // cluster, partials.shape[0] * block.rows * tiles.columns, clusters),
+                (first, block.rows * tiles.columns, blocks),
                 partial(_load, block),
                 partial(_compute, block),
                 _LOADERS,
                 loader_registers=56,
-            )
-            if cluster > 1:  # A block must outlive its neighbours' arrivals on its barriers.
-                T.cluster_sync()
-        if variant.offsets is None and partials.shape[0] > 1:
-            add_up_slices(
-                GemmVariant(*dtypes, False, True, False, False, None), partials, None, out, cluster
             )
 
     return program

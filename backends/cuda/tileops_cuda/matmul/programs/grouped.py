@@ -4,7 +4,6 @@ A consumer whose 64 rows are all past its group's end sits the tile out, and lea
 cores to the other.
 """
 
-from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -27,16 +26,14 @@ from tileops_portable.matmul.programs.groups import (
 )
 
 
-def stream(tiles: GroupedTiles, stages: Stages, tile: Tile, first: Expr, k_blocks: Expr) -> None:
-    def from_first(operand: Callable[..., Buffer], *half: int) -> Callable[[Expr], Buffer]:
-        return lambda k: operand(tile, first + k, *half)
-
-    b_tiles = (from_first(tiles.b_tile, half) for half in range(2 if tiles.variant.gate else 1))
-    product_loop.stream(stages, k_blocks, from_first(tiles.a_tile), *b_tiles)
+def stream(tiles: GroupedTiles, stages: Stages, tile: Tile) -> None:
+    halves = range(2 if tiles.variant.gate else 1)
+    b_tiles = (lambda k, half=half: tiles.b_tile(tile, k, half) for half in halves)
+    product_loop.stream(stages, tiles.k_blocks, partial(tiles.a_tile, tile), *b_tiles)
 
 
 def _load(tiles: GroupedTiles, stages: Stages, rows: Expr, item: Expr) -> None:
-    stream(tiles, stages, tiles.locate(item, rows), 0, tiles.k_blocks)
+    stream(tiles, stages, tiles.locate(item, rows))
 
 
 def has_rows(tile: Tile) -> Expr:
@@ -53,9 +50,8 @@ def sit_out(stages: Stages, k_blocks: Expr) -> None:
 
 
 def store(tiles: GroupedTiles, stages: Stages, tile: Tile, values: Buffer, skip: int = 0) -> None:
-    end = tile.end if tiles.variant.offsets else None
     corner, columns = (0, tile.row, tile.column + skip), HALF if tiles.variant.gate else None
-    product_loop.store(stages, values, tiles.out, corner, end, columns)
+    product_loop.store(stages, values, tiles.out, corner, tile.end, columns)
 
 
 @T.macro

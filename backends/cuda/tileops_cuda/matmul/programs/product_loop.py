@@ -1,4 +1,4 @@
-"""The loop of Hopper's grouped, FP8 and convolving products: persistent, warp-specialised.
+"""The loop of Hopper's grouped and convolving products: persistent, warp-specialised.
 
 The tensor cores are the bound, so they must never wait for a load or a store. One block stays on
 each SM and takes output tiles in turn:
@@ -36,8 +36,6 @@ class Stages:
     ring: Ring
     step: Buffer
     """How many blocks of K this thread has seen pass."""
-    cluster: int
-    """So many blocks share each tile of `b`, which is loaded once for all."""
 
     def slot(self) -> Expr:
         return self.ring.slot(self.step[0])
@@ -49,17 +47,16 @@ def alloc_stages(
     shapes: Sequence[Sequence[int]],
     dtypes: tuple[str, str],
     loaders: int = WARP,
-    cluster: int = 1,
 ) -> Stages:
     """For the shapes of `a`'s and `b`'s tiles, and the dtypes of the operands and the output."""
     a_shared = T.alloc_shared((count, *shapes[0]), dtypes[0])
     b_shared = T.alloc_shared((count, *shapes[1]), dtypes[0])
     out_shared = T.alloc_shared((BLOCK_M, STORE_BYTES // T.dtype(dtypes[1]).bytes), dtypes[1])
     T.annotate_layout({out_shared: make_swizzled_layout(out_shared)})
-    ring = pipeline.alloc_ring(count, loaders, cluster=cluster)
+    ring = pipeline.alloc_ring(count, loaders)
     step = T.alloc_local((1,), "int32")
     step[0] = 0
-    return Stages(a_shared, b_shared, out_shared, ring, step, cluster)
+    return Stages(a_shared, b_shared, out_shared, ring, step)
 
 
 @T.macro
@@ -94,14 +91,13 @@ def stream(
 ) -> None:
     """One warp loads each block of K by TMA. Several tiles of `b` lie one under another."""
     rows = T.meta_var(int(stages.b.shape[1]) // len(b_tiles))
-    everyone = T.meta_var((1 << stages.cluster) - 1 if stages.cluster > 1 else None)
     for k in T.serial(k_blocks):
         stages.ring.wait_empty(stages.step[0])
         slot = T.meta_var(stages.slot())
         T.tma_copy(a_tile(k), stages.a[slot, :, :], barrier=stages.ring.full[slot])
         for part in tuple(range(len(b_tiles))):
             to = T.meta_var(stages.b[slot, part * rows : (part + 1) * rows, :])
-            T.tma_copy(b_tiles[part](k), to, barrier=stages.ring.full[slot], cluster_mask=everyone)
+            T.tma_copy(b_tiles[part](k), to, barrier=stages.ring.full[slot])
         stages.ring.commit(stages.step[0])
         stages.step[0] += 1
 
