@@ -64,7 +64,8 @@ class Work:
     @classmethod
     def of(cls, values: Sequence[Expr]) -> Self:
         span = Span(values[1], values[2], Rows(*values[3:7]), Rows(*values[7:11]))
-        return cls(span, KeyTile(*values[11:18]), *values[18:25], values[0], values[25])
+        others = (*values[18:25], values[0], values[25])
+        return cls(span, KeyTile(*values[11:18]), *others)
 
 
 @T.macro

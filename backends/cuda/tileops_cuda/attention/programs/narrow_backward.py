@@ -9,7 +9,7 @@ to spare. So, unlike in `backward.py`:
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 
 import tilelang.language as T
@@ -141,7 +141,7 @@ def _find_dq(shared: _Shared, outgoing: Outgoing, work: Work, turn: Expr, first:
 @T.macro
 def _consume(
     shared: _Shared,
-    idle: Consumer,
+    consumer_of: Callable[..., Consumer],
     results: tuple[Buffer, ...],
     numbers: tuple[Expr, ...],
     work: Work,
@@ -150,7 +150,8 @@ def _consume(
 ) -> None:
     key_sums, dk, dv, dk_shared, dv_shared = results
     scale, parts, own_rows = numbers
-    consumer, tiling, inputs = replace(idle, work=work), idle.tiling, shared.inputs
+    consumer = consumer_of(work=work)
+    tiling, inputs = consumer.tiling, shared.inputs
     ring, swap_ring, key_slot = inputs.query_ring, shared.swap_ring, inputs.key_ring.slot(turn)
     k_held = T.alloc_fragment((tiling.keys, tiling.width), dk.dtype)
     v_held = T.alloc_fragment((tiling.keys, tiling.v_width), dk.dtype)
@@ -185,7 +186,7 @@ def _consume(
         ring.release(step)
 
     # Reading the work again spares the loop the registers that would hold it.
-    ended = replace(idle, work=shared.work(turn, opaque))
+    ended = consumer_of(work=shared.work(turn, opaque))
     gradients.scale_tile(k_sums, scale)
     if parts > 1:
         key_accumulator.add_both(ended.work, k_sums, v_sums, key_sums)
@@ -242,11 +243,12 @@ def launch(
         else:
             T.inc_max_nreg(_CONSUMER_REGISTERS)
             index = pipeline.consumer_index()
-            idle = Consumer(
-                variant, tiling, shared.inputs, None, scales, swap_ring, accumulator, index, None
-            )
+            consumer_of = partial(
+                Consumer, variant, tiling, shared.inputs, scales=scales, swap_ring=swap_ring,
+                accumulator=accumulator, index=index, handover=None,
+            )  # fmt: skip
             own_rows = T.call_extern("int32", "row_address", swapped.access_ptr("w"))
             results = (key_sums, dk, dv, dk_shared, dv_shared)
-            serve = partial(_consume, shared, idle, results, (scale, parts, own_rows))
+            serve = partial(_consume, shared, consumer_of, results, (scale, parts, own_rows))
             _for_each_tile(shared, serve)
             query_accumulator.wait_until_read()
