@@ -30,6 +30,10 @@ class Costs(NamedTuple):
     """For a million partial sums."""
     memory: float
     """For 4 MB of operands."""
+    pairing: float = 4
+    """A cluster starts later, and saves power, which pays in a long call."""
+    uneven: float = 0
+    """For a tile whose width is not a multiple of 64."""
 
     def time(
         self, choice: Choice, tiles: int, shape: tuple[int, int, int], processors: int
@@ -46,12 +50,12 @@ class Costs(NamedTuple):
             self.least,
         )
         steps = ceil_div(ceil_div(k, self.depth), choice.slices)
-        work = waves * (steps * step + self.tile + self.storing * area)
+        finishing = self.tile + self.storing * area + self.uneven * (choice.sides[1] % 64 > 0)
+        work = waves * (steps * step + finishing)
         time = _longest(work, self.memory * (m * a_size + n * b_size) * k / 4e6)
         if choice.slices > 1:
             time += self.splitting + self.adding * choice.slices * m * n / 1e6
-        # A cluster starts later, and saves power, which pays in a long call.
-        return time if choice.cluster == 1 else 0.98 * time + 4
+        return time if choice.cluster == 1 else 0.98 * time + self.pairing
 
 
 def _longest(*times: float) -> float:
@@ -64,8 +68,9 @@ DENSE = Costs(
     crowding=0.03, least=0.08, tile=0.1, storing=1.9, splitting=1.8, adding=3.0, memory=0.98,
 )  # fmt: skip
 FP8 = Costs(
-    depth=128, sizes=(1, 1), multiplying=0.6, power=0.1, per_consumer=0.08, sharing=0.66,
-    crowding=0.06, least=0.12, tile=0.3, storing=1.9, splitting=1.8, adding=3.0, memory=0.98,
+    depth=128, sizes=(1, 1), multiplying=0.55, power=0.23, per_consumer=0, sharing=0.83,
+    crowding=0.24, least=0.13, tile=0, storing=2.5, splitting=1.8, adding=3.3, memory=0.9,
+    pairing=0.3, uneven=0.4,
 )  # fmt: skip
 INT4 = Costs(
     depth=128, sizes=(2, 0.53), multiplying=0.58, power=0.13, per_consumer=0.32, sharing=0.53,

@@ -12,7 +12,7 @@ from tileops_portable.matmul.gemm import partial_products
 from tileops_portable.matmul.grouped import GemmFP8
 
 _WIDTHS = (*range(16, 193, 16), 224, 256)
-_BUILD = Build(2, _WIDTHS, (False,), loaders=3, spare_bytes=16 << 10, rehearses=True, knob=128)
+_BUILD = Build(2, _WIDTHS, (False,), loaders=3, spare_bytes=16 << 10, rehearses=True)
 _PAIRED = _BUILD._replace(widths=(128, 192, 224, 256), cluster=2)
 
 
@@ -26,6 +26,10 @@ class HopperGemmFP8(CutProduct, GemmFP8):
 
     def builds(self) -> Sequence[Build]:
         return [_BUILD, _PAIRED]
+
+    def time(self, choice: Choice) -> float:
+        """A pair's second block must have rows of its own."""
+        return super().time(choice) * (choice.cluster if self.m <= choice.block_m else 1)
 
     def tiles(self, block_m: int, block_n: int) -> int:
         return ceil_div(self.m, block_m) * ceil_div(self.n, block_n)

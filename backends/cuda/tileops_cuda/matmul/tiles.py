@@ -38,7 +38,6 @@ class Build(NamedTuple):
     rehearses: bool = False
     """Whether a consumer first takes a negative item, which lies outside the output. It so fetches
     a long program's code while the first loads are on their way."""
-    knob: int = 0
 
     @property
     def ring_bytes(self) -> int:

@@ -5,8 +5,8 @@ block's product is scaled and added in float32, by one consumer while the other 
 bounds it is the time from one product's end to the next one's start, so all else is done while a
 product runs.
 
-- A product and the sums must both fit in the registers, so a wide tile is multiplied in halves. A
-  narrow one has room for the products of two blocks of K.
+- A product and the sums must both fit in the registers, so a wide tile is multiplied in halves.
+  One of middle width starts the next block's product before it adds this one's.
 - The warp beside the loaders copies the scales to a ring of their own, and waits for none of them.
 """
 
@@ -41,7 +41,10 @@ from tileops_portable.matmul.programs.parts import add_up_slices, gemm_signature
 _BATCH = 4  # Blocks of K whose scales are copied together, and whose products overlap.
 _ROWS, _RUNS = 128, 16
 _PITCH = 4 * (_ROWS + _RUNS)  # Bytes for the scales of a block of K: those of `a`, then of `b`.
-_NARROW, _WIDE = 80, 192
+_WIDEST_PANEL = 192
+# Wider tiles have no registers for a second product. Narrower ones lose more time in fetching
+# the longer code than they gain.
+_OVERLAPPED_WIDTHS = (112, 128)
 
 _COPY = """
 __device__ __forceinline__ void copy_scale(int to, const void* scales, long long at) {
@@ -73,31 +76,6 @@ __device__ __forceinline__ void multiply_WIDTH(float* d, int tall, int wide) {
       "wgmma.mma_async.sync.aligned.m64nWIDTHk32.f32.e4m3.e4m3 {@REGISTERS}, %@0, %@1, p, 1, 1; }"
       : @OPERANDS
       : "l"(describe_operand(tall, 0, k)), "l"(describe_operand(wide, 0, k)), "r"(k));
-}
-"""
-
-
-_ROWS_SRC = """
-__device__ __forceinline__ void load_rows(int* rows, int tall) {
-  int lane = threadIdx.x % 32, row = (threadIdx.x / 32 - 4) * 16 + lane % 16;
-  int from = tall + row * 128;
-#pragma unroll
-  for (int k = 0; k < 4; ++k)
-    asm volatile("ldmatrix.sync.aligned.x4.m8n8.shared.b16 {%0, %1, %2, %3}, [%4];"
-      : "=r"(rows[4 * k]), "=r"(rows[4 * k + 1]), "=r"(rows[4 * k + 2]), "=r"(rows[4 * k + 3])
-      : "r"(from + (2 * k + lane / 16 ^ lane % 8) * 16) : "memory");
-}
-"""
-_MULTIPLY_ROWS = """
-__device__ __forceinline__ void multiply_rows_WIDTH(float* d, const int* rows, int wide) {
-#pragma unroll
-  for (int k = 0; k < 4; ++k)
-    asm volatile("{ .reg .pred p; setp.ne.b32 p, %@5, 0;"
-      "wgmma.mma_async.sync.aligned.m64nWIDTHk32.f32.e4m3.e4m3 "
-      "{@REGISTERS}, {%@0, %@1, %@2, %@3}, %@4, p, 1, 1; }"
-      : @OPERANDS
-      : "r"(rows[4 * k]), "r"(rows[4 * k + 1]), "r"(rows[4 * k + 2]), "r"(rows[4 * k + 3]),
-        "l"(describe_operand(wide, 0, k)), "r"(k));
 }
 """
 
@@ -157,10 +135,8 @@ def _post_scales(tiles: CutTiles, scales: GroupedTiles, block: Block, item: Expr
         _next_batch(block)
 
 
-def _panel(width: int, knob: int) -> int:
-    if knob >= 256 and width > 128:
-        return 56 if width == 224 else 64
-    return width if width <= (128 if knob == 192 else _WIDE) else width // 2
+def _panel(width: int) -> int:
+    return width if width <= _WIDEST_PANEL else width // 2
 
 
 @dataclass(frozen=True)
@@ -168,13 +144,12 @@ class _Consumer:
     reader: Reader
     width: int
     sums: Buffer
-    rows: Buffer
     ahead: Buffer
     """The operands of the next block of K, and whether they have been seen to arrive."""
 
     @property
     def panel(self) -> int:
-        return _panel(self.width, self.reader.block.build.knob)
+        return _panel(self.width)
 
     @property
     def run(self) -> int:
@@ -195,14 +170,9 @@ def _start(own: _Consumer, part: Buffer, column: int) -> Expr:
     slot = opaque(block.place[0])
     if column == 0 and own.ahead[2] == 0:
         block.wait_full()
-    if block.build.knob == 257 and column == 0:
-        ptx.call("load_rows", own.rows.data, block.slot)
     T.warpgroup_fence_operand(part, num_regs=panel // 2)
     T.warpgroup_arrive()
-    if block.build.knob == 257:
-        ptx.call(f"multiply_rows_{panel}", part.data, own.rows.data, own.ahead[1] + 8 * column)
-    else:
-        ptx.call(f"multiply_{panel}", part.data, own.ahead[0], own.ahead[1] + 8 * column)
+    ptx.call(f"multiply_{panel}", part.data, own.ahead[0], own.ahead[1] + 8 * column)
     T.warpgroup_commit_batch()
     if column + panel == own.width:
         advance(block)
@@ -235,13 +205,11 @@ def _multiply_block(own: _Consumer, part: Buffer, scales: Expr) -> None:
 
 def _multiply_overlapped(own: _Consumer, parts: tuple[Buffer, Buffer], scales: Expr) -> None:
     """`_BATCH` products, each of which starts before the one before it is added."""
-    count = _BATCH if own.width // own.panel < 3 else own.width // own.panel
-    places = [divmod(index * own.panel, own.width) for index in range(count)]
     slots = [_start(own, parts[0], 0)]
-    for index, (step, column) in enumerate(places):
-        if later := int(index + 1 < count):
-            slots.append(_start(own, parts[1 - index % 2], places[index + 1][1]))
-        _add(own, parts[index % 2], column, slots[index], scales + step * _PITCH, later)
+    for step in range(_BATCH):
+        if later := int(step + 1 < _BATCH):
+            slots.append(_start(own, parts[1 - step % 2], 0))
+        _add(own, parts[step % 2], 0, slots[step], scales + step * _PITCH, later)
 
 
 @T.macro
@@ -252,11 +220,8 @@ def _clear(sums: Buffer, first: int, end: int) -> None:
 
 @T.macro
 def _multiply(reader: Reader, k_blocks: Expr, sums: Buffer, width: int) -> None:
-    block, own = (
-        reader.block,
-        _Consumer(reader, width, sums, T.alloc_local((16,), "int32"), T.alloc_local((3,), "int32")),
-    )
-    overlaps = T.meta_var(width <= block.build.knob)
+    block, own = reader.block, _Consumer(reader, width, sums, T.alloc_local((3,), "int32"))
+    overlaps = T.meta_var(width in _OVERLAPPED_WIDTHS)
     part = T.alloc_local((own.panel // 2,), "float32")
     second = T.alloc_local(part.shape, "float32")
     _clear(sums, 0, width // 2)
@@ -268,15 +233,8 @@ def _multiply(reader: Reader, k_blocks: Expr, sums: Buffer, width: int) -> None:
         address, barriers, lap = _batch(block)
         steps = opaque(T.min(k_blocks - batch * _BATCH, _BATCH))
         ptx.call("await_lap", block.full(barriers), lap)
-        if width // own.panel >= 3:
-            for step in rolled(steps):
-                _multiply_overlapped(own, (part, second), address + step * _PITCH)
-        elif overlaps and steps == _BATCH:
-            if own.panel == width:
-                _multiply_overlapped(own, (part, second), address)
-            else:
-                for half in rolled(opaque(steps // 2)):
-                    _multiply_overlapped(own, (part, second), address + 2 * half * _PITCH)
+        if overlaps and steps == _BATCH:
+            _multiply_overlapped(own, (part, second), address)
         else:
             for step in rolled(steps):
                 _multiply_block(own, part, address + step * _PITCH)
@@ -314,15 +272,8 @@ def hopper_gemm_fp8(variant: GroupedVariant, build: Build) -> Any:
     A, B, _, Out, AScale, BScale, _ = grouped_signature(variant)
     dense = GemmVariant(variant.dtype, variant.out_dtype, overlap=True)
     Partials = gemm_signature(dense)[-1]
-    prelude = (
-        _COPY
-        + (_ROWS_SRC if build.knob == 257 else "")
-        + ptx.for_each_width(
-            _MULTIPLY_ROWS if build.knob == 257 else _MULTIPLY,
-            sorted({_panel(w, build.knob) for w in build.widths}),
-            variant.dtype,
-        )
-    )
+    panels = sorted(set(map(_panel, build.widths)))
+    prelude = _COPY + ptx.for_each_width(_MULTIPLY, panels, variant.dtype)
 
     @T.prim_func
     def program(
