@@ -36,7 +36,11 @@ class HopperLatentAttention(HopperKernel, LatentAttention):
 
     def configs(self) -> Sequence[Config]:
         """Waiting keeps the tensor cores busy, but holds a slot that a load could have had."""
-        lates = (2, 1, 0) if self.rows > BLOCK else (0, 1, 2)
+        if self.variant.packed and self.rows > BLOCK:
+            first = 0  # Unpacking the keys is the bound.
+        else:
+            first = 2 if self.variant.sparse or self.rows > 2 * BLOCK else 1
+        lates = dict.fromkeys((first, 2, 1, 0))
         return [{"workers": self.even_workers(), "late": late} for late in lates]
 
     def steps(self, config: Config, step: Steps) -> None:
@@ -73,7 +77,7 @@ class HopperFewLatentHeads(HopperLatentAttention):
     def steps(self, config: Config, step: Steps) -> None:
         attend = program("few_heads:hopper_few_latent_heads", variant=self.variant)
         operands = self.operands(step, config["workers"], self.first.dtype)
-        step.launch(attend, **operands, mode=config.get("mode", 0))
+        step.launch(attend, **operands)
 
 
 def _join_rows(tensor: View) -> View:

@@ -32,6 +32,7 @@ from tileops_portable.latent.programs.signature import latent_signature
 _SLOTS = 3
 _WARPS = WARPGROUP // WARP
 _CHAINS = 3
+_EVICT_NORMALLY, _EVICT_FIRST = "0x1000000000000000ull", "0x12F0000000000000ull"  # For L2.
 _PAD = 8
 """Elements after each row in shared memory, which put the next in other banks."""
 
@@ -39,7 +40,7 @@ _PAD = 8
 # cancel a NaN that was there before.
 _PRELUDE = """
 template <int rows, int bytes, int pitch> __device__ __forceinline__ void copy_rows(
-    void* first, const void* from, long long offset, void* full, int mode) {
+    void* first, const void* from, long long offset, void* full) {
   unsigned lane = threadIdx.x % 32, barrier = __cvta_generic_to_shared(full);
   unsigned present = __ballot_sync(~0u, lane < rows && offset >= 0);
   if (unsigned missing = ~present & ((1u << rows) - 1)) {
@@ -53,11 +54,10 @@ template <int rows, int bytes, int pitch> __device__ __forceinline__ void copy_r
     asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;"
       ::"r"(barrier), "r"(__popc(present) * bytes) : "memory");
   __syncwarp();
-  unsigned long long policy = mode & 1 ? 0x12F0000000000000ull : 0x1000000000000000ull;
   if (present >> lane & 1)
     asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
       " [%0], [%1], %2, [%3], %4;" ::"r"((unsigned)__cvta_generic_to_shared(first) + lane * pitch),
-      "l"((const char*)from + offset), "n"(bytes), "r"(barrier), "l"(policy) : "memory");
+      "l"((const char*)from + offset), "n"(bytes), "r"(barrier), "l"(L2_POLICY) : "memory");
 }
 __device__ __forceinline__ void send_row(void* tensor, long long offset, const void* row) {
   if (offset >= 0)
@@ -99,7 +99,6 @@ class _Shared:
     factors: Buffer
     keys_ring: Ring
     scores_ring: Ring
-    mode: Expr
 
 
 def _copy_rows(shared: _Shared, step: Expr, rows: int, tensor: Buffer, offset: Expr) -> Expr:
@@ -107,7 +106,7 @@ def _copy_rows(shared: _Shared, step: Expr, rows: int, tensor: Buffer, offset: E
     ring, name = shared.keys_ring, f"copy_rows<{rows}, {2 * WIDTHS[0]}, {2 * (WIDTHS[0] + _PAD)}>"
     first = T.address_of(shared.keys[ring.slot(step), _warp() * rows, 0])
     barrier = T.address_of(ring.barrier(step))
-    return T.call_extern("handle", name, first, tensor.data, offset, barrier, shared.mode)
+    return T.call_extern("handle", name, first, tensor.data, offset, barrier)
 
 
 def _warp() -> Expr:
@@ -160,8 +159,6 @@ def load(shared: _Shared, share: Share, count: Buffer, q: Buffer, keys: Keys) ->
         present = T.And(place[0] < pages, key < tile.key_end)
         _look_up(keys, share, key + BLOCK, entry, row)
         ring.wait_empty(step)
-        if T.And(shared.mode >> 1 > 0, block > 1):
-            ring.wait_full(step - (shared.mode >> 1))
         if T.get_thread_binding() % WARP < BLOCK // _WARPS:
             shared.keys[ring.slot(step), _row_of(BLOCK), WIDTHS[0]] = T.if_then_else(
                 present, T.float32(0), -T.infinity("float32")
@@ -276,7 +273,9 @@ def hopper_few_latent_heads(variant: LatentVariant) -> Any:
         variant, variant.dtype
     )
     half = "bf16" if variant.dtype == "bfloat16" else "f16"
-    prelude = pipeline.PRELUDE + _PRELUDE.replace("HALF", half)
+    # A dense cache is read once, but many queries choose the same sparse keys.
+    policy = _EVICT_NORMALLY if variant.sparse else _EVICT_FIRST
+    prelude = pipeline.PRELUDE + _PRELUDE.replace("HALF", half).replace("L2_POLICY", policy)
 
     @T.prim_func
     def program(
@@ -293,7 +292,6 @@ def hopper_few_latent_heads(variant: LatentVariant) -> Any:
         scale_log2: T.float32,
         behind: T.int32,
         ahead: T.int32,
-        mode: T.int32,
     ) -> None:
         T.annotate_pass_configs(
             {**pipeline.PASS_CONFIGS, "tl.disable_wgmma": True, "tl.enable_fast_math": True}
@@ -313,7 +311,6 @@ def hopper_few_latent_heads(variant: LatentVariant) -> Any:
                 *(slots, scores, weights, factors),
                 pipeline.alloc_ring(_SLOTS, _WARPS, WARPGROUP),
                 pipeline.alloc_ring(1, WARPGROUP, WARPGROUP),
-                mode,
             )
             worker = shares.find_worker(split, item, FEW_HEADS)
             count = T.alloc_local((2,), "int32")
