@@ -4,6 +4,9 @@ levels. The warp takes 8 channels at a time, with four tokens and two channels i
 Each token keeps three factors for the group that it is in: from the group's start, until its end,
 and across it. At each level two groups join. The second's tokens read the first's, with each side
 faded to where the groups meet. So there is one exponential for each gate, and nothing is divided.
+
+Those products are in TF32. A sequence's first outputs have few scores, which may all be small, and
+then bfloat16's rounding of the faded tokens would stand out.
 """
 
 from dataclasses import dataclass
@@ -42,14 +45,19 @@ def _fade(tokens: Buffer, factors: Buffer) -> Buffer:
     faded = T.alloc_local((8,), "float32")
     for e in T.unroll(8):
         faded[e] = blocks.entry_of(tokens, e) * factors[e]
-    return blocks.rounded(faded)
+    return faded
+
+
+@T.macro
+def _store_faded(tokens: Buffer, factors: Buffer, row: Expr) -> None:
+    ptx.call("store_block<0>", blocks.rounded(_fade(tokens, factors)).data, row)
 
 
 def _multiply_level(level: int, keys: Buffer, queries: Buffer, sums: Buffer) -> None:
     for n, (its_level, reader, band) in enumerate(_PRODUCTS):
         if its_level == level:
-            operands = T.address_of(sums[4 * n]), keys[reader], queries[reader], keys[band]
-            T.evaluate(ptx.call("multiply_bands", *operands))
+            operands = sums[4 * n], keys[2 * reader], queries[2 * reader], keys[2 * band]
+            T.evaluate(ptx.call("multiply_bands", *map(T.address_of, operands)))
 
 
 @T.macro
@@ -136,9 +144,9 @@ def fade_tokens(
         ptx.call("load_block<0, 0>", queries.data, query_row)
         for level in tuple(range(_LEVELS)):
             _join(level, factors, keys, queries, sums)
-        ptx.call("store_block<0>", _fade(keys, factors.since).data, key_row)
-        ptx.call("store_block<0>", _fade(queries, factors.since).data, query_row)
-        ptx.call("store_block<0>", _fade(keys, factors.until).data, writers.vector(lane(), vector))
+        _store_faded(keys, factors.since, key_row)
+        _store_faded(queries, factors.since, query_row)
+        _store_faded(keys, factors.until, writers.vector(lane(), vector))
         if lane() < 4:
             for e in T.vectorized(2):
                 at = T.meta_var(WHOLE + 8 * vector + 2 * lane() + e)

@@ -38,10 +38,14 @@ __device__ __forceinline__ void multiply_blocks(float* c, const int* a, const in
       : "+f"(c[4 * n]), "+f"(c[4 * n + 1]), "+f"(c[4 * n + 2]), "+f"(c[4 * n + 3])
       : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[n]), "r"(b[n + 2]));
 }
-__device__ __forceinline__ void multiply_bands(float* c, int upper, int lower, int b) {
-  asm("mma.sync.aligned.m16n8k8.row.col.f32.bf16.bf16.f32"
-    "{%0, %1, %2, %3}, {%4, %5}, {%6}, {%0, %1, %2, %3};"
-    : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3]) : "r"(upper), "r"(lower), "r"(b));
+// Each operand is a thread's two channels of one token, of which TF32 reads 11 bits.
+__device__ __forceinline__ void multiply_bands(
+    float* c, const float* upper, const float* lower, const float* b) {
+  asm("mma.sync.aligned.m16n8k8.row.col.f32.tf32.tf32.f32"
+    "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+    : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])
+    : "r"(__float_as_int(upper[0])), "r"(__float_as_int(lower[0])), "r"(__float_as_int(upper[1])),
+      "r"(__float_as_int(lower[1])), "r"(__float_as_int(b[0])), "r"(__float_as_int(b[1])));
 }
 template <typename T> __device__ __forceinline__ void read_two(
     T* to, const T* tensor, long long index, bool inside) {
