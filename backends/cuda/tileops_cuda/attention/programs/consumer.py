@@ -160,6 +160,18 @@ def free_weights(me: Consumer) -> None:
 
 
 @T.macro
+def hand_over_weights(me: Consumer, first: bool) -> None:
+    """After a softmax that has left them in the scores."""
+    if not first:
+        # This wait is over already. Its branch keeps ptxas from moving the next one above the
+        # softmax, which would end the overlap.
+        pipeline.pin(me.scores)
+        me.shared.v_ring.wait_full(me.step[0])
+        free_weights(me)
+    T.copy(me.scores, me.weights)
+
+
+@T.macro
 def walk_keys(
     me: Consumer,
     tile: QueryTile,

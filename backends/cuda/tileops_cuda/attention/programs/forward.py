@@ -65,12 +65,18 @@ def _weigh(
     if bias is not None:
         T.sync_warp()
         bias.ring.release(step)
-    if not first:
-        consumer.free_weights(me)
     tiles, queries = T.meta_var((me.scores, me.weights)), _Queries(me.tiling)
-    lazy_softmax.add_block_hopefully(
-        me.softmax, tile, tiles, key, scoring.exponent, queries, scoring.late_sign, first
-    )
+    if scoring.variant.softcap:  # Its softmax is longer, and must not wait for the last product.
+        lazy_softmax.add_block(
+            me.softmax, tile, me.scores, key, scoring.exponent, queries, scoring.late_sign, first
+        )
+        consumer.hand_over_weights(me, first)
+    else:
+        if not first:
+            consumer.free_weights(me)
+        lazy_softmax.add_block_hopefully(
+            me.softmax, tile, tiles, key, scoring.exponent, queries, scoring.late_sign, first
+        )
 
 
 @T.macro

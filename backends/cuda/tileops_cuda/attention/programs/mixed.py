@@ -124,13 +124,7 @@ def _weigh(
     lazy_softmax.add_block(
         me.softmax, task.tile, me.scores, key, scoring.exponent, queries, scoring.late_sign, first
     )
-    if not first:
-        # This wait is over already. Its branch keeps ptxas from moving the next one above the
-        # softmax, which would end the overlap.
-        pipeline.pin(me.scores)
-        me.shared.v_ring.wait_full(me.step[0])
-        consumer.free_weights(me)
-    T.copy(me.scores, me.weights)
+    consumer.hand_over_weights(me, first)
 
 
 @T.macro
