@@ -7,8 +7,9 @@ import signal
 import pytest
 import torch
 
-from tileops_core.cases import every_other, first_repeated, misaligned
+from tileops_core.cases import Check, Inputs, every_other, first_repeated, misaligned
 from tileops_core.plugin import TensorMeta
+from tileops_core.specs import SPECS
 from tileops_core.tuning import agreement
 from tileops_core.tuning.agreement import agree, rounding_of
 from tileops_core.tuning.problem import Problem, nearest
@@ -98,3 +99,15 @@ def test_a_stand_in_has_the_layout_that_the_launcher_was_made_for(view):
     copy = holding(given, meta, given.device)
     assert torch.equal(copy, given)
     assert (copy.stride(), copy.data_ptr() % 16 == 0) == (meta.stride, meta.aligned)
+
+
+@pytest.mark.parametrize("op", [n for n in SPECS if SPECS[n].checked and f"{n}_backward" in SPECS])
+def test_a_backward_is_tried_on_lengths_that_its_forward_accepts(op):
+    """A candidate's trial has zeros for every tensor that its spec does not list as checked."""
+    forward, backward = SPECS[op], SPECS[f"{op}_backward"]
+    zeroed = set(forward.checked) & set(backward.tensor_names) - set(backward.checked)
+    for case in forward.cases():
+        if Check.GRADIENTS in case.checks and not case.is_large:
+            given = case.arguments(Inputs(case.dtypes[0], torch.device("cpu")))
+            given |= {n: torch.zeros_like(given[n]) for n in zeroed if given.get(n) is not None}
+            forward.check_values(**forward.named(*forward.split(given)))

@@ -16,6 +16,10 @@ from tileops_core.specs.subquadratic.packing import edge_bounds
 
 class _Recurrent(Spec):
     added: tuple[str, ...] = ("cu_seqlens",)
+    checked = ("cu_seqlens",)
+
+    def bounds(self, **given: Any) -> Iterable[Bound]:
+        return edge_bounds(given["cu_seqlens"], given["q"].shape[1])
 
     def added_form(self, tensors: Mapping[str, Any]) -> str | None:
         if "log_decay" in tensors and len(tensors["log_decay"].shape) == 4:
@@ -26,11 +30,7 @@ class _Recurrent(Spec):
 class _Forward(_Recurrent):
     outputs = ("out", "final_state")
     autocast = ("q", "k", "v")
-    checked = ("cu_seqlens",)
     backward_cost = 3.0
-
-    def bounds(self, **given: Any) -> Iterable[Bound]:
-        return edge_bounds(given["cu_seqlens"], given["q"].shape[1])
 
     def reference(self, **arguments: Any) -> tuple[Tensor, ...]:
         return layouts.forward(**arguments)
