@@ -122,16 +122,17 @@ def recurrent_step(
                 key[d] = k[batch, 0, key_head, d]
             for c in T.Parallel(_COLUMNS):
                 value[c] = v[batch, 0, head, column + c]
+            whole = None if channels or decay_dtype is None else _factor(log_decay[batch, 0, head])
+            strength = None if beta_dtype is None else T.cast(beta[batch, 0, head], "float32")
             T.sync_threads()
             if normalize:
                 _normalize(query, key)
             if decay_dtype is not None:
-                whole = None if channels else _factor(log_decay[batch, 0, head])
                 for d, c in T.Parallel(width, _COLUMNS):
                     decay = _factor(log_decay[batch, 0, head, d]) if channels else whole
-                    state[d, c] = T.if_then_else(decay == 0, T.float32(0), state[d, c] * decay)
+                    # To choose after multiplying, nvcc would keep a second copy of the state.
+                    state[d, c] = T.Select(decay == 0, T.float32(0), state[d, c]) * decay
             if beta_dtype is not None:
-                strength = T.cast(beta[batch, 0, head], "float32")
                 _read(key, state, reading)
                 for c in T.Parallel(_COLUMNS):
                     value[c] = strength * (value[c] - reading[c])
