@@ -28,12 +28,12 @@ pytestmark = pytest.mark.filterwarnings("ignore:TileOPs leaves this", "ignore::F
 
 
 @cache
-def _stock(family):
-    return pickle.dumps(tiny.tiny_model(tiny.tiny_config(family)))
+def _stock(family, all_experts):
+    return pickle.dumps(tiny.tiny_model(tiny.tiny_config(family, all_experts)))
 
 
-def make(family):
-    return pickle.loads(_stock(family))
+def make(family, all_experts=False):
+    return pickle.loads(_stock(family, all_experts))
 
 
 def ops_of(family):
@@ -143,7 +143,9 @@ def test_on_kernels(tokens, backend, device, family):
         ]
         return found | {"gradients": torch.cat(gradients)}
 
-    exact, model = results(make(family)), make(family).to(device, torch.bfloat16)
+    # Rounding can send a token to another expert, in the stock model too, unless all are used.
+    exact = results(make(family, all_experts=True))
+    model = make(family, all_experts=True).to(device, torch.bfloat16)
     usual = results(model)
     with tileops.use_backend(backend), record_calls() as calls:
         actual = results(patch(model))
