@@ -278,14 +278,14 @@ def gated_delta_rule_workloads() -> Iterator[Workload]:
     grouped = partial(prompts, heads=16, group=2)
     channels = partial(prompts, heads=32, channels=True)
     for name, arguments, floor, microseconds in (
-        ("4x8192 16/32 D128", grouped(4), 2.8, 1802),
-        ("1x8192 16/32 D128", grouped(1), 1.3, 537),
-        ("1x8192 16 D128", prompts(1, heads=16), 1.3, 309),
-        ("backward 4x8192 16/32 D128", grouped(4), 1.4, 5085),
-        ("4x8192 32 D128, a decay for each channel", channels(4), 1.5, 3640),
-        ("1x8192 32 D128, a decay for each channel", channels(1), 1.2, 1089),
+        ("4x8192 16/32 D128", grouped(4), 2.8, (1802, 1620)),
+        ("1x8192 16/32 D128", grouped(1), 1.3, (537, 517)),
+        ("1x8192 16 D128", prompts(1, heads=16), 1.3, (309, 296)),
+        ("backward 4x8192 16/32 D128", grouped(4), 1.4, (5085, None)),
+        ("4x8192 32 D128, a decay for each channel", channels(4), 1.5, (3640, 3121)),
+        ("1x8192 32 D128, a decay for each channel", channels(1), 1.2, (1089, 983)),
     ):
-        recorded, backward = flash_linear_attention(microseconds), name.startswith("backward")
+        recorded, backward = flash_linear_attention(*microseconds), name.startswith("backward")
         yield Workload(name, arguments, floor=floor, recorded=recorded, backward=backward)
     packed = grouped(1, length=32768, lengths=(700, 3000, 396) * 8, normalize_qk=True)
     yield Workload("packed 32768 16/32 D128, normalised", packed)
