@@ -75,7 +75,8 @@ def with_mock_driver(nvcc, tmp_path_factory):
     subprocess.check_call(["g++", *options, here / "mock_driver.c"])
 
     def run(script, **variables):
-        command = [sys.executable, "-c", (here / "mock_backend.py").read_text() + script]
+        # Unbuffered, so that Python's lines and the driver's keep their order.
+        command = [sys.executable, "-uc", (here / "mock_backend.py").read_text() + script]
         settings = os.environ | {"LD_LIBRARY_PATH": str(folder)} | variables
         done = subprocess.run(command, env=settings, capture_output=True, text=True)
         assert done.returncode == 0, done.stderr
