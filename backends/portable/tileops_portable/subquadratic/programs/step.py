@@ -18,6 +18,8 @@ from tileops_portable.subquadratic.recurrences import EPSILON, Layout
 _THREADS, _COLUMNS, _VECTOR = 128, 32, 4
 _LANES = _COLUMNS // _VECTOR
 _GROUPS = _THREADS // _LANES
+# Or nvcc would split each store of the state into four.
+_PASS_CONFIGS = {**transfers.PASS_CONFIGS, "tl.enable_lower_ldgstg": True}
 
 
 def _layout(rows: int) -> Buffer:
@@ -98,7 +100,7 @@ def recurrent_step(
         scale: T.float32,
         resumes: T.int32,
     ) -> None:
-        T.annotate_pass_configs(transfers.PASS_CONFIGS)
+        T.annotate_pass_configs(_PASS_CONFIGS)
         batches, _, heads, v_dim = v.shape
         parts = T.ceildiv(v_dim, _COLUMNS)
         with T.Kernel(batches * heads * parts, threads=_THREADS) as item:
