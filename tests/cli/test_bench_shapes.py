@@ -9,6 +9,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
+from tileops import functional
 from tileops.cli import _bench, _charts, main
 from tileops.cli._bench_families import families
 from tileops.cli._bench_results import read_run
@@ -18,6 +19,7 @@ from tileops_core.cases import Inputs, Workload
 from tileops_core.specs import SPECS, specialists
 from tileops_core.specs.grid_cases import GRIDS
 from tileops_core.specs.model_shapes import MODELS, Shape, random_shapes
+from tileops_core.specs.subquadratic.inputs import recurrent
 
 PEAKS = benchmark.Peaks(4e9, 1e12)
 
@@ -89,6 +91,20 @@ def test_a_specialist_serves_where_it_is_installed_and_has_the_form(monkeypatch)
     ((name, peer),) = specialists.installed("attention", plain, backward=False)
     assert (name, peer(**plain)["causal"]) == ("FlashAttention-3", True)
     assert not list(specialists.installed("attention", plain | {"softcap": 1.0}, backward=False))
+
+
+def test_a_specialists_backward_gets_no_gradient_for_the_last_state(monkeypatch):
+    def chunks(q, k, v, g, beta, initial_state, output_final_state):
+        return functional.gated_delta_rule(q, k, v, g, beta, return_state=output_final_state)
+
+    library = SimpleNamespace(chunk_gated_delta_rule=chunks)
+    monkeypatch.setitem(sys.modules, "fla.ops", library)
+    monkeypatch.setattr(specialists, "find_spec", lambda name: True)
+    make = Inputs(torch.float32, torch.device("cpu"))
+    given = recurrent(1, 5, 2, 8, delta=True, state=False)(make)
+    ((_, peer),) = specialists.installed("gated_delta_rule", given, backward=True)
+    ours = benchmark._bind_backward(functional.gated_delta_rule, given)
+    torch.testing.assert_close(benchmark._bind_backward(peer, given)(), ours())
 
 
 @pytest.mark.parametrize("op", sorted({entry[0] for entry in specialists._SPECIALISTS}))

@@ -108,7 +108,8 @@ def _recurrence(
     name = "kda" if log_decay.dim() == 4 else name
     function = getattr(library, f"{'chunk' if q.shape[1] > 1 else 'fused_recurrent'}_{name}")
     gates = {"g": log_decay} if beta is None else {"g": log_decay, "beta": beta}
-    return function(q, k, v, **gates, initial_state=state, output_final_state=True)
+    # As ours does, it finds the last state, which then gets no gradient.
+    return function(q, k, v, **gates, initial_state=state, output_final_state=True)[0]
 
 
 def _rms_norm(library: Any, x: Tensor, weight: Tensor, eps: float = 1e-6) -> Any:
