@@ -45,7 +45,7 @@ def served(op, arguments, target=H100):
 
 
 @pytest.mark.parametrize(
-    ("op", "make", "for_one", "for_all"), [("gemm", dense, 5, 8), ("gemm_fp8", fp8, 2, 2)]
+    ("op", "make", "for_one", "for_all"), [("gemm", dense, 5, 8), ("gemm_fp8", fp8, 4, 4)]
 )
 def test_a_sweep_of_rows_compiles_few_programs(op, make, for_one, for_all):
     """The bounds are those of docs/kernels.md: for one weight, and for all models' together."""
@@ -88,8 +88,8 @@ def every_choice(recipe):
             for swapped in build.swaps:
                 for index, wide in enumerate(build.widths):
                     block_m, block_n = (wide, tall) if swapped else (tall, wide)
-                    slices = 2 if recipe.may_split() and index % 3 == 1 else 1
-                    yield Choice(block_n, slices, block_m, swapped, build.cluster)._asdict()
+                    splits = recipe.may_split() and not build.halves and index % 3 == 1
+                    yield build.choice(block_m, block_n, swapped, 1 + splits)._asdict()
 
 
 def forms(make, m, n, k):

@@ -14,6 +14,7 @@ from tileops_portable.authoring import ceil_div
 
 _CANDIDATES = 6
 _LEAST_SLICE = 256
+_MOST_IN_BAND = 8
 LAG = 300
 """The cycles by which a consumer follows the one before it."""
 
@@ -35,6 +36,11 @@ def tile_layout(size: int, down: bool = False, total: int | None = None, parts: 
         return Layout(math.gcd(size, 64), size * SWIZZLE_BYTES, size * SWIZZLE_BYTES)
     rows = min(size, total or size) if parts == 1 else size
     return Layout(rows // parts, size * SWIZZLE_BYTES, rows * SWIZZLE_BYTES)
+
+
+def _band(rows: int) -> int:
+    """Bands are about equally high. A last one of a single row would share no tile of `b`."""
+    return ceil_div(rows, ceil_div(rows, _MOST_IN_BAND))
 
 
 class CutProduct(HopperKernel):
@@ -68,19 +74,22 @@ class CutProduct(HopperKernel):
 
     def choices(self, build: Build) -> Iterator[Choice]:
         """Of the widths that make equally many tiles, only the least."""
-        talls = (64, 128) if (build.consumers, build.cluster) == (2, 1) else (64 * build.consumers,)
+        talls = (64, 128) if build.consumers == 2 else (64 * build.consumers,)
         for swapped in build.swaps:
             for tall in talls:
                 before = 0
                 for wide in build.widths:
                     block_m, block_n = (wide, tall) if swapped else (tall, wide)
                     if (tiles := self.tiles(block_m * build.cluster, block_n)) != before:
-                        for slices in self._slicings(tiles * build.cluster):
-                            yield Choice(block_n, slices, block_m, swapped, build.cluster)
+                        for slices in self._slicings(build, tiles):
+                            yield build.choice(block_m, block_n, swapped, slices)
                     before = tiles
 
-    def _slicings(self, tiles: int) -> set[int]:
+    def _slicings(self, build: Build, clusters: int) -> set[int]:
         processors, deepest = self.target.processors, self.k // _LEAST_SLICE
+        tiles = clusters * build.blocks
+        if build.halves:
+            return {1} if deepest >= 2 else set()
         if not self.may_split() or deepest < 2 or tiles > 2 * processors:
             return {1}
         most = max(1, min(processors // tiles, deepest))
@@ -88,14 +97,16 @@ class CutProduct(HopperKernel):
 
     def time(self, choice: Choice) -> float:
         tiles = self.tiles(choice.block_m * choice.cluster, choice.block_n) * choice.cluster
-        return self.costs.time(choice, tiles, (self.m, self.n, self.k), self.target.processors)
+        time = self.costs.time(choice, tiles, (self.m, self.n, self.k), self.target.processors)
+        # A pair's second block must have rows of its own.
+        return time * (choice.cluster if self.m <= choice.block_m else 1)
 
     @cached_property
     def ranked(self) -> list[Choice]:
         """Each program's best is among them, so compiling one call's serves any number of rows."""
         best = [sorted(self.choices(build), key=self.time)[:_CANDIDATES] for build in self.builds()]
         ranked = sorted((choice for some in best for choice in some), key=self.time)
-        kept = {*ranked[:_CANDIDATES], *(some[0] for some in best)}
+        kept = {*ranked[:_CANDIDATES], *(some[0] for some in best if some)}
         return [choice for choice in ranked if choice in kept]
 
     def configs(self) -> Sequence[Config]:
@@ -104,14 +115,10 @@ class CutProduct(HopperKernel):
     def cut(self, config: Config) -> tuple[Build, dict[str, int]]:
         """The program's build, and the arguments that it gathers in a `Cut`."""
         choice = Choice(**config)
-        build = next(
-            build
-            for build in self.builds()
-            if 64 * build.consumers >= choice.sides[0] and build.cluster == choice.cluster
-        )
+        build = next(build for build in self.builds() if build.has(choice))
         a, b = self.layouts(choice)
         items = self.tiles(choice.block_m * choice.cluster, choice.block_n) * choice.slices
-        clusters = min(items, self.target.processors // choice.cluster)
+        clusters = min(items, self.target.processors // build.blocks)
         part = SWIZZLE_BYTES // min(next(iter(self.outputs.values())).dtype.itemsize, 4)
         tail = self.out_width(choice) % part or part
         return build, {
@@ -127,6 +134,7 @@ class CutProduct(HopperKernel):
             "slots": min(build.ring_bytes // (a.room + b.room), MOST_SLOTS),
             "tail_rows": tail if choice.swapped else 64,
             "tail_columns": part if choice.swapped else tail,
-            "blocks": choice.cluster * clusters,
+            "blocks": build.blocks * clusters,
+            "band": _band(ceil_div(self.m, choice.block_m * choice.cluster)),
             "lag": self.lag(ceil_div(items, clusters)),
         }

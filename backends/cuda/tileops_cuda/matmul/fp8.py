@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from tileops.backend import Config, Steps
-from tileops_cuda.matmul.costs import FP8
+from tileops_cuda.matmul.costs import FP8, NARROW
 from tileops_cuda.matmul.cutting import LAG, CutProduct, Layout, tile_layout
 from tileops_cuda.matmul.gemm import program
 from tileops_cuda.matmul.tiles import Build, Choice
@@ -11,9 +11,13 @@ from tileops_portable.authoring import ceil_div
 from tileops_portable.matmul.gemm import partial_products
 from tileops_portable.matmul.grouped import GemmFP8
 
-_WIDTHS = (*range(16, 193, 16), 224, 256)
-_BUILD = Build(2, _WIDTHS, (False,), loaders=3, spare_bytes=16 << 10, rehearses=True)
-_PAIRED = _BUILD._replace(widths=(128, 192, 224, 256), cluster=2)
+# A short call pays a microsecond for a long program, so narrow tiles have one of their own.
+_NARROW = Build(
+    2, (*range(16, NARROW + 1, 16),), (False,), loaders=3, spare_bytes=16 << 10, rehearses=True
+)
+_WIDE = _NARROW._replace(widths=(*range(NARROW + 16, 193, 16), 224, 256))
+_PAIRED = _NARROW._replace(widths=(128, 192, 224, 256), cluster=2)
+_HALVED = _NARROW._replace(widths=(*range(16, 129, 16),), halves=True, rehearses=False)
 
 
 class HopperGemmFP8(CutProduct, GemmFP8):
@@ -25,11 +29,7 @@ class HopperGemmFP8(CutProduct, GemmFP8):
         self.k = self.first.shape[1]
 
     def builds(self) -> Sequence[Build]:
-        return [_BUILD, _PAIRED]
-
-    def time(self, choice: Choice) -> float:
-        """A pair's second block must have rows of its own."""
-        return super().time(choice) * (choice.cluster if self.m <= choice.block_m else 1)
+        return [_NARROW, _WIDE, _PAIRED, _HALVED]
 
     def tiles(self, block_m: int, block_n: int) -> int:
         return ceil_div(self.m, block_m) * ceil_div(self.n, block_n)

@@ -34,9 +34,9 @@ class StreamingGemm(HopperKernel, TiledGemm):
         return super().decline()
 
     def configs(self) -> Sequence[Config]:
-        """Deep steps keep more loads in flight, unless only shallow ones let all blocks start."""
-        deep, shallow = (RESIDENT[depth] * self.target.processors for depth in (_DEEP, _SHALLOW))
-        deep_first = self.k > _SHALLOW and not deep < self.blocks <= shallow
+        """Deep steps keep more loads in flight, which pays only if all blocks start at once."""
+        at_once = self.blocks <= RESIDENT[_DEEP] * self.target.processors
+        deep_first = self.k > _SHALLOW and at_once
         return [{"depth": depth} for depth in sorted(RESIDENT, reverse=deep_first)]
 
     def steps(self, config: Config, step: Steps) -> None:

@@ -153,12 +153,12 @@ def hopper_gemm_int4(dtype: str, has_bias: bool, span: int, build: Build) -> Any
         block_m: T.int32, block_n: T.int32, swapped: T.int32, moves: T.int32,
         a_box: T.int32, b_box: T.int32, a_bytes: T.int32, slot_bytes: T.int32,
         loaded_bytes: T.int32, slots: T.int32, tail_rows: T.int32, tail_columns: T.int32,
-        blocks: T.int32, lag: T.int32,
+        blocks: T.int32, lag: T.int32, band: T.int32,
     ) -> None:  # fmt: skip
         T.annotate_pass_configs(pipeline.PASS_CONFIGS)
         cut = T.meta_var(Cut(
             block_m, block_n, swapped, moves, a_box, b_box, a_bytes, slot_bytes, loaded_bytes,
-            slots, tail_rows, tail_columns, blocks, lag,
+            slots, tail_rows, tail_columns, blocks, lag, band,
         ))  # fmt: skip
         tiles = CutTiles(variant, (a, codes, out, partials), cut, build, panels=PANELS)
         roles = (

@@ -12,9 +12,10 @@ from tileops_portable.language import Buffer, Expr, opaque, quotient
 from tileops_portable.matmul.gemm import GemmVariant
 from tileops_portable.matmul.programs.parts import GemmTiles, slice_of_k
 
-_BAND = 8
 NOTES = 32
 """More tiles than a loader can be ahead of a consumer, which is one for each slot and loader."""
+JOINED = 31
+"""The last pair of barriers, for `dense_halves.py`."""
 
 
 @dataclass(frozen=True)
@@ -38,6 +39,8 @@ class Cut:
     """The box of the output's that a tile's last part fills, if it is not a whole one."""
     blocks: Expr
     lag: Expr
+    band: Expr
+    """So many rows of tiles are walked down before moving right."""
 
     @property
     def tall(self) -> Expr:
@@ -80,16 +83,20 @@ class CutTiles(GemmTiles):
         weights: int = 1,
         panels: int = 1,
     ) -> None:
+        tensors = (*tensors[:3], None) if build.halves else tensors  # It takes no slices.
         super().__init__(variant, tensors, (1, 1, panels * SWIZZLE_BYTES // tensors[0].dtype.bytes))
         self.moves, self.cluster, self.k_blocks = cut.moves, build.cluster, _on_host(self._k_blocks)
+        self.halves = build.halves
         self.shape = cut.block_m, cut.block_n // weights
         self.span = self.shape[0] * build.cluster, self.shape[1]
         sizes = zip(self.out.shape[-2:], self.span, strict=True)
         self.rows, self.columns = (_on_host(quotient(size - 1, span) + 1) for size, span in sizes)
         self.count = _on_host(self.layers * self.rows * self.columns)
-        self._layer, self._band, self._last_band = (
+        self._whole_bands = _on_host(quotient(self.rows, cut.band))
+        left_over = _on_host(self.rows - self._whole_bands * cut.band)
+        self._layer, self._band, self._height, self._last_height = (
             (size, _inverse(size))
-            for size in (self.rows * self.columns, _BAND * self.columns, self.rows % _BAND)
+            for size in (self.rows * self.columns, cut.band * self.columns, cut.band, left_over)
         )
         self._share = _on_host(quotient(self.k_blocks, self.layers))
 
@@ -97,10 +104,10 @@ class CutTiles(GemmTiles):
         """Walk down a band of rows before moving right, so that running blocks share operands."""
         layer, index = _divide(item, *self._layer)
         band, within = _divide(index, *self._band)
-        last = band == self.rows // _BAND
-        height = map(partial(T.Select, last), self._last_band, (_BAND, 2**32 // _BAND))
+        last = band == self._whole_bands
+        height = map(partial(T.Select, last), self._last_height, self._height)
         column, down = _divide(within, *height)
-        row, column = (band * _BAND + down) * self.span[0], column * self.span[1]
+        row, column = (band * self._height[0] + down) * self.span[0], column * self.span[1]
         row += T.get_block_binding() % self.cluster * self.shape[0]
         # TMA is slow past a matrix's end, so a last tile moves back over its neighbour. Both store
         # the same numbers there. A tile of a transposed matrix would straddle lines of the cache.
@@ -115,6 +122,9 @@ class CutTiles(GemmTiles):
         return 0 if self.split is False else _divide(item, *self._layer)[0]
 
     def k_range(self, layer: Expr) -> tuple[Expr, Expr]:
+        if self.halves:
+            rank, odd = T.get_block_binding() % 2, self.k_blocks & 1
+            return rank * ((self.k_blocks >> 1) + odd), (self.k_blocks >> 1) + (1 - rank) * odd
         if self.split is False:
             return 0, self.k_blocks
         return slice_of_k(self.k_blocks, self.layers, layer, lambda *_: self._share)
@@ -124,7 +134,7 @@ class CutTiles(GemmTiles):
 def count_blocks(tiles: CutTiles, item: Expr) -> Expr:
     """Those of K. The tensor cores wait while a consumer finds this."""
     cell = T.alloc_local((1,), "int32")
-    cell[0] = tiles.k_blocks
+    cell[0] = tiles.k_range(0)[1] if tiles.halves else tiles.k_blocks
     if tiles.split:
         cell[0] = tiles.k_range(tiles.layer_of(item))[1]
     result = cell[0]
@@ -133,8 +143,9 @@ def count_blocks(tiles: CutTiles, item: Expr) -> Expr:
 
 @dataclass(frozen=True)
 class Block:
-    """Shared memory holds the ring, the boxes on their way out, the spare bytes, a note of where
-    each recent tile lies, and the barriers. The pairs after the slots' are the program's."""
+    """Shared memory holds the ring, the boxes on their way out, the spare bytes, another block's
+    sums, a note of where each recent tile lies, and the barriers. The pairs after the slots' are
+    the program's."""
 
     build: Build
     cut: Cut
@@ -144,6 +155,10 @@ class Block:
     own: Buffer
     """A loader's next step, and a count for the program's use."""
     turn: Buffer
+
+    @property
+    def rank(self) -> Expr:
+        return T.get_block_binding() % self.build.blocks
 
     @property
     def slot(self) -> Expr:
@@ -157,8 +172,12 @@ class Block:
     def spare(self) -> Expr:
         return self.boxes + self.build.consumers * self.build.boxes * BOX_BYTES
 
+    @property
+    def joining(self) -> Expr:
+        return self.spare + self.build.spare_bytes
+
     def note(self, index: Expr) -> Expr:
-        return self.spare + self.build.spare_bytes + 16 * index
+        return self.joining + self.build.joining_bytes + 16 * index
 
     def full(self, slot: Expr) -> Expr:
         return self.note(NOTES + slot)

@@ -30,6 +30,7 @@ from tileops_cuda.matmul.programs.dense_block import (
     count_blocks,
 )
 from tileops_cuda.matmul.programs.dense_epilogue import copy_part, finish
+from tileops_cuda.matmul.programs.dense_halves import with_whole_sums
 from tileops_cuda.matmul.programs.dense_loop import SPARE_SLOTS, rolled
 from tileops_cuda.matmul.tiles import MOST_SLOTS, Build
 from tileops_portable.language import Buffer, Expr, opaque
@@ -259,13 +260,17 @@ def _scale_columns(scales: Buffer, column: Expr, sums: Buffer) -> None:
                 sums[4 * strip + 2 * row + i] *= scale
 
 
+def _finish(tiles: CutTiles, reader: Reader, sums: Buffer) -> None:
+    finish(reader, tiles, partial(copy_part, sums))
+
+
 @T.macro
 def _compute(tiles: CutTiles, scales: GroupedTiles, reader: Reader, item: Expr) -> None:
     block, sums = reader.block, dense_loop.alloc_sums(reader.block.build)
     dense_loop.multiply(reader, T.Select(item < 0, 0, count_blocks(tiles, item)), sums, _multiply)
     if scales.scales_by_row():
         _scale_columns(scales.b_scale, opaque(dense_loop.announced(block)[2]), sums)
-    finish(reader, tiles, partial(copy_part, sums))
+    with_whole_sums(reader, sums, partial(_finish, tiles, reader))
 
 
 def hopper_gemm_fp8(variant: GroupedVariant, build: Build) -> Any:
@@ -281,12 +286,12 @@ def hopper_gemm_fp8(variant: GroupedVariant, build: Build) -> Any:
         block_m: T.int32, block_n: T.int32, swapped: T.int32, moves: T.int32,
         a_box: T.int32, b_box: T.int32, a_bytes: T.int32, slot_bytes: T.int32,
         loaded_bytes: T.int32, slots: T.int32, tail_rows: T.int32, tail_columns: T.int32,
-        blocks: T.int32, lag: T.int32,
+        blocks: T.int32, lag: T.int32, band: T.int32,
     ) -> None:  # fmt: skip
         T.annotate_pass_configs(pipeline.PASS_CONFIGS)
         cut = T.meta_var(Cut(
             block_m, block_n, swapped, moves, a_box, b_box, a_bytes, slot_bytes, loaded_bytes,
-            slots, tail_rows, tail_columns, blocks, lag,
+            slots, tail_rows, tail_columns, blocks, lag, band,
         ))  # fmt: skip
         tiles = CutTiles(dense, (a, b, out, partials), cut, build)
         scales = GroupedTiles(variant, (a, b, out, a_scale, b_scale, None), (1, 1, SCALE_BLOCK))

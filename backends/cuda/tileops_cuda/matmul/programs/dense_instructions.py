@@ -35,7 +35,11 @@ __device__ __forceinline__ void init_barrier(int barrier, int arrivals) {
 template <bool paired> __device__ __forceinline__ void publish_barriers() {
   asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
   __syncthreads();
-  if (paired) asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory");
+  if (paired) asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory");
+}
+// Until the other block of the cluster has published its own.
+__device__ __forceinline__ void await_barriers() {
+  asm volatile("barrier.cluster.wait;" ::: "memory");
 }
 __device__ __forceinline__ void dawdle(int cycles) {
   for (unsigned start = clock(); unsigned(clock()) - start < cycles;) {}
@@ -70,6 +74,16 @@ template <typename Word> __device__ __forceinline__ void load_vector(Word* to, i
 __device__ __forceinline__ void store_vector(int to, int x, int y, int z, int w) {
   asm volatile("st.shared.v4.b32 [%0], {%1, %2, %3, %4};"
     ::"r"(to), "r"(x), "r"(y), "r"(z), "r"(w) : "memory");
+}
+__device__ __forceinline__ void send_vector(const float* sums, int i, int to, int barrier) {
+  asm volatile("st.async.shared::cluster.mbarrier::complete_tx::bytes.v4.f32"
+    " [%0], {%1, %2, %3, %4}, [%5];" ::"r"(to), "f"(sums[4 * i]), "f"(sums[4 * i + 1]),
+    "f"(sums[4 * i + 2]), "f"(sums[4 * i + 3]), "r"(barrier) : "memory");
+}
+__device__ __forceinline__ void await_neighbour(int barrier, int lap) {
+  asm volatile("{ .reg .pred done; AGAIN:"
+    "mbarrier.try_wait.parity.acquire.cluster.shared::cta.b64 done, [%0], %1; @!done bra AGAIN; }"
+    ::"r"(barrier), "r"(lap) : "memory");
 }
 template <bool for_both> __device__ __forceinline__ void load_box(
     const CUtensorMap& map, int to, int barrier, int x, int y, int z) {

@@ -7,6 +7,7 @@ is a run-time value, so that one program fills the last wave of any call.
 - One warp cannot issue loads as fast as small tiles are multiplied, so several take turns. They
   also tell the consumers where each tile lies.
 - The two blocks of a cluster take tiles one under another. Each loads half of `b`, for both.
+  Or they take one tile, and each half of K: see `dense_halves.py`.
 """
 
 from collections.abc import Callable, Sequence
@@ -17,7 +18,15 @@ import tilelang.language as T
 from tileops_cuda import pipeline
 from tileops_cuda.hopper import SWIZZLE_BYTES, WARP, WARPGROUP
 from tileops_cuda.matmul.programs import dense_instructions as ptx
-from tileops_cuda.matmul.programs.dense_block import NOTES, Block, Cut, CutTiles, Reader, advance
+from tileops_cuda.matmul.programs.dense_block import (
+    JOINED,
+    NOTES,
+    Block,
+    Cut,
+    CutTiles,
+    Reader,
+    advance,
+)
 from tileops_cuda.matmul.tiles import BLOCK_K, BOX_BYTES, MOST_SLOTS, SHARED_BYTES, Build
 from tileops_portable import overlap
 from tileops_portable.language import Buffer, Expr, opaque
@@ -57,10 +66,10 @@ def for_value(value: Expr, choices: Sequence[int], work: Callable[[int], None]) 
 @T.macro
 def _take_turns(block: Block, items: Expr, work: Callable[[Expr], None]) -> None:
     item = T.alloc_local((1,), "int32")
-    item[0] = (T.get_block_binding() + block.turn[0] * block.cut.blocks) // block.build.cluster
+    item[0] = (T.get_block_binding() + block.turn[0] * block.cut.blocks) // block.build.blocks
     while item[0] < items:
         work(opaque(item[0]))
-        item[0] += block.cut.blocks // block.build.cluster
+        item[0] += block.cut.blocks // block.build.blocks
         block.turn[0] += 1
 
 
@@ -80,7 +89,7 @@ def run_tiles(
     with T.Kernel(
         cut.blocks,
         threads=WARPGROUP * (1 + build.consumers),
-        cluster_dims=build.cluster if build.cluster > 1 else None,
+        cluster_dims=build.blocks if build.blocks > 1 else None,
         prelude=pipeline.PRELUDE + ptx.prelude(variant.out_dtype) + multiplies,
     ):
         shared = T.alloc_shared((SHARED_BYTES,), "uint8")
@@ -102,10 +111,15 @@ def run_tiles(
                 helpers = T.meta_var(WARPGROUP - build.loaders * WARP)
                 ptx.call("init_barrier", block.full(MOST_SLOTS + warp), helpers)
                 ptx.call("init_barrier", block.empty(MOST_SLOTS + warp), readers)
+            if build.halves and warp == _WARPS - 1:
+                ptx.call("init_barrier", block.full(JOINED), 1)
+                ptx.call("init_barrier", block.empty(JOINED), WARPGROUP // WARP)
         place[0] = T.Select(warp < build.loaders, warp, 0)
         own[0] = place[0]
         place[1], own[1], turn[0] = 0, 0, 0
-        ptx.call(f"publish_barriers<{build.cluster - 1}>")
+        ptx.call(f"publish_barriers<{build.blocks - 1}>")
+        if build.cluster > 1:
+            ptx.call("await_barriers")
         overlap.pass_through(variant.overlap)
 
         if thread < WARPGROUP:

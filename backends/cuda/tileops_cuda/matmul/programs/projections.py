@@ -50,12 +50,12 @@ def hopper_joined_gemm(variants: tuple[GemmVariant, ...], build: Build) -> Any:
         block_m: T.int32, block_n: T.int32, swapped: T.int32, moves: T.int32,
         a_box: T.int32, b_box: T.int32, a_bytes: T.int32, slot_bytes: T.int32,
         loaded_bytes: T.int32, slots: T.int32, tail_rows: T.int32, tail_columns: T.int32,
-        blocks: T.int32, lag: T.int32,
+        blocks: T.int32, lag: T.int32, band: T.int32,
     ) -> None:  # fmt: skip
         T.annotate_pass_configs(pipeline.PASS_CONFIGS)
         cut = T.meta_var(Cut(
             block_m, block_n, swapped, moves, a_box, b_box, a_bytes, slot_bytes, loaded_bytes,
-            slots, tail_rows, tail_columns, blocks, lag,
+            slots, tail_rows, tail_columns, blocks, lag, band,
         ))  # fmt: skip
         operands = T.meta_var(zip(variants, (b0, b1, b2), (out0, out1, out2), strict=True))
         products = [
@@ -107,12 +107,12 @@ def hopper_gated_gemm(variant: GemmVariant, build: Build) -> Any:
         block_m: T.int32, block_n: T.int32, swapped: T.int32, moves: T.int32,
         a_box: T.int32, b_box: T.int32, a_bytes: T.int32, slot_bytes: T.int32,
         loaded_bytes: T.int32, slots: T.int32, tail_rows: T.int32, tail_columns: T.int32,
-        blocks: T.int32, lag: T.int32,
+        blocks: T.int32, lag: T.int32, band: T.int32,
     ) -> None:  # fmt: skip
         T.annotate_pass_configs({**pipeline.PASS_CONFIGS, "tl.enable_fast_math": True})
         cut = T.meta_var(Cut(
             block_m, block_n, swapped, moves, a_box, b_box, a_bytes, slot_bytes, loaded_bytes,
-            slots, tail_rows, tail_columns, blocks, lag,
+            slots, tail_rows, tail_columns, blocks, lag, band,
         ))  # fmt: skip
         tiles = CutTiles(plain, (a, gate, out, None), cut, build, weights=2)
         roles = partial(_load_gated, tiles, up), partial(_compute_gated, tiles, activation)
