@@ -28,6 +28,9 @@ endif
 test $(PARTS): export GLIBC_TUNABLES := glibc.malloc.mmap_threshold=1073741824:glibc.malloc.trim_threshold=4000000000
 $(PARTS): export PYTHONPATH := $(CURDIR)/tests/reuse$(if $(PYTHONPATH),:$(PYTHONPATH))
 
+# The tests start hundreds of processes, which would each compile our source anew.
+unexport PYTHONDONTWRITEBYTECODE
+
 # Through the environment, so that the shell leaves a prompt's quotes alone.
 export PROMPT
 demo: $(VENV)/.demo

@@ -48,11 +48,4 @@ def _recorded(peer: str, h100: float, h200: float) -> dict[str, dict[str, float]
 
 flash_attention_3 = partial(_recorded, "FlashAttention-3")
 flash_mla = partial(_recorded, "FlashMLA")
-
-
-def flash_linear_attention(h100: float, h200: float | None) -> dict[str, dict[str, float]]:
-    """Version 0.6.2. An H200 with no time is held to the H100's, and its row says so."""
-    peer = "flash-linear-attention"
-    if h200 is None:
-        return {peer: {_H100: h100 / 1e6}, f"{peer} on an H100": {_H200: h100 / 1e6}}
-    return _recorded(peer, h100, h200)
+flash_linear_attention = partial(_recorded, "flash-linear-attention")

@@ -281,7 +281,7 @@ def gated_delta_rule_workloads() -> Iterator[Workload]:
         ("4x8192 16/32 D128", grouped(4), 2.8, (1802, 1620)),
         ("1x8192 16/32 D128", grouped(1), 1.3, (537, 517)),
         ("1x8192 16 D128", prompts(1, heads=16), 1.3, (309, 296)),
-        ("backward 4x8192 16/32 D128", grouped(4), 1.4, (5085, None)),
+        ("backward 4x8192 16/32 D128", grouped(4), 1.4, (5085, 4316)),
         ("4x8192 32 D128, a decay for each channel", channels(4), 1.5, (3640, 3121)),
         ("1x8192 32 D128, a decay for each channel", channels(1), 1.2, (1089, 983)),
     ):
