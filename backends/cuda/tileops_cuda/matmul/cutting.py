@@ -103,7 +103,8 @@ class CutProduct(HopperKernel):
 
     @cached_property
     def ranked(self) -> list[Choice]:
-        """Each program's best is among them, so compiling one call's serves any number of rows."""
+        """Each program's best is among them, so compiling one call's serves any number of rows.
+        With a short K, one that halves it has none."""
         best = [sorted(self.choices(build), key=self.time)[:_CANDIDATES] for build in self.builds()]
         ranked = sorted((choice for some in best for choice in some), key=self.time)
         kept = {*ranked[:_CANDIDATES], *(some[0] for some in best if some)}

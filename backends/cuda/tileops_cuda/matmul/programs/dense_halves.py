@@ -30,10 +30,8 @@ def _in_neighbour(reader: Reader, address: Expr) -> Expr:
 @T.macro
 def _send(reader: Reader, sums: Buffer) -> None:
     block = reader.block
-    to, arrived = (
-        _in_neighbour(reader, _place(reader, 0)),
-        _in_neighbour(reader, block.full(JOINED)),
-    )
+    to = _in_neighbour(reader, _place(reader, 0))
+    arrived = _in_neighbour(reader, block.full(JOINED))
     if block.turn[0] == 0:
         ptx.call("await_barriers")
     for i in T.unroll(sums.shape[0] // 4):
