@@ -48,4 +48,4 @@ def _recorded(peer: str, h100: float, h200: float) -> dict[str, dict[str, float]
 
 flash_attention_3 = partial(_recorded, "FlashAttention-3")
 flash_mla = partial(_recorded, "FlashMLA")
-flash_linear_attention = partial(_recorded, "flash-linear-attention")
+flash_linear_attention = partial(_recorded, "flash-linear-attention")  # Version 0.6.2.

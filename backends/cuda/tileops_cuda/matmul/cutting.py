@@ -39,7 +39,8 @@ def tile_layout(size: int, down: bool = False, total: int | None = None, parts: 
 
 
 def _band(rows: int) -> int:
-    """Bands are about equally high. A last one of a single row would share no tile of `b`."""
+    """The least height that needs no more bands. A low last band shares its tiles of `b` poorly,
+    which matters when there are few bands."""
     return ceil_div(rows, ceil_div(rows, _MOST_IN_BAND))
 
 
@@ -87,9 +88,9 @@ class CutProduct(HopperKernel):
 
     def _slicings(self, build: Build, clusters: int) -> set[int]:
         processors, deepest = self.target.processors, self.k // _LEAST_SLICE
-        tiles = clusters * build.blocks
         if build.halves:
             return {1} if deepest >= 2 else set()
+        tiles = clusters * build.cluster
         if not self.may_split() or deepest < 2 or tiles > 2 * processors:
             return {1}
         most = max(1, min(processors // tiles, deepest))

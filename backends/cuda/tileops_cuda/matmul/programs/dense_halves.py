@@ -13,14 +13,13 @@ from tileops_cuda.hopper import WARP, WARPGROUP
 from tileops_cuda.matmul.programs import dense_instructions as ptx
 from tileops_cuda.matmul.programs.dense_block import JOINED, Reader
 from tileops_cuda.matmul.tiles import SUM_BYTES
+from tileops_portable.authoring import VECTOR_BYTES
 from tileops_portable.language import Buffer, Expr, opaque
-
-_VECTOR_BYTES = 16
 
 
 def _place(reader: Reader, vector: Expr) -> Expr:
     thread = T.get_thread_binding() % WARPGROUP
-    return reader.block.joining + (vector * WARPGROUP + thread) * _VECTOR_BYTES
+    return reader.block.joining + (vector * WARPGROUP + thread) * VECTOR_BYTES
 
 
 def _in_neighbour(reader: Reader, address: Expr) -> Expr:
@@ -36,7 +35,7 @@ def _send(reader: Reader, sums: Buffer) -> None:
         ptx.call("await_barriers")
     for i in T.unroll(sums.shape[0] // 4):
         if 8 * i < block.cut.wide:
-            ptx.call("send_vector", sums.data, i, to + i * WARPGROUP * _VECTOR_BYTES, arrived)
+            ptx.call("send_vector", sums.data, i, to + i * WARPGROUP * VECTOR_BYTES, arrived)
     ptx.call("await_lap", block.empty(JOINED), block.turn[0] & 1)  # Until they have been read.
 
 
