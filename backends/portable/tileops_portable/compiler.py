@@ -12,8 +12,10 @@ import torch
 import tvm_ffi
 
 from tileops.backend import Launcher, Profile, Program, UnsupportedError
+from tileops_portable import prover
 from tileops_portable.authoring.target import PARSING, resolve
 from tileops_portable.building import built
+from tileops_portable.language import QUICK_PROVER
 
 
 @dataclass(frozen=True)
@@ -85,7 +87,11 @@ class Compiler(ABC):
         assert len(set(names)) == len(names), f"two tensors share a name: {names}"
         configs = self.pass_configs_for(traced)
         target = tilelang.tvm.target.Target(self.description())
-        with tilelang.tvm.transform.PassContext(opt_level=3, config=configs), target:
+        with (
+            tilelang.tvm.transform.PassContext(opt_level=3, config=configs),
+            target,
+            prover.giving_up(QUICK_PROVER.items() <= configs.items()),
+        ):
             compiled = self.lower(traced, target)
         for name, needed in dynamic_shared_bytes(compiled).items():
             # TileLang compiles an oversized block without a word, and the launch then fails.

@@ -8,6 +8,7 @@ from functools import cache
 from typing import Any, ClassVar
 
 from tileops.backend import Loaded, Profile, Program, no_fork
+from tileops_portable import prover
 
 PARSING = threading.RLock()
 """TileLang parses Python to import a macro or to trace a program. In some releases of CPython,
@@ -49,6 +50,7 @@ class Target:
         return None
 
     def compiler(self) -> Any:
+        prover.load()  # Before the compiler imports TileLang.
         return resolve(self.compiler_class)(self)
 
     def build_key(self) -> object:

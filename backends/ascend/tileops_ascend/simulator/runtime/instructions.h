@@ -7,10 +7,12 @@
 #include <bit>
 #include <cmath>
 #include <cstdint>
-#include <pto/pto-inst.hpp>
 #include <vector>
 
 #include "machine.h"
+#include "one_thread.h"
+
+#include <pto/pto-inst.hpp>
 
 #undef set_flag
 #undef wait_flag
