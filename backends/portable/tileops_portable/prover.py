@@ -24,9 +24,7 @@ def load() -> ctypes.CDLL:
     import; in a process that has imported it already, Z3 is asked as usual."""
 
     def build(path: Path) -> None:
-        subprocess.check_call(
-            ["g++", "-xc", "-shared", "-fPIC", _SOURCE, "-ldl", "-o", path]
-        )
+        subprocess.check_call(["g++", "-xc", "-shared", "-fPIC", _SOURCE, "-ldl", "-o", path])
 
     key = repr((platform.machine(), platform.libc_ver(), _SOURCE.read_text()))
     open_file = partial(ctypes.CDLL, mode=ctypes.RTLD_GLOBAL)

@@ -7,6 +7,7 @@ import tilelang.language as T
 from tileops_portable.assertions import require, within
 from tileops_portable.authoring import RowTile
 from tileops_portable.language import (
+    QUICK_PROVER,
     Buffer,
     Expr,
     assume_aligned,
@@ -21,8 +22,12 @@ from tileops_portable.rows.programs.places import locate
 from tileops_portable.rows.programs.tiling import alloc_rows
 
 _LARGEST_CODE = 448.0
-# Left to itself, nvcc splits each 16-byte store into four.
-_PASS_CONFIGS = {"tl.enable_lower_ldgstg": True, "tl.enable_lower_ldgstg_predicated": True}
+_PASS_CONFIGS = {
+    **QUICK_PROVER,
+    # Left to itself, nvcc splits each 16-byte store into four.
+    "tl.enable_lower_ldgstg": True,
+    "tl.enable_lower_ldgstg_predicated": True,
+}
 
 
 @T.macro

@@ -10,7 +10,7 @@ import tilelang.language as T
 
 from tileops_portable import overlap
 from tileops_portable.authoring import ceil_div
-from tileops_portable.language import Buffer, Expr, assume_aligned, strided
+from tileops_portable.language import QUICK_PROVER, Buffer, Expr, assume_aligned, strided
 from tileops_portable.rows.programs.places import Places, at, load_rows, locate, store_rows
 from tileops_portable.rows.programs.tiling import alloc_rows, wide
 from tileops_portable.rows.rope import Pairing
@@ -144,6 +144,7 @@ def rope(pairing: Pairing, table_dtype: str, overlaps: bool) -> Any:
 
     @T.prim_func
     def program(x: X, cos: Cos, sin: Sin, out: Out, sign: T.float32, blocks: T.int32) -> None:
+        T.annotate_pass_configs(QUICK_PROVER)
         with T.Kernel(blocks, threads=tile.threads) as block:
             overlap.pass_through(overlaps)
             if pairing.vector > 1:
@@ -162,6 +163,7 @@ def rope_table_backward(pairing: Pairing) -> Any:
 
     @T.prim_func
     def program(grad: Grad, x: X, dcos: DCos, dsin: DSin, blocks: T.int32) -> None:
+        T.annotate_pass_configs(QUICK_PROVER)
         with T.Kernel(blocks, threads=tile.threads) as block:
             if pairing.vector > 1:
                 assume_aligned(grad, x, dcos, dsin)

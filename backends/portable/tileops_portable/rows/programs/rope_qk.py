@@ -8,6 +8,7 @@ import tilelang.language as T
 from tileops_portable import overlap
 from tileops_portable.assertions import require, within
 from tileops_portable.language import (
+    QUICK_PROVER,
     Buffer,
     Expr,
     assume_aligned,
@@ -83,6 +84,7 @@ def rope_qk(
         q_blocks: T.int32,
         blocks: T.int32,
     ) -> None:
+        T.annotate_pass_configs(QUICK_PROVER)
         with T.Kernel(blocks, threads=pairing.tile.threads) as block:
             overlap.pass_through(overlaps)
             if pairing.vector > 1:
@@ -123,6 +125,7 @@ def write_rotated(pairing: Pairing, table_dtype: str, slot_dtype: str, overlaps:
     def program(
         keys: Keys, values: Values, k: K, v: V, slots: Slots, cos: Cos, sin: Sin, tiles: T.int32
     ) -> None:
+        T.annotate_pass_configs(QUICK_PROVER)
         with T.Kernel(2 * tiles, threads=pairing.tile.threads) as block:
             overlap.pass_through(overlaps)
             if pairing.vector > 1:
