@@ -12,9 +12,11 @@ program = programs_in("tileops_cuda.matmul.programs")
 ROWS = 16
 """Of weights, in a block."""
 TOKENS = 8
-_SHALLOW, _DEEP = 1024, 2048
-RESIDENT = {_SHALLOW: 3, _DEEP: 2}
-"""The blocks that a processor has registers for, by the columns that each loads at once."""
+_SHALLOW, _USUAL, _DEEP = 512, 1024, 2048
+WARPS = {_USUAL: 8, _DEEP: 8, _SHALLOW: 4}
+"""In a block, by the columns that it loads at once."""
+RESIDENT = {_USUAL: 3, _DEEP: 2, _SHALLOW: 7}
+"""The blocks that a processor has registers for."""
 
 
 class StreamingGemm(HopperKernel, TiledGemm):
@@ -34,10 +36,11 @@ class StreamingGemm(HopperKernel, TiledGemm):
         return super().decline()
 
     def configs(self) -> Sequence[Config]:
-        """Deep steps keep more loads in flight, which pays only if all blocks start at once."""
-        at_once = self.blocks <= RESIDENT[_DEEP] * self.target.processors
-        deep_first = self.k > _SHALLOW and at_once
-        return [{"depth": depth} for depth in sorted(RESIDENT, reverse=deep_first)]
+        """The deepest steps with which all blocks start at once: those of a last wave would be too
+        few to keep the memory busy."""
+        depths = (_DEEP, _USUAL, _SHALLOW) if self.k > _USUAL else (_USUAL, _SHALLOW)
+        at_once = [d for d in depths if self.blocks <= RESIDENT[d] * self.target.processors]
+        return [{"depth": depth} for depth in dict.fromkeys((*at_once[:1], *RESIDENT))]
 
     def steps(self, config: Config, step: Steps) -> None:
         tensors = self.tensors(step, 1)

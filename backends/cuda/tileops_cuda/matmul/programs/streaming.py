@@ -18,7 +18,7 @@ import tilelang.language as T
 
 from tileops_cuda.hopper import WARP
 from tileops_cuda.matmul.programs import streaming_instructions as ptx
-from tileops_cuda.matmul.streaming import RESIDENT, ROWS, TOKENS
+from tileops_cuda.matmul.streaming import RESIDENT, ROWS, TOKENS, WARPS
 from tileops_portable.activations import activate
 from tileops_portable.language import QUICK_PROVER, Buffer, Expr, opaque, strided
 from tileops_portable.matmul.gemm import ALIGN, GemmVariant
@@ -29,7 +29,6 @@ _PASS_CONFIGS = {
     "tl.disable_thread_storage_sync": True,
     "tl.disable_safe_memory_legalize": True,
 }
-_WARPS = 8
 _STRIP = 32  # The columns that a warp loads at once.
 _HALF = ROWS // 2
 _BYTES = 2  # Of an operand's element.
@@ -63,7 +62,7 @@ def _at(row: Expr, column: Expr) -> Expr:
 
 
 def _total(shared: Buffer, token: Expr, row: Expr) -> Expr:
-    return sum(shared[warp, token, row] for warp in range(_WARPS))
+    return sum(shared[warp, token, row] for warp in range(int(shared.shape[0])))
 
 
 @T.macro
@@ -71,8 +70,8 @@ def _multiply(depth: int, a: Buffer, rows: Buffer) -> Buffer:
     """Gives each warp's sums, as `[warp, token, row]`. `rows` has the addresses of this lane's two
     rows of weights. Any order of the columns gives the same product, so a lane's 8 neighbours serve
     as its share of two instructions."""
-    strips = T.meta_var(depth // (_WARPS * _STRIP))
-    shared = T.alloc_shared((_WARPS, TOKENS, ROWS), "float32")
+    strips = T.meta_var(depth // (WARPS[depth] * _STRIP))
+    shared = T.alloc_shared((WARPS[depth], TOKENS, ROWS), "float32")
     weights = T.alloc_local((strips, 2, 4), "int32")
     tokens = T.alloc_local((strips, 4), "int32")
     sums = T.alloc_local((4,), "float32")
@@ -113,7 +112,8 @@ def _own(products: Sequence[_Product], block: Expr, find: Callable[[_Product, Ex
 @T.macro
 def _project(variant: GemmVariant, depth: int, a: Buffer, products: Sequence[_Product]) -> None:
     blocks = T.meta_var(sum(each.blocks for each in products))
-    with T.Kernel(blocks, threads=_WARPS * WARP, prelude=ptx.prelude(variant.dtype)) as block:
+    threads = WARPS[depth] * WARP
+    with T.Kernel(blocks, threads=threads, prelude=ptx.prelude(variant.dtype)) as block:
         T.annotate_min_blocks_per_sm(RESIDENT[depth])
         rows = T.alloc_local((2,), "int64")
         shift = T.alloc_local((1,), variant.dtype)
@@ -176,12 +176,13 @@ def streaming_gated_gemm(variant: GemmVariant, depth: int) -> Any:
     """Half of a block's rows come from each weight."""
     A, Gate, _, Out, _ = gemm_signature(variant)
     Up = strided("up", Gate.shape, variant.dtype)
+    threads = WARPS[depth] * WARP
 
     @T.prim_func
     def program(a: A, gate: Gate, up: Up, out: Out) -> None:
         T.annotate_pass_configs(_PASS_CONFIGS)
         blocks = T.meta_var(out.shape[1] // _HALF)
-        with T.Kernel(blocks, threads=_WARPS * WARP, prelude=ptx.prelude(variant.dtype)) as block:
+        with T.Kernel(blocks, threads=threads, prelude=ptx.prelude(variant.dtype)) as block:
             T.annotate_min_blocks_per_sm(RESIDENT[depth])
             rows = T.alloc_local((2,), "int64")
             rows[0] = _row_of(gate, block * _HALF)
