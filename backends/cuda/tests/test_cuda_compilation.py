@@ -16,6 +16,7 @@ from tileops_core.specs.latent.inputs import decode
 from tileops_core.specs.subquadratic.inputs import recurrent
 from tileops_core.steps.recipe import RecipeKernel
 from tileops_cuda.kernels import AMPERE, EVERY
+from tileops_cuda.matmul.streaming import WARPS
 
 pytestmark = pytest.mark.compile
 
@@ -152,14 +153,15 @@ def test_a_streaming_product_keeps_its_loads_in_flight(op, name, compiling_targe
         assert not re.search(r"\b(STL|LDL)\b", code)
         assert code.index("ACQBULK") < code.index("LDG"), "a load passes the launch before"
         weights = re.compile(r"LDG\.E\.NA\S*\.128")
-        assert len(weights.findall(code)) == (count := config["depth"] // 128)
+        count = config["depth"] // (16 * WARPS[config["depth"]])
+        assert len(weights.findall(code)) == count
         assert len(weights.findall(code.partition("HMMA")[0])) > count // 2
 
 
 @pytest.mark.parametrize(("op", "name"), FEW_HEADS)
 def test_few_latent_heads_copy_whole_keys(op, name, compiling_target, disassemble):
     (code,) = map(disassemble, compile_default(op, name, compiling_target(*CARDS["sm_90a"])))
-    assert "UBLKCP" in code and "HMMA" in code and "HGMMA" not in code
+    assert "UTMALDG.5D" in code and "HMMA" in code and "HGMMA" not in code
 
 
 @pytest.mark.parametrize(("op", "name"), [x for x in HOPPER if x not in STREAMING + FEW_HEADS])

@@ -278,7 +278,7 @@ def hopper_latent_attention(variant: LatentVariant, by_tma: bool) -> Any:
     prelude = prelude.replace("HALF", "bf16" if dtype == "bfloat16" else "f16")
     prelude = pipeline.PRELUDE + pipeline.GATHER_PRELUDE + prelude
     # Unpacking takes the registers that would hold queries.
-    held, slots, loader_registers = (0, 4, 104) if variant.packed else (HALF, 5, 48)
+    held, slots, loader_registers = (0, 4, 96) if variant.packed else (HALF, 5, 48)
 
     @T.prim_func
     def program(

@@ -2,7 +2,7 @@
 
 Bringing in the keys is the bound, so shared memory holds three blocks of them and little else.
 A WGMMA would be three quarters empty. The warps' own products take 16 rows, keep the queries in
-registers, and need no swizzle, so TMA can copy each key whole. Three warpgroups form a line:
+registers, and take any layout, so TMA can copy each key whole. Three warpgroups form a line:
 
 - The loader brings in a share's queries, as if they were a block, and then its keys.
 - The scorer takes `q·k`, and posts it.
@@ -17,6 +17,8 @@ import tilelang.language as T
 from tileops_cuda import pipeline
 from tileops_cuda.hopper import WARP, WARPGROUP
 from tileops_cuda.latent.attention import BLOCK, FEW_HEADS, WIDTHS
+from tileops_cuda.latent.programs import whole_rows
+from tileops_cuda.latent.programs.whole_rows import Row
 from tileops_cuda.pipeline import Ring
 from tileops_portable.attention.programs import shares
 from tileops_portable.attention.programs import softmax as online
@@ -32,50 +34,14 @@ from tileops_portable.latent.programs.signature import latent_signature
 _SLOTS = 3
 _WARPS = WARPGROUP // WARP
 _CHAINS = 3
-_EVICT_NORMALLY, _EVICT_FIRST = "0x1000000000000000ull", "0x12F0000000000000ull"  # For L2.
 _PAD = 8
-"""Elements after each row in shared memory, which put the next in other banks."""
+"""Elements after each row of scores, which put the next in other banks."""
 
-# Each of a warp's first lanes has a row. A missing one becomes zeros, since a weight of 0 would not
-# cancel a NaN that was there before.
 _PRELUDE = """
-template <int rows, int bytes, int pitch> __device__ __forceinline__ void copy_rows(
-    void* first, const void* from, long long offset, void* full) {
-  unsigned lane = threadIdx.x % 32, barrier = __cvta_generic_to_shared(full);
-  unsigned present = __ballot_sync(~0u, lane < rows && offset >= 0);
-  if (unsigned missing = ~present & ((1u << rows) - 1)) {
-    for (; missing; missing &= missing - 1)
-      for (int byte = lane * 16; byte < bytes; byte += 512)
-        *(int4*)((char*)first + (__ffs(missing) - 1) * pitch + byte) = make_int4(0, 0, 0, 0);
-    asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
-  }
-  __syncwarp();
-  if (lane == 0)
-    asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;"
-      ::"r"(barrier), "r"(__popc(present) * bytes) : "memory");
-  __syncwarp();
-  if (present >> lane & 1)
-    asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
-      " [%0], [%1], %2, [%3], %4;" ::"r"((unsigned)__cvta_generic_to_shared(first) + lane * pitch),
-      "l"((const char*)from + offset), "n"(bytes), "r"(barrier), "l"(L2_POLICY) : "memory");
-}
-__device__ __forceinline__ void send_row(void* tensor, long long offset, const void* row) {
-  if (offset >= 0)
-    asm volatile("cp.async.bulk.global.shared::cta.bulk_group [%0], [%1], 1024;"
-      ::"l"((char*)tensor + offset), "r"((unsigned)__cvta_generic_to_shared(row)) : "memory");
-  asm volatile("cp.async.bulk.commit_group; cp.async.bulk.wait_group.read 0;" ::: "memory");
-}
-template <int count> __device__ __forceinline__ void read_strips(int* to, const void* row) {
-  unsigned from = __cvta_generic_to_shared(row);
-#pragma unroll
-  for (int i = 0; i < count; ++i, to += 4)
-    asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
-      : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3]) : "r"(from + 32 * i) : "memory");
-}
 // 16 queries by 16 keys. One chain of sums would leave each product waiting for the last.
-__device__ __forceinline__ void multiply(float* sums, const int* queries, const void* row) {
+__device__ __forceinline__ void multiply(float* sums, const int* queries, int row) {
   int keys[36 * 4];
-  read_strips<36>(keys, row);
+  read_strips(keys, row);
 #pragma unroll
   for (int i = 0; i < 2 * 36; ++i) {
     float* d = sums + i % 6 * 4;
@@ -93,7 +59,8 @@ __device__ __forceinline__ void multiply(float* sums, const int* queries, const 
 @dataclass(frozen=True)
 class _Shared:
     keys: Buffer
-    """A key's padding starts with what is added to its scores: 0, or minus infinity."""
+    masks: Buffer
+    """What is added to each key's scores: 0, or minus infinity."""
     scores: Buffer
     weights: Buffer
     factors: Buffer
@@ -101,12 +68,13 @@ class _Shared:
     scores_ring: Ring
 
 
-def _copy_rows(shared: _Shared, step: Expr, rows: int, tensor: Buffer, offset: Expr) -> Expr:
-    """So many for each warp."""
-    ring, name = shared.keys_ring, f"copy_rows<{rows}, {2 * WIDTHS[0]}, {2 * (WIDTHS[0] + _PAD)}>"
-    first = T.address_of(shared.keys[ring.slot(step), _warp() * rows, 0])
-    barrier = T.address_of(ring.barrier(step))
-    return T.call_extern("handle", name, first, tensor.data, offset, barrier)
+def _copy_rows(
+    shared: _Shared, step: Expr, count: int, tensor: Buffer, row: Row, once: bool
+) -> Expr:
+    """So many in all, of which this thread names one."""
+    ring, each = shared.keys_ring, count // _WARPS
+    first = whole_rows.address(shared.keys, ring.slot(step), _warp() * each)
+    return whole_rows.copy(first, each, tensor, row, ring.barrier(step), once)
 
 
 def _warp() -> Expr:
@@ -118,11 +86,9 @@ def _row_of(count: int) -> Expr:
     return _warp() * (count // _WARPS) + T.get_thread_binding() % (count // _WARPS)
 
 
-def _head_offset(share: Share, tensor: Buffer, index: Expr, wanted: Expr = True) -> Expr:
-    i = _row_of(FEW_HEADS)
+def _head_row(share: Share, index: Expr, i: Expr) -> Row:
     query = opaque(share.worker.query(i))
-    row = (index, query, share.worker.head(i, query))
-    return pipeline.row_offset(tensor, row, T.And(wanted, query < tensor.shape[1]))
+    return index, query, opaque(share.worker.head(i, query))
 
 
 def _entry_type(keys: Keys) -> str:
@@ -151,7 +117,8 @@ def load(shared: _Shared, share: Share, count: Buffer, q: Buffer, keys: Keys) ->
     _look_up(keys, share, opaque(tile.first_key + _row_of(BLOCK)), entry, row)
     first = opaque(count[0])
     ring.wait_empty(first)
-    _copy_rows(shared, first, FEW_HEADS // _WARPS, q, _head_offset(share, q, share.span.batch))
+    head = T.meta_var(_head_row(share, share.span.batch, _row_of(FEW_HEADS)))
+    _copy_rows(shared, first, FEW_HEADS, q, head, once=False)
     for block in T.serial(tile.blocks):
         step = opaque(first + 1 + block)
         key = opaque(tile.first_key + block * BLOCK + _row_of(BLOCK))
@@ -160,11 +127,13 @@ def load(shared: _Shared, share: Share, count: Buffer, q: Buffer, keys: Keys) ->
         _look_up(keys, share, key + BLOCK, entry, row)
         ring.wait_empty(step)
         if T.get_thread_binding() % WARP < BLOCK // _WARPS:
-            shared.keys[ring.slot(step), _row_of(BLOCK), WIDTHS[0]] = T.if_then_else(
+            shared.masks[ring.slot(step), _row_of(BLOCK)] = T.if_then_else(
                 present, T.float32(0), -T.infinity("float32")
             )
-        offset = pipeline.row_offset(keys.cache, place, present)
-        _copy_rows(shared, step, BLOCK // _WARPS, keys.cache, offset)
+        # A missing key must be zeros: a weight of 0 would not cancel a NaN.
+        source = T.meta_var((T.if_then_else(present, place[0], -1), place[1]))
+        # A dense cache is read once, but many queries choose the same sparse keys.
+        _copy_rows(shared, step, BLOCK, keys.cache, source, once=not keys.variant.sparse)
     count[0] = first + 1 + tile.blocks
 
 
@@ -176,8 +145,8 @@ def score(shared: _Shared, share: Share, count: Buffer) -> None:
 
     first = opaque(count[0])
     ring.wait_full(first)
-    row = T.meta_var(T.address_of(shared.keys[ring.slot(first), lane % 16, lane // 16 * 8]))
-    T.call_extern("handle", "read_strips<36>", queries.access_ptr("w"), row)
+    row = whole_rows.address(shared.keys, ring.slot(first), lane % 16, lane // 16 * 8)
+    T.call_extern("handle", "read_strips", queries.access_ptr("w"), row)
     T.sync_warp()
     ring.release(first)
     column = _warp() * 16 + lane % 4 * 2
@@ -187,9 +156,9 @@ def score(shared: _Shared, share: Share, count: Buffer) -> None:
         ring.wait_full(step)
         T.clear(sums)
         for n, i in T.grid(2, 4):
-            sums[_CHAINS - 1, n, i] = shared.keys[slot, column + 8 * n + i % 2, WIDTHS[0]]
+            sums[_CHAINS - 1, n, i] = shared.masks[slot, column + 8 * n + i % 2]
         key = _warp() * 16 + lane // 16 * 8 + lane % 8
-        key_row = T.meta_var(T.address_of(shared.keys[slot, key, lane // 8 % 2 * 8]))
+        key_row = whole_rows.address(shared.keys, slot, key, lane // 8 % 2 * 8)
         T.call_extern("handle", "multiply", sums.access_ptr("rw"), queries.access_ptr("r"), key_row)
         shared.scores_ring.wait_empty(posted)
         for n, lower in T.grid(2, 2):
@@ -254,18 +223,23 @@ def _store_through(shared: _Shared, step: Expr, output: Buffer, share: Share, sp
     """By way of the last block of keys."""
     slot = opaque(shared.keys_ring.slot(step))
     T.copy(output, shared.keys[slot, 0:FEW_HEADS, 0 : WIDTHS[1]])
-    T.fence_proxy_async()
     pipeline.sync_consumer(0)
-    row = T.meta_var(T.address_of(shared.keys[slot, _row_of(FEW_HEADS), 0]))
-    sends = T.get_thread_binding() % WARP < FEW_HEADS // _WARPS
     if share.whole:
-        offset = _head_offset(share, split.out, share.span.batch, sends)
-        T.call_extern("handle", "send_row", split.out.data, offset, row)
+        _store_rows(shared.keys, slot, share, split.out, share.span.batch)
     else:
-        offset = _head_offset(share, split.partials, share.slot, sends)
-        T.call_extern("handle", "send_row", split.partials.data, offset, row)
+        _store_rows(shared.keys, slot, share, split.partials, opaque(share.slot))
+    T.fence_proxy_async()  # TMA writes this slot next.
     T.sync_warp()
     shared.keys_ring.release(step)
+
+
+@T.macro
+def _store_rows(slots: Buffer, slot: Expr, share: Share, tensor: Buffer, index: Expr) -> None:
+    """Eight threads to a row."""
+    i, lane = T.get_thread_binding() // 8, T.get_thread_binding() % 8
+    row = T.meta_var(_head_row(share, index, i))
+    offset = pipeline.row_offset(tensor, row, row[1] < tensor.shape[1], lane * 8)
+    whole_rows.store(tensor, offset, whole_rows.address(slots, slot, i, lane * 8))
 
 
 def hopper_few_latent_heads(variant: LatentVariant) -> Any:
@@ -273,9 +247,7 @@ def hopper_few_latent_heads(variant: LatentVariant) -> Any:
         variant, variant.dtype
     )
     half = "bf16" if variant.dtype == "bfloat16" else "f16"
-    # A dense cache is read once, but many queries choose the same sparse keys.
-    policy = _EVICT_NORMALLY if variant.sparse else _EVICT_FIRST
-    prelude = pipeline.PRELUDE + _PRELUDE.replace("HALF", half).replace("L2_POLICY", policy)
+    prelude = pipeline.PRELUDE + whole_rows.PRELUDE + _PRELUDE.replace("HALF", half)
 
     @T.prim_func
     def program(
@@ -302,13 +274,15 @@ def hopper_few_latent_heads(variant: LatentVariant) -> Any:
         with T.Kernel(split.grid(FEW_HEADS), threads=3 * WARPGROUP, prelude=prelude) as item:
             T.pdl_trigger()
             assume_aligned(q, cache, out, partials)
-            slots = T.alloc_shared((_SLOTS, BLOCK, WIDTHS[0] + _PAD), variant.dtype)
-            scores = T.alloc_shared((FEW_HEADS, BLOCK + _PAD), "float32")
-            weights = T.alloc_shared((FEW_HEADS, BLOCK), variant.dtype)
+            slots = T.alloc_shared((_SLOTS, BLOCK, WIDTHS[0]), variant.dtype)
+            # The rest is static, so that `slots` starts where TMA's swizzle does.
+            masks = T.alloc_shared((_SLOTS, BLOCK), "float32", scope="shared")
+            scores = T.alloc_shared((FEW_HEADS, BLOCK + _PAD), "float32", scope="shared")
+            weights = T.alloc_shared((FEW_HEADS, BLOCK), variant.dtype, scope="shared")
             factors = T.alloc_shared((FEW_HEADS,), "float32", scope="shared")
-            T.annotate_layout({slots: T.Layout(slots.shape, lambda slot, j, d: [slot, j, d])})
+            T.annotate_layout({slots: whole_rows.layout(slots)})
             shared = _Shared(
-                *(slots, scores, weights, factors),
+                *(slots, masks, scores, weights, factors),
                 pipeline.alloc_ring(_SLOTS, _WARPS, WARPGROUP),
                 pipeline.alloc_ring(1, WARPGROUP, WARPGROUP),
             )

@@ -16,6 +16,8 @@ _PTX_TYPES = {"bfloat16": "bf16", "float16": "f16"}
 # From the driver's CUtensorMapDataType, CUtensorMapSwizzle and CUtensorMapL2promotion.
 _MAP_TYPES = {"float8_e4m3fn": 0, "int32": 3, "float16": 6, "float32": 7, "bfloat16": 9}
 SWIZZLED, _FETCH_128 = 3, 2
+Axes = tuple[Expr, ...]
+"""In elements, from the last dimension to the first."""
 
 _COMMON = """
 __device__ __forceinline__ int address_in_shared(const void* shared) {
@@ -217,9 +219,13 @@ def tensor_map(tensor: Buffer, rows: Expr, columns: Expr = None, swizzle: Expr =
     """For boxes in a matrix or a batch of them, by default of 128 bytes to a row. The host makes
     it, so a box's sizes must follow from the program's parameters alone."""
     columns = SWIZZLE_BYTES // tensor.dtype.bytes if columns is None else columns
-    strides = (1, tensor.strides[-2], tensor.strides[0])
+    sizes, strides = (1, *tensor.shape)[:-4:-1], (1, tensor.strides[-2], tensor.strides[0])
+    return map_of(tensor, sizes, strides, (columns, rows, 1), swizzle)
+
+
+def map_of(tensor: Buffer, sizes: Axes, strides: Axes, box: Axes, swizzle: Expr = SWIZZLED) -> Expr:
     return T.create_tma_descriptor(
-        *(_MAP_TYPES[str(tensor.dtype)], 3, tensor.data, *reversed((1, *tensor.shape)[-3:])),
+        *(_MAP_TYPES[str(tensor.dtype)], len(sizes), tensor.data, *sizes),
         *(stride * tensor.dtype.bytes for stride in strides),
-        *(columns, rows, 1, 1, 1, 1, 0, swizzle, _FETCH_128, 0),
+        *(*box, *[1] * len(box), 0, swizzle, _FETCH_128, 0),
     )
