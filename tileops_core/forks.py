@@ -6,6 +6,10 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+# Its fork hook holds up every new lock. Hooks run from the last that was registered, so ours waits
+# for a build first, while that can still take its lock.
+import filelock  # noqa: F401
+
 # Reached only if the work that a fork waits for is itself waiting for the forking thread.
 _LONGEST_WAIT = 300.0
 _busy_threads: list[int] = []

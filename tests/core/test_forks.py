@@ -49,6 +49,12 @@ SCENES = {
 def work():
     assert cached_build("key", ".txt", lambda path: (pause(), path.write_text("code")), bool)
 """,
+    "a build has yet to take its lock": """
+@tileops.backend.no_fork()
+def work():
+    pause()
+    assert cached_build("key", ".txt", lambda path: path.write_text("code"), bool)
+""",
     "kernels are imported": """
 class Slow:
     def find_spec(self, name, *rest):
