@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 from dataclasses import dataclass, field
+from functools import lru_cache
 from importlib import metadata
 from pathlib import Path
 
@@ -13,7 +14,11 @@ import pytest
 from tileops.backend import Loaded
 from tileops_cuda.runtime import library
 from tileops_cuda.target import CudaTarget
-from tileops_cuda.toolkit import include_folder, missing_nvcc
+from tileops_cuda.toolkit import include_folder, missing_host_compiler, missing_nvcc
+from tileops_portable import prover
+
+if not missing_host_compiler():
+    prover.load()  # As a first call would, before a test's module imports TileLang.
 
 
 @pytest.fixture(scope="session")
@@ -22,8 +27,8 @@ def nvcc(missing_toolchain):
         missing_toolchain(reason)
 
 
-@pytest.fixture
-def disassemble(nvcc, missing_toolchain, tmp_path):
+@pytest.fixture(scope="session")
+def disassemble(nvcc, missing_toolchain, tmp_path_factory):
     """Turns a cubin into its instructions, or whatever else the option asks for."""
     tools = [
         file.locate()
@@ -35,8 +40,10 @@ def disassemble(nvcc, missing_toolchain, tmp_path):
     if len(tools) < 2:
         missing_toolchain('cuobjdump is not installed; run pip install -e ".[dev]"')
 
+    path = tmp_path_factory.mktemp("cubin") / "kernel.cubin"
+
+    @lru_cache(64)  # Many kernels launch the same programs.
     def run(cubin, option="-sass"):
-        path = tmp_path / "kernel.cubin"
         path.write_bytes(cubin)
         search = os.pathsep.join(str(Path(tool).parent) for tool in tools)
         command = ["cuobjdump", option, path]

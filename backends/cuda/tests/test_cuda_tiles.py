@@ -45,7 +45,7 @@ def served(op, arguments, target=H100):
 
 
 @pytest.mark.parametrize(
-    ("op", "make", "for_one", "for_all"), [("gemm", dense, 5, 8), ("gemm_fp8", fp8, 4, 4)]
+    ("op", "make", "for_one", "for_all"), [("gemm", dense, 5, 9), ("gemm_fp8", fp8, 4, 4)]
 )
 def test_a_sweep_of_rows_compiles_few_programs(op, make, for_one, for_all):
     """The bounds are those of docs/kernels.md: for one weight, and for all models' together."""

@@ -4,6 +4,10 @@ import pytest
 
 from tileops_hip import probe, toolchain
 from tileops_hip.target import EMULATED
+from tileops_portable import prover
+
+if not probe.missing_host_tools():
+    prover.load()  # As a first call would, before a test's module imports TileLang.
 
 
 @pytest.fixture(scope="session")

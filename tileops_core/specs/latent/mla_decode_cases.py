@@ -98,6 +98,8 @@ def _views() -> Iterator[Case]:
         yield Case("views", f"table_{view.__name__}", viewed(base, view, "block_table", "kv_len"))
     yield Case("views", "q_heads_first", viewed(base, heads_first, "q"))
     yield Case("views", "shared_pages", viewed(base, first_repeated(0), "block_table"))
+    alike = decode(2, [135, 135], 8, page=None)
+    yield Case("views", "one_sequence_twice", viewed(alike, first_repeated(0), "q", "cache"))
     yield Case("views", "rows_first", viewed(base, heads_first, "cache"))
     yield Case(
         "views", "dense_amid_poison", viewed(decode(1, [70, 5], page=None), amid_poison, "cache")

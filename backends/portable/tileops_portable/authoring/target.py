@@ -23,6 +23,8 @@ class Target:
     """The most shared memory that one block may use."""
     compiler_class: ClassVar[str]
     """As `"module:Class"`, so that choosing a kernel does not import it."""
+    lowers: ClassVar[bool] = True
+    """Whether that turns programs into machine code."""
 
     def has_rules(self) -> bool:
         """Whether the kernels' defaults need no tuning: they were measured on this kind of
@@ -50,7 +52,8 @@ class Target:
         return None
 
     def compiler(self) -> Any:
-        prover.load()  # Before the compiler imports TileLang.
+        if self.lowers:
+            prover.load()  # Before the compiler imports TileLang.
         return resolve(self.compiler_class)(self)
 
     def build_key(self) -> object:

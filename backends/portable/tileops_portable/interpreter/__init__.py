@@ -9,6 +9,7 @@ from tileops_portable.authoring import Target
 
 class InterpreterTarget(Target):
     compiler_class = "tileops_portable.interpreter.program:Interpreter"
+    lowers = False
 
     def has_rules(self) -> bool:
         return True
