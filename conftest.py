@@ -12,9 +12,6 @@ from tileops_core.provenance import commit
 from tileops_core.registry import registry
 from tileops_core.tuning.pool import POOL
 
-# Tracing and compiling make objects by the million, and few are garbage that needs a collection.
-gc.set_threshold(20_000)
-
 
 @pytest.fixture(scope="session")
 def missing_toolchain():

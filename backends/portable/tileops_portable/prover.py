@@ -1,7 +1,7 @@
 """Spare the compiler its questions to Z3, in a program that allows Z3 no time to answer.
 
 TileLang has no switch for Z3. With `language.QUICK_PROVER` every answer is "not proved", but each
-analysis still sets up a solver to hear it, which is nearly half the time of lowering. `prover.c`
+analysis still sets up a solver to hear it, which is about half the time of lowering. `prover.c`
 gives that answer itself. The generated code is the same, and other programs still ask Z3.
 """
 

@@ -1,6 +1,5 @@
 """The script that runs under qemu: it answers each line of JSON with a lowered program."""
 
-import gc
 import json
 import os
 import sys
@@ -25,7 +24,6 @@ def _prepare_imports() -> None:
 def main() -> None:
     replies = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)  # The compiler prints.
-    gc.set_threshold(100_000)  # Collections are slow under qemu, and find next to nothing.
     _prepare_imports()
     from tileops_ascend.authoring.lowering import lower
 

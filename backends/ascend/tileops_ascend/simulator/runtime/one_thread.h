@@ -1,5 +1,5 @@
 // Takes the place of the simulator's pto/cpu/parallel.hpp. That also runs a tile's rows on one
-// thread, but builds a pool's code for every instruction, which doubles a kernel's build.
+// thread, but builds a pool's code for every instruction, which is slow to compile.
 #define PTO_CPU_PARALLEL_HPP
 #define PTO_CPU_VECTORIZE_LOOP
 #include <cstddef>
