@@ -4,7 +4,7 @@ import torch
 
 from tileops_cuda import bundles
 from tileops_cuda.toolkit import missing_host_compiler, missing_nvcc
-from tileops_portable import missing_tilelang
+from tileops_portable.probe import missing_tilelang
 
 OLDEST_CAPABILITY = (8, 0)
 

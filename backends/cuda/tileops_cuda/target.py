@@ -21,8 +21,9 @@ from tileops_cuda.bundle_wheel import wheel
 from tileops_cuda.probe import OLDEST_CAPABILITY, arch_of, missing_compiler
 from tileops_cuda.runtime import native
 from tileops_cuda.runtime.library import Library, open_library
-from tileops_portable import TILELANG, building
+from tileops_portable import building
 from tileops_portable.authoring import Target
+from tileops_portable.probe import TILELANG
 
 ADA = (8, 9)
 HOPPER = (9, 0)

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from tileops_portable import missing_tilelang
+from tileops_portable.probe import missing_tilelang
 
 LDS_BYTES = {"gfx90a": 64 << 10, "gfx942": 64 << 10, "gfx950": 160 << 10}
 """The supported chips, and the shared memory that a block may use on each."""

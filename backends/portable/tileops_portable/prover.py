@@ -14,6 +14,7 @@ from functools import cache, partial
 from pathlib import Path
 
 from tileops.backend import cached_build
+from tileops_portable.probe import missing_tilelang
 
 _SOURCE = Path(__file__).with_suffix(".c")
 
@@ -27,8 +28,9 @@ def load() -> ctypes.CDLL:
         subprocess.check_call(["g++", "-xc", "-shared", "-fPIC", _SOURCE, "-ldl", "-o", path])
 
     key = repr((platform.machine(), platform.libc_ver(), _SOURCE.read_text()))
-    open_file = partial(ctypes.CDLL, mode=ctypes.RTLD_GLOBAL)
-    return cached_build(key, ".so", build, open_file, counted=False)
+    # Another release of TileLang must not find it.
+    mode = ctypes.RTLD_LOCAL if missing_tilelang() else ctypes.RTLD_GLOBAL
+    return cached_build(key, ".so", build, partial(ctypes.CDLL, mode=mode), counted=False)
 
 
 @contextmanager
