@@ -219,8 +219,9 @@ def tensor_map(tensor: Buffer, rows: Expr, columns: Expr = None, swizzle: Expr =
     """For boxes in a matrix or a batch of them, by default of 128 bytes to a row. The host makes
     it, so a box's sizes must follow from the program's parameters alone."""
     columns = SWIZZLE_BYTES // tensor.dtype.bytes if columns is None else columns
-    sizes, strides = (1, *tensor.shape)[:-4:-1], (1, tensor.strides[-2], tensor.strides[0])
-    return map_of(tensor, sizes, strides, (columns, rows, 1), swizzle)
+    batch, height, width = (1, *tensor.shape)[-3:]
+    strides = (1, tensor.strides[-2], tensor.strides[0])
+    return map_of(tensor, (width, height, batch), strides, (columns, rows, 1), swizzle)
 
 
 def map_of(tensor: Buffer, sizes: Axes, strides: Axes, box: Axes, swizzle: Expr = SWIZZLED) -> Expr:

@@ -20,8 +20,6 @@ Corner = tuple[Expr, Expr]
 """A block's place in a tile, in blocks down and across."""
 PANEL_BYTES = CHUNK * SWIZZLE_BYTES
 """A chunk's tokens, with 64 channels of each."""
-# In the driver's CUtensorMapDataType and CUtensorMapL2promotion.
-_MAP_TYPES, _FETCH_128 = {"float32": 7, "bfloat16": 9}, 2
 _IN_FLIGHT = 4
 
 
@@ -191,11 +189,7 @@ def run_up(value: Expr) -> Expr:
 
 def _boxes(tensor: Buffer, rows: int, columns: int, swizzle: int) -> Expr:
     sizes, strides = (tuple(x)[::-1] for x in (tensor.shape, tensor.strides))
-    return T.create_tma_descriptor(
-        *(_MAP_TYPES[str(tensor.dtype)], 4, tensor.data, *sizes),
-        *(stride * tensor.dtype.bytes for stride in strides),
-        *(columns, 1, rows, 1, 1, 1, 1, 1, 0, swizzle, _FETCH_128, 0),
-    )
+    return ptx.map_of(tensor, sizes, strides, (columns, 1, rows, 1), swizzle)
 
 
 def start_loading(tensor: Buffer, place: Place, tile: Tile, rows: int, barrier: Expr) -> Expr:
