@@ -20,13 +20,34 @@ _PASSES = {"tl.disable_safe_memory_legalize": True}
 _SKIPPED = ["tir.InsertHoistIfThenElse", "tir.Simplify", "tir.RemoveNoOp"]
 
 
+@tvm.instrument.pass_instrument
+class _WithoutIdlePasses:
+    """These take a quarter of the time, and leave the source as it is: programs have no vectorised
+    loops, and the compiler simplifies five times where twice is enough."""
+
+    _NO_SIMPLIFY_AFTER = (
+        "tl.LegalizeSafeMemoryAccess",
+        "tl.FlattenBuffer",
+        "tl.AscendSyncInsert",
+    )
+    _last = ""
+
+    def should_run(self, module: Any, step: Any) -> bool:
+        last, self._last = self._last, step.name
+        if step.name == "tir.Simplify":
+            return last not in self._NO_SIMPLIFY_AFTER
+        return bool(step.name != "tl.LegalizeVectorizedLoop")
+
+
 def lower(
     program: str, static: Mapping[str, Any], target: str = "pto", platform: str = PLATFORM
 ) -> str:
     name = program.rpartition(":")[2]
     with Program(name) as traced:
         pkgutil.resolve_name(program)(traced, **static)
-    with tvm.transform.PassContext(opt_level=3, config=_PASSES, disabled_pass=_SKIPPED):
+    with tvm.transform.PassContext(
+        opt_level=3, config=_PASSES, disabled_pass=_SKIPPED, instruments=[_WithoutIdlePasses()]
+    ):
         source = tilelang.lower(traced.function, target=target, platform=platform).kernel_source
     description = {"name": name, "parameters": _parameters(source)}
     literal = json.dumps(json.dumps({**description, "workspaces": traced.workspaces}))

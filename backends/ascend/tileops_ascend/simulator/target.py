@@ -27,6 +27,8 @@ _REWRITES = (
     (r"(\w+)\.SetValue\(", r"pto::store_scalar(\1, "),
     (r"(\w+)\.GetValue\(", r"pto::load_scalar(\1, "),
 )
+# With the C++ library's debugging information, each kernel would take 10 MB.
+_LINK = ("-shared", "-static-libstdc++", "-static-libgcc", "-Wl,-Bsymbolic,--strip-debug")
 
 
 def build(source: str, library: Path, compiler: Sequence[str | Path] = ()) -> None:
@@ -35,8 +37,7 @@ def build(source: str, library: Path, compiler: Sequence[str | Path] = ()) -> No
     for pattern, replacement in _REWRITES:
         source = re.sub(pattern, replacement, source)
     inputs = [f"--include={toolchain.runtime}/instructions.h", f"{toolchain.runtime}/machine.o"]
-    linking = ["-shared", "-static-libstdc++", "-static-libgcc", "-Wl,-Bsymbolic", "-o", library]
-    command = [*(compiler or [*toolchain.cxx, *inputs]), "-x", "c++", "-", *linking]
+    command = [*(compiler or [*toolchain.cxx, *inputs]), "-x", "c++", "-", *_LINK, "-o", library]
     done = subprocess.run(list(map(str, command)), input=source, capture_output=True, text=True)
     if done.returncode:
         raise RuntimeError(f"the simulator's build failed:\n{done.stderr[:6000]}")

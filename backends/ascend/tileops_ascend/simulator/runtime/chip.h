@@ -1,4 +1,6 @@
 // Lets g++ check a program against the chip's own instruction templates. Nothing here runs.
+#include "no_format.h"
+
 #include <cmath>
 #include <cstdint>
 

@@ -3,6 +3,8 @@
 // Most run as the simulator has them. Copies and the matrix product are written here, because its
 // loads clear memory that the chip leaves alone, it cannot round a result on the way out of L0C,
 // and its product is too slow for a test suite. So are comparisons, which it has only in part.
+#include "no_format.h"
+
 #include <algorithm>
 #include <bit>
 #include <cmath>
