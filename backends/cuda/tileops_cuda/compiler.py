@@ -1,6 +1,7 @@
 """Compile tile programs with nvcc, into files that `runtime/` loads."""
 
 import re
+import shlex
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -21,6 +22,10 @@ _SIZES = {
     "tirx.use_dyn_shared_memory": "s",
 }
 _TVM_HEADERS = re.compile(r'^#include "tvm/.*"$', re.MULTILINE)
+_FLAGS = "tl.device_compile_flags"
+_FEW_HEADERS = Path(__file__).with_name("few_headers.h")
+# nvcc itself includes <cmath> before that file, and with it the host's special functions.
+FEW_HEADERS_FLAGS = shlex.join(["-D_GLIBCXX_BITS_SPECFUN_H", "-include", str(_FEW_HEADERS)])
 
 
 class CudaCompiler(Compiler):
@@ -28,7 +33,7 @@ class CudaCompiler(Compiler):
         return {"kind": "cuda", "arch": self.target.arch}
 
     def toolchain(self) -> str:
-        files = Path(__file__), native.FOLDER / "abi.h"
+        files = Path(__file__), _FEW_HEADERS, native.FOLDER / "abi.h"
         return toolkit.release() + "".join(path.read_text() for path in files)
 
     def pass_configs(self) -> dict[str, Any]:
@@ -55,7 +60,7 @@ class CudaCompiler(Compiler):
         target = tilelang.tvm.target.Target(self.description())
         with ThreadPoolExecutor(1) as beside:
             linked = beside.submit(native.compile_shared, host, path, "-O1", "-w")
-            passes = self.pass_configs_for(traced)
+            passes = self._for_nvcc(traced)
             cubin = tilelang_callback_cuda_compile(compiled.kernel_source, target, passes)
             linked.result()
         functions = [*map(_device_function, compiled.device_mod.functions.values())]
@@ -63,8 +68,14 @@ class CudaCompiler(Compiler):
         library.append(path, library.Contents(name, names, functions), bytes(cubin))
 
     def inspect(self, traced: Any) -> Iterator[Profile]:
+        return resources.profiles(self.compile(traced), self.target.arch, self._for_nvcc(traced))
+
+    def _for_nvcc(self, traced: Any) -> dict[str, Any]:
+        """Not among `pass_configs`: those are in a binary's key, which may hold no path."""
         passes = self.pass_configs_for(traced)
-        return resources.profiles(self.compile(traced), self.target.arch, passes)
+        own = passes.get(_FLAGS, [])
+        flags = [own] if isinstance(own, str) else list(own)
+        return {**passes, _FLAGS: [*flags, FEW_HEADERS_FLAGS]}
 
 
 def _device_function(function: Any) -> library.DeviceFunction:
