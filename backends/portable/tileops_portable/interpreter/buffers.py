@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from tileops_portable.interpreter.boxes import Box, Indices
 from tileops_portable.interpreter.lanes import (
     ACTIVE,
     ALL,
@@ -43,6 +44,11 @@ class Access:
         self.storage = storage
         self.private = is_private(buffer)
         self._global = buffer.scope() == "global"
+
+    def box(self, indices: Indices, scope: Scope) -> Box | None:
+        """Only a tensor's may reach outside it."""
+        box = indices.box(self.storage(scope), scope)
+        return box if box and (self._global or box.is_inside()) else None
 
     def load(self, indices: Sequence[Array], scope: Scope) -> Array:
         storage = self.storage(scope)

@@ -1,11 +1,12 @@
 """Turn TileLang's expressions into Python closures over a scope of values."""
 
 from collections.abc import Callable
-from operator import itemgetter
+from operator import itemgetter, setitem
 
 import numpy as np
 from tilelang import tvm
 
+from tileops_portable.interpreter.boxes import Indices, Side
 from tileops_portable.interpreter.buffers import Access, Tile, is_private
 from tileops_portable.interpreter.functions import FUNCTIONS, ON_BITS, OPERATORS
 from tileops_portable.interpreter.lanes import (
@@ -33,6 +34,11 @@ class Expressions:
 
     def __init__(self) -> None:
         self.uses_threads = False
+        self.parallel: list[int] = []
+        """The slots of the enclosing parallel loops' indices."""
+        # Only to save time: a box is not looked for where an offset is known to differ by lane.
+        self._lane_reads = 0
+        self._from_lanes: set[int] = set()
         self._slots: dict[Node, int] = {}
         self._formulas: dict[Node, Node] = {}
         self._buffers: dict[Node, Node] = {}
@@ -54,8 +60,11 @@ class Expressions:
         are worked out where they are used."""
         try:
             if type(value).__name__ != "Call" or name_of(value) != "launch_thread_idx":
+                before = self._lane_reads
                 evaluate, slot = self.compile(value), self.slot(variable)
-                return lambda scope: scope.update({slot: evaluate(scope)})
+                if self._lane_reads > before:
+                    self._from_lanes.add(slot)
+                return lambda scope: setitem(scope, slot, evaluate(scope))
         except NameError:
             pass
         self._formulas[variable] = value
@@ -86,17 +95,22 @@ class Expressions:
             value, dtype = self.compile(node.value), numpy_dtype(node.dtype)
             return lambda scope: convert(value(scope), dtype)
         if kind == "BufferLoad":
-            load, indices = self.access(node.buffer).load, self.indices(node)
-            return lambda scope: load(indices(scope), scope)
+            return self._load(node)
         if kind == "Call":
             return self._call(node)
         if kind in ("Ramp", "Broadcast", "Shuffle"):
             raise unsupported("slices and vectors outside a tile operator")
         raise unsupported(f"{kind} expressions")
 
-    def indices(self, node: Node) -> Callable[[Scope], tuple[Array, ...]]:
-        indices = [self.compile(index) for index in node.indices]
-        return lambda scope: tuple([index(scope) for index in indices])
+    def indices(self, node: Node) -> Indices:
+        """Of a load or a store."""
+        before = self._lane_reads
+        sides = [*map(self._side, node.indices)]
+        loops = [side.loop for side in sides if side.loop is not None]
+        distinct = len(set(loops)) == len(loops)
+        boxed = distinct and self._lane_reads == before and not is_private(node.buffer)
+        self._lane_reads += len(loops)
+        return Indices(sides, boxed)
 
     def access(self, buffer: Node) -> Access:
         declared = self._buffers.get(buffer.data)
@@ -107,13 +121,32 @@ class Expressions:
 
     def tile(self, node: Node) -> Callable[[Scope], Tile]:
         """A tile operator's operand: a corner, an access mode, and then the extents."""
-        access, corner = self.access(node.args[0].buffer), self.indices(node.args[0])
+        access, corner = self.access(node.args[0].buffer), self.indices(node.args[0]).evaluate
         extents = [self.compile(extent) for extent in node.args[2:]]
         return lambda scope: Tile(access, corner(scope), [int(size(scope)) for size in extents])
 
+    def _load(self, node: Node) -> Evaluator:
+        access, indices = self.access(node.buffer), self.indices(node)
+        load, evaluate = access.load, indices.evaluate
+        if not indices.may_name_a_box:
+            return lambda scope: load(evaluate(scope), scope)
+
+        def load_box(scope: Scope) -> Array:
+            box = access.box(indices, scope)
+            return box.read() if box else load(evaluate(scope), scope)
+
+        return load_box
+
+    def _side(self, index: Node) -> Side:
+        offset, last = (index.a, index.b) if type(index).__name__ == "Add" else (None, index)
+        if (loop := self._slots.get(last)) not in self.parallel:
+            return Side(self.compile(index), None)
+        return Side(None if offset is None else self.compile(offset), loop)
+
     def _variable(self, node: Node) -> Evaluator:
-        if node in self._slots:
-            return itemgetter(self._slots[node])
+        if (slot := self._slots.get(node)) is not None:
+            self._lane_reads += slot in self.parallel or slot in self._from_lanes
+            return itemgetter(slot)
         if node in self._formulas:
             return self.compile(self._formulas[node])
         raise NameError(f"{node} has no value: no tensor's shape or strides give it")
@@ -138,6 +171,7 @@ class Expressions:
             return lambda scope: infinity
         if name == "launch_thread_idx":
             self.uses_threads, dimension = True, node.args[0].value
+            self._lane_reads += 1
             return lambda scope: scope[THREADS][dimension]
         if name == "reinterpret":
             bits, dtype = self._typed(node.args[0]), numpy_dtype(node.dtype)

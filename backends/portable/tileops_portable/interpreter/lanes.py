@@ -6,6 +6,7 @@ time, and a branch switches some of them off.
 """
 
 from collections.abc import Callable
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -30,6 +31,14 @@ def unsupported(what: str) -> NotImplementedError:
 
 def varies(value: Array) -> bool:
     return getattr(value, "ndim", 0) > 0
+
+
+@lru_cache(1024)
+def loop_index(first: int, turns: int, later_axes: int) -> Array:
+    """Each nested index gets an axis of its own, so that indices broadcast to the nest."""
+    index = np.arange(first, first + turns).reshape((-1,) + (1,) * later_axes)
+    index.flags.writeable = False
+    return index
 
 
 class Leave(BaseException):

@@ -3,6 +3,7 @@ a write is dropped."""
 
 import re
 from collections.abc import Sequence
+from functools import cache
 from typing import Any
 
 import ml_dtypes
@@ -23,7 +24,7 @@ def numpy_dtype(dtype: object) -> np.dtype[Any]:
 
 
 def convert(value: Array, dtype: np.dtype[Any]) -> Array:
-    if dtype == ml_dtypes.float8_e4m3fn:  # A GPU saturates, where NumPy would give NaN.
+    if dtype.type is ml_dtypes.float8_e4m3fn:  # A GPU saturates, where NumPy would give NaN.
         value = np.clip(np.asarray(value, np.float32), -448, 448)
     return np.asarray(value).astype(dtype, copy=False)[()]
 
@@ -38,9 +39,14 @@ def share_with_numpy(tensor: torch.Tensor) -> Array:
 
 def uninitialised(shape: Sequence[int], dtype: np.dtype[Any]) -> Array:
     """On-chip memory, filled so that a read before a write spoils the result."""
+    return np.full(shape, _poison(dtype)) if shape else _poison(dtype)
+
+
+@cache
+def _poison(dtype: np.dtype[Any]) -> Array:
     if dtype.kind in "iu":
-        return np.full(shape, np.iinfo(dtype).min or np.iinfo(dtype).max, dtype)[()]
-    return np.full(shape, np.nan, dtype)[()]
+        return dtype.type(np.iinfo(dtype).min or np.iinfo(dtype).max)
+    return np.array(np.nan).astype(dtype)[()]
 
 
 def _inside(shape: Sequence[int], indices: Sequence[Array]) -> Array:
@@ -103,6 +109,8 @@ class Region:
         self._in_box = tuple(in_box)
 
     def read(self) -> Array:
+        if self._part.shape == self.shape:
+            return self._part.copy()
         box = np.zeros(self.shape, self._part.dtype)
         box[self._in_box] = self._part
         return box

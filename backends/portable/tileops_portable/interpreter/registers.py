@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from functools import reduce
+from itertools import product
 from typing import Any
 
 import numpy as np
@@ -17,7 +18,8 @@ class Registers:
 
     def __init__(self, shape: Sequence[int], dtype: np.dtype[Any]) -> None:
         self.shape, self.dtype = tuple(shape), dtype
-        self.cells: dict[Place, Array] = dict.fromkeys(np.ndindex(*shape), uninitialised((), dtype))
+        places = product(*map(range, shape))
+        self.cells: dict[Place, Array] = dict.fromkeys(places, uninitialised((), dtype))
 
     def load(self, indices: Sequence[Array], scope: Scope) -> Array:
         value = None

@@ -10,6 +10,7 @@ from tilelang import tvm
 from tilelang.ir import get_stmt_span
 
 from tileops_portable.assertions import FAIL
+from tileops_portable.interpreter.boxes import Indices
 from tileops_portable.interpreter.buffers import allocate
 from tileops_portable.interpreter.expressions import Expressions, name_of, unknown
 from tileops_portable.interpreter.functions import COMBINERS
@@ -26,6 +27,7 @@ from tileops_portable.interpreter.lanes import (
     Node,
     Runner,
     Scope,
+    loop_index,
     run_on,
     unsupported,
     varies,
@@ -46,8 +48,7 @@ class Statements:
         self._expressions = expressions
         self._value = expressions.compile
         self._tiles = TileOperators(expressions)
-        self._parallel: list[int] = []
-        """The slots of the enclosing parallel loops' indices."""
+        self._parallel = expressions.parallel
         self._breaks: list[int | None] = []
         """For each enclosing loop that runs in order, the slot of the lanes that broke out."""
         self._statements: dict[str, Callable[[Node], Runner]] = {
@@ -202,9 +203,7 @@ class Statements:
             first, turns = start(scope), extent(scope)
             if varies(first) or varies(turns):
                 raise unsupported("T.Parallel over a range that differs between threads")
-            # Each nested index gets an axis of its own, so that indices broadcast to the nest.
-            axis = (-1,) + (1,) * (depth + self._expressions.uses_threads)
-            scope[slot] = np.arange(first, first + turns).reshape(axis)
+            scope[slot] = loop_index(first, turns, depth + self._expressions.uses_threads)
             if turns > 0 and depth:
                 run_on(scope[ACTIVE], body, scope)
             elif turns > 0:
@@ -217,22 +216,32 @@ class Statements:
 
     def _operands(self, place: Node, source: Node) -> Callable[[Scope], tuple[Array, Array]]:
         """Where a statement writes, and what."""
-        indices, value = self._expressions.indices(place), self._value(source)
+        locate, value = self._locator(self._expressions.indices(place)), self._value(source)
+        return lambda scope: locate(value(scope), scope)
+
+    def _locator(self, indices: Indices) -> Callable[[Array, Scope], tuple[Array, Array]]:
         parallel = bool(self._parallel)
 
-        def evaluate(scope: Scope) -> tuple[Array, Array]:
-            where, what = indices(scope), value(scope)
+        def locate(what: Array, scope: Scope) -> tuple[Array, Array]:
+            where = indices.evaluate(scope)
             if parallel and self._expressions.uses_threads:
                 if any(varies(x) and x.shape[-1] > 1 for x in (*where, what, scope[ACTIVE])):
                     raise unsupported("T.Parallel over values that depend on a thread's index")
             return where, what
 
-        return evaluate
+        return locate
 
     def _store(self, node: Node) -> Runner:
-        store = self._expressions.access(node.buffer).store
-        operands = self._operands(node, node.value)
-        return lambda scope: store(*operands(scope), scope)
+        access, indices = self._expressions.access(node.buffer), self._expressions.indices(node)
+        locate, value = self._locator(indices), self._value(node.value)
+
+        def run(scope: Scope) -> None:
+            what = value(scope)
+            box = access.box(indices, scope) if indices.may_name_a_box else None
+            if not (box and box.write(what, scope[ACTIVE])):
+                access.store(*locate(what, scope), scope)
+
+        return run
 
     def _atomic(self, call: Node) -> Runner:
         """Outside `T.Parallel`, every active thread adds its value, even if it is the same."""
