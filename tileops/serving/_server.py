@@ -74,6 +74,13 @@ def steps(max_batch: int, max_tokens: int, in_between: bool) -> list[tuple[int, 
     ]
 
 
+def _require_room(config: Any, dtype: torch.dtype) -> None:
+    """Fail at once, and not after filling the first weights of a model that cannot fit."""
+    with torch.device("meta"):
+        model = AutoModelForCausalLM.from_config(deepcopy(config), dtype=dtype)
+    torch.empty(sum(weight.nbytes for weight in model.parameters()), dtype=torch.uint8)
+
+
 class Server:
     """A patched Hugging Face model, and its sizes in `tileops.layers` on a paged cache."""
 
@@ -90,6 +97,8 @@ class Server:
         try:
             quantisation = Quantisation(fields) if fields else None
             with device, use_backend("reference"):  # Making weights is no part of serving.
+                if not rehearsing:
+                    _require_room(config, dtype)
                 make = _twin.twin_of if rehearsing else AutoModelForCausalLM.from_config
                 self._model = patch(make(config, dtype=dtype)).eval()
                 self._block = PagedBlock(self._model)
