@@ -7,11 +7,13 @@ from tileops_conformance.memory import unchanged
 from tileops_conformance.trial import Trial
 from tileops_core.cases import Check
 from tileops_core.dispatch import OPERATORS
+from tileops_core.tuning import search
 
 
 @pytest.mark.tileops_check(Check.CONFIGS)
 @pytest.mark.filterwarnings("error:tuning .* left out")
-def test_tuning(trial: Trial) -> None:
+def test_tuning(trial: Trial, monkeypatch: pytest.MonkeyPatch) -> None:
+    monkeypatch.setattr(search, "MOST_REPEATS", 1)  # Any winner must be right.
     arguments = trial.arguments()
     try:
         with unchanged(arguments), tileops.autotune(budget=900):

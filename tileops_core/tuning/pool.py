@@ -21,7 +21,7 @@ TIMED_OUT = "it did not finish in time"
 _IDLE_SECONDS = 30
 # A worker's timer cannot hold just any number.
 _LONGEST_JOB = 86_400
-_SERVE = "from tileops_core.tuning.worker import serve; serve()"
+_SERVE = "import gc; gc.disable(); from tileops_core.tuning.worker import serve; serve()"
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")

@@ -31,7 +31,7 @@ HANG_SECONDS = 20.0
 # A smaller gain may be noise.
 _LEAST_GAIN = 1.02
 _TIMING_SECONDS = 0.3
-_MOST_REPEATS = 20
+MOST_REPEATS = 20
 # Each holds a context on the device, beside the user's model. Most candidates share programs.
 _MOST_WORKERS = 3
 
@@ -179,7 +179,7 @@ class _Search:
             for index, plan in self._plans.items()
             if index not in self._rejected
         }
-        repeats = max(3, min(int(_TIMING_SECONDS / run_seconds), _MOST_REPEATS))
+        repeats = min(max(3, int(_TIMING_SECONDS / run_seconds)), MOST_REPEATS)
         # Eagerly: a capture would disturb the user's other threads.
         seconds = device_seconds(contenders, self._call.device, repeats, eager=True, brief=True)
         return {int(index): taken for index, taken in seconds.items()}

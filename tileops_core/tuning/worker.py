@@ -3,6 +3,7 @@
 It reads pickled jobs from the process that started it, and answers each with None or a reason.
 """
 
+import gc
 import os
 import pickle
 import signal
@@ -36,6 +37,8 @@ def serve() -> None:
     os.nice(5)  # The user's job may be running.
     signal.signal(signal.SIGALRM, signal.SIG_DFL)  # Ends the process even inside a hung launch.
     registry()  # A job's op and its device may be a plugin's.
+    gc.freeze()  # Collections would visit all that was imported, and take a third of the start.
+    gc.enable()
     with suppress(EOFError):
         while True:
             job, seconds = pickle.load(sys.stdin.buffer)
