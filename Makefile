@@ -8,8 +8,8 @@ BIN := $(VENV)/bin
 PROJECTS := . $(patsubst %/pyproject.toml,%,$(wildcard backends/*/pyproject.toml))
 PACKAGING := hatch_build.py $(PROJECTS:%=%/pyproject.toml)
 
-# The parts of `make test`, which run side by side. The longest come first.
-PARTS := test-hip-sim test-core test-cuda test-ascend test-interpreter test-device test-hip docs
+# The parts of `make test`, which run side by side. After `lint`, the longest come first.
+PARTS := lint test-core test-hip-sim test-cuda test-ascend test-interpreter test-device test-hip docs
 JOBS ?= $(shell nproc)
 # Where they leave their results, for `make report`.
 RESULTS := build/results
@@ -18,7 +18,7 @@ REUSE ?= $(if $(CI),,$(if $(wildcard .git),-p reuse_results))
 PYTEST = $(BIN)/pytest $(REUSE)
 conformance = $(BIN)/tileops conformance --backend $(1) --json $(RESULTS)/cpu-conformance-$(1).json -- -q $(REUSE)
 
-.PHONY: demo test check lint report wheels $(PARTS)
+.PHONY: demo test check report wheels $(PARTS)
 # Installs must take turns. The parts start, in a second make, once those are done.
 ifeq ($(MAKELEVEL),0)
 .NOTPARALLEL:
@@ -26,7 +26,7 @@ endif
 
 # TileLang's compiler makes and frees large blocks all the time. Keeping them saves a tenth of its time.
 test $(PARTS): export GLIBC_TUNABLES := glibc.malloc.mmap_threshold=1073741824:glibc.malloc.trim_threshold=4000000000
-$(PARTS): export PYTHONPATH := $(CURDIR)/tests/reuse$(if $(PYTHONPATH),:$(PYTHONPATH))
+check $(PARTS): export PYTHONPATH := $(CURDIR)/tests/start:$(CURDIR)/tests/reuse$(if $(PYTHONPATH),:$(PYTHONPATH))
 
 # The tests start hundreds of processes, which would each compile our source anew.
 unexport PYTHONDONTWRITEBYTECODE
@@ -36,7 +36,7 @@ export PROMPT
 demo: $(VENV)/.demo
 	$(BIN)/tileops demo $(if $(PROMPT),"$$PROMPT")
 
-test: lint
+test: $(VENV)/.dev
 	OMP_NUM_THREADS=1 $(MAKE) --jobs=$(JOBS) --keep-going --output-sync=line $(PARTS)
 
 $(PARTS): | $(RESULTS)
