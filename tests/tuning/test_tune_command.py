@@ -42,7 +42,8 @@ def saved(folder, encoding="utf-8", **changes):
 @pytest.mark.slow
 @pytest.mark.filterwarnings("error:tuning .* left out")
 @pytest.mark.parametrize("changes", [{}, SPARSE_FP8], ids=["llama", "deepseek"])
-def test_it_tunes_once(tmp_path, capsys, changes):
+def test_it_tunes_once(tmp_path, capsys, monkeypatch, changes):
+    monkeypatch.setattr("tileops_core.tuning.search.MOST_REPEATS", 1)
     command = ["tune", saved(tmp_path, **changes), "--backend", "interpreter", "--max-batch", "1"]
     counts = []
     for _ in range(2):

@@ -22,6 +22,8 @@ from tileops_portable.interpreter.lanes import (
 )
 from tileops_portable.interpreter.memory import convert, numpy_dtype
 
+_CONSTANTS = ("IntImm", "FloatImm")
+
 
 def name_of(call: Node) -> str:
     """Without the dialect: `exp` for `tirx.exp`."""
@@ -72,7 +74,7 @@ class Expressions:
 
     def compile(self, node: Node) -> Evaluator:
         kind = type(node).__name__
-        if kind in ("IntImm", "FloatImm"):
+        if kind in _CONSTANTS:
             constant = node.value if kind == "IntImm" else numpy_dtype(node.dtype).type(node.value)
             return lambda scope: constant
         if kind in ("Var", "SizeVar"):
@@ -84,6 +86,9 @@ class Expressions:
             return lambda scope: choose(scope, left, *sides)
         if kind in OPERATORS:
             apply, left, right = OPERATORS[kind], self.compile(node.a), self.compile(node.b)
+            if type(node.b).__name__ in _CONSTANTS:
+                known = right({})
+                return lambda scope: apply(left(scope), known)
             return lambda scope: apply(left(scope), right(scope))
         if kind == "Not":
             operand = self.compile(node.a)

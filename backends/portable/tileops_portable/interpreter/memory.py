@@ -24,6 +24,8 @@ def numpy_dtype(dtype: object) -> np.dtype[Any]:
 
 
 def convert(value: Array, dtype: np.dtype[Any]) -> Array:
+    if type(value) is dtype.type:
+        return value
     if dtype.type is ml_dtypes.float8_e4m3fn:  # A GPU saturates, where NumPy would give NaN.
         value = np.clip(np.asarray(value, np.float32), -448, 448)
     return np.asarray(value).astype(dtype, copy=False)[()]

@@ -1,13 +1,13 @@
 """Memory that each thread has to itself: `T.alloc_var` and `T.alloc_local`."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from functools import reduce
 from itertools import product
 from typing import Any
 
 import numpy as np
 
-from tileops_portable.interpreter.lanes import ACTIVE, ALL, NEST, Array, Scope, unsupported, varies
+from tileops_portable.interpreter.lanes import ACTIVE, ALL, NEST, Array, Scope, unsupported
 from tileops_portable.interpreter.memory import check_inside, convert, uninitialised
 
 Place = tuple[int, ...]
@@ -46,17 +46,14 @@ class Registers:
                 old = uninitialised((), self.dtype) if old is None else old
                 self.cells[place] = np.where(lanes, value, old)
 
-    def _places(self, indices: Sequence[Array], scope: Scope) -> Iterator[tuple[Place, Array]]:
+    def _places(self, indices: Sequence[Array], scope: Scope) -> list[tuple[Place, Array]]:
         """Each element that an active lane names, and the lanes that name it."""
         active = scope[ACTIVE]
-        if not any(map(varies, indices)) and (place := tuple(map(int, indices))) in self.cells:
-            yield place, active
-            return
+        if np.ndarray not in map(type, indices) and (place := tuple(indices)) in self.cells:
+            return [(place, active)]
         check_inside(self.shape, indices, active)
-        for place in self.cells:
-            lanes = reduce(np.logical_and, map(np.equal, indices, place), active)
-            if lanes.any():
-                yield place, lanes
+        naming = (reduce(np.logical_and, map(np.equal, indices, at), active) for at in self.cells)
+        return [(at, lanes) for at, lanes in zip(self.cells, naming, strict=True) if lanes.any()]
 
 
 class Nest:
