@@ -24,6 +24,7 @@ class Environment:
         venv.create(folder, symlinks=True)
         (self.site,) = folder.glob("lib/python*/site-packages")
         (self.site / "borrowed.pth").write_text(f"{borrowed}\n")
+        shutil.copy(CHECKOUT / "tests/start/sitecustomize.py", self.site)
         self.folder = folder
         self.variables = {
             **{k: v for k, v in os.environ.items() if not k.startswith(("PYTHON", "TILEOPS"))},

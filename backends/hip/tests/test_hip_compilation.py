@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import shlex
 import subprocess
 from dataclasses import asdict, replace
 
@@ -58,11 +59,20 @@ def telling_calls(spec, kernel):
     return calls[0], widest, *fp8[:1]
 
 
+def compile_to(path, source, target, *flags):
+    compiler = HipTarget(**asdict(target)).compiler()
+    described, configs = tvm.target.Target(compiler.description()), compiler.pass_configs()
+    configs["tl.device_compile_flags"] += map(shlex.quote, flags)
+    path.write_bytes(tilelang_callback_hip_compile(source, described, configs))
+
+
 def inspect(source, target, rocm, path):
     """Each function's metadata and instructions."""
-    compiler = HipTarget(**asdict(target)).compiler()
-    described = tvm.target.Target(compiler.description())
-    path.write_bytes(tilelang_callback_hip_compile(source, described, compiler.pass_configs()))
+    # Reading the headers is most of a compile, so the tests do that once for each chip.
+    headers = path.parents[1] / f"{target.chip}.pch"
+    if not headers.exists():
+        compile_to(headers, "#include <tileops.h>", target, "-S", "-Xclang", "-emit-pch")
+    compile_to(path, source, target, "-include-pch", str(headers), "-Xclang", "-fno-validate-pch")
     notes, code = (
         subprocess.check_output([rocm / "llvm/bin" / tool, option, path], text=True)
         for tool, option in (("llvm-readelf", "--notes"), ("llvm-objdump", "-d"))
