@@ -1,6 +1,7 @@
 """What tilelang-ascend makes of the programs. Nothing here runs one."""
 
 import re
+import subprocess
 from pathlib import Path
 
 import pytest
@@ -8,6 +9,7 @@ import pytest
 import tileops_ascend
 from tileops.backend import cached_build
 from tileops_ascend.simulator import compiler
+from tileops_ascend.simulator.layout import Toolchain
 from tileops_ascend.simulator.target import SIMULATOR
 from tileops_ascend.simulator.type_check import type_check
 from tileops_ascend.target import source_digest
@@ -129,6 +131,26 @@ def test_an_oversized_tile_is_an_error_and_no_crash(lowered, program, static, me
 def test_the_a3_gets_the_same_source(lowered, program, static, _):
     for_a3 = compiler.lower(f"tileops_ascend.{program}", static, platform="A3")
     assert for_a3 == lowered(program, **static)
+
+
+WITH_EVERY_PASS = """
+import runpy
+runpy.run_path({worker!r})["_prepare_imports"]()
+from tileops_ascend.authoring import lowering
+lowering._WithoutIdlePasses = lowering.tvm.instrument.PassTimingInstrument
+open({output!r}, "w").write(lowering.lower("tileops_ascend.{program}", {static!r}))
+"""
+
+
+def test_the_passes_that_are_left_out_would_change_nothing(lowered, tmp_path):
+    (program, static, _), output = PROGRAMS[0], tmp_path / "source.cpp"
+    worker = str(Path(compiler.__file__).with_name("worker.py"))
+    script = WITH_EVERY_PASS.format(
+        worker=worker, output=str(output), program=program, static=static
+    )
+    ours = lowered(program, **static)
+    subprocess.run([*Toolchain().python, "-c", script], check=True)
+    assert output.read_text() == ours
 
 
 def test_the_chips_templates_refuse_a_dtype_that_the_vector_unit_lacks(lowered):
