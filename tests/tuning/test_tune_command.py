@@ -144,6 +144,15 @@ def test_refusals(tmp_path, capsys, changes, backend, message):
     assert re.search(message, capsys.readouterr().err)
 
 
+def test_a_model_that_cannot_fit_is_refused_before_any_weight_is_made(tmp_path, monkeypatch):
+    def fill(weight, *arguments, **options):
+        assert weight.is_meta
+        return weight
+
+    monkeypatch.setattr(torch.Tensor, "normal_", fill)
+    assert main(["tune", saved(tmp_path, hidden_size=2**24), "--backend", "interpreter"]) == 2
+
+
 @pytest.mark.parametrize("option", ["--max-batch", "--max-tokens", "--page-size"])
 def test_a_step_too_large_to_list_is_refused(capsys, option):
     assert main(["tune", "llama-3-8b", option, "2000000000"]) == 2
