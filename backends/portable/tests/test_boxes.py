@@ -67,3 +67,15 @@ def test_lanes_that_differ_may_not_share_a_box(length):
 
     with pytest.raises(RuntimeError, match="different values to one place"):
         InterpretedProgram(program)(torch.zeros(length, dtype=torch.int32))
+
+
+def test_a_parallel_loops_extent_may_be_selected():
+    @T.prim_func
+    def program(out: T.Tensor((4,), "int32"), few: T.int32):
+        with T.Kernel(1):
+            for j in T.Parallel(T.Select(few > 0, 2, 4)):
+                out[j] = 1
+
+    out = torch.zeros(4, dtype=torch.int32)
+    InterpretedProgram(program)(out, 1)
+    assert out.tolist() == [1, 1, 0, 0]

@@ -203,7 +203,7 @@ class Statements:
             first, turns = start(scope), extent(scope)
             if varies(first) or varies(turns):
                 raise unsupported("T.Parallel over a range that differs between threads")
-            scope[slot] = loop_index(first, turns, depth + self._expressions.uses_threads)
+            scope[slot] = loop_index(int(first), int(turns), depth + self._expressions.uses_threads)
             if turns > 0 and depth:
                 run_on(scope[ACTIVE], body, scope)
             elif turns > 0:
