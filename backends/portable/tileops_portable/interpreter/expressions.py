@@ -38,9 +38,6 @@ class Expressions:
         self.uses_threads = False
         self.parallel: list[int] = []
         """The slots of the enclosing parallel loops' indices."""
-        # Only to save time: a box is not looked for where an offset is known to differ by lane.
-        self._lane_reads = 0
-        self._from_lanes: set[int] = set()
         self._slots: dict[Node, int] = {}
         self._formulas: dict[Node, Node] = {}
         self._buffers: dict[Node, Node] = {}
@@ -62,10 +59,7 @@ class Expressions:
         are worked out where they are used."""
         try:
             if type(value).__name__ != "Call" or name_of(value) != "launch_thread_idx":
-                before = self._lane_reads
                 evaluate, slot = self.compile(value), self.slot(variable)
-                if self._lane_reads > before:
-                    self._from_lanes.add(slot)
                 return lambda scope: setitem(scope, slot, evaluate(scope))
         except NameError:
             pass
@@ -109,13 +103,9 @@ class Expressions:
 
     def indices(self, node: Node) -> Indices:
         """Of a load or a store."""
-        before = self._lane_reads
         sides = [*map(self._side, node.indices)]
         loops = [side.loop for side in sides if side.loop is not None]
-        distinct = len(set(loops)) == len(loops)
-        boxed = distinct and self._lane_reads == before and not is_private(node.buffer)
-        self._lane_reads += len(loops)
-        return Indices(sides, boxed)
+        return Indices(sides, len(set(loops)) == len(loops) and not is_private(node.buffer))
 
     def access(self, buffer: Node) -> Access:
         declared = self._buffers.get(buffer.data)
@@ -149,9 +139,8 @@ class Expressions:
         return Side(None if offset is None else self.compile(offset), loop)
 
     def _variable(self, node: Node) -> Evaluator:
-        if (slot := self._slots.get(node)) is not None:
-            self._lane_reads += slot in self.parallel or slot in self._from_lanes
-            return itemgetter(slot)
+        if node in self._slots:
+            return itemgetter(self._slots[node])
         if node in self._formulas:
             return self.compile(self._formulas[node])
         raise NameError(f"{node} has no value: no tensor's shape or strides give it")
@@ -176,7 +165,6 @@ class Expressions:
             return lambda scope: infinity
         if name == "launch_thread_idx":
             self.uses_threads, dimension = True, node.args[0].value
-            self._lane_reads += 1
             return lambda scope: scope[THREADS][dimension]
         if name == "reinterpret":
             bits, dtype = self._typed(node.args[0]), numpy_dtype(node.dtype)
