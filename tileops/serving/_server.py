@@ -21,6 +21,7 @@ from tileops.serving._quantisation import Quantisation
 from tileops_core.compiling.listing import rehearsal
 from tileops_core.errors import CommandError
 from tileops_core.plugin import Call
+from tileops_core.registry import device_of
 
 _LONG_PAST = 1 << 17
 # So many rows give even a narrow model's products their largest tiles.
@@ -74,11 +75,13 @@ def steps(max_batch: int, max_tokens: int, in_between: bool) -> list[tuple[int, 
     ]
 
 
-def _require_room(config: Any, dtype: torch.dtype) -> None:
+def _require_room(config: Any, dtype: torch.dtype, device: torch.device) -> None:
     """Fail at once, and not after filling the first weights of a model that cannot fit."""
     with torch.device("meta"):
         model = AutoModelForCausalLM.from_config(deepcopy(config), dtype=dtype)
-    torch.empty(sum(weight.nbytes for weight in model.parameters()), dtype=torch.uint8)
+    needed = sum(weight.nbytes for weight in model.parameters())
+    torch.empty(needed, dtype=torch.uint8, device=device)
+    device_of(device).empty_cache()  # Or one weight in that block would keep all of it.
 
 
 class Server:
@@ -98,7 +101,7 @@ class Server:
             quantisation = Quantisation(fields) if fields else None
             with device, use_backend("reference"):  # Making weights is no part of serving.
                 if not rehearsing:
-                    _require_room(config, dtype)
+                    _require_room(config, dtype, device)
                 make = _twin.twin_of if rehearsing else AutoModelForCausalLM.from_config
                 self._model = patch(make(config, dtype=dtype)).eval()
                 self._block = PagedBlock(self._model)
